@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-slow lint docs
+
+run: .venv/.run  ## the demo
+	$(BIN)/hyperprune run demo
+
+test: .venv/.test
+	$(BIN)/pytest
+
+test-slow: .venv/.test  ## the tests that start a server or a browser
+	$(BIN)/pytest -m slow
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/snakefmt --check Snakefile workflow/rules
+
+docs: .venv/.run  ## the table of settings
+	$(BIN)/python -m hyperprune.config.reference docs/config.md
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable '.[$*]'
+	touch $@ .venv/.run

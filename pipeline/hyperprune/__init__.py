@@ -1,0 +1,28 @@
+"""Prune a network to a budget of MACs, parameters or milliseconds.
+
+The names in `__all__` are the public API. Every submodule is internal and may change.
+They are imported on first use, so that reading a config does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "InputError": "errors",
+    "apply": "store.folder",
+    "load": "store.folder",
+    "prune": "search.notebook",
+    "register_rule": "structure",
+    "trace": "structure",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hyperprune' has no attribute {name!r}")
+    return getattr(import_module(f"hyperprune.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,85 @@
+"""The `hyperprune` command. Each subcommand imports what it needs, so that help and errors come at once."""
+
+import argparse
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from hyperprune.cli.run import config_from, run
+from hyperprune.cli.workflow import plain_errors
+from hyperprune.config.paths import recipes
+from hyperprune.tracking.store import tracking_uri
+
+_TIMING = ("runtime", "batch_size", "threads")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="hyperprune", description="Prune a network to a budget.")
+    parser.add_argument("--version", action="version", version=version("hyperprune"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    chain = command("run", "Pretrain, search, export, retrain and evaluate.")
+    chain.epilog = f"Options after -- go to Snakemake. Recipes: {', '.join(recipes())}."
+    chain.add_argument("config", nargs="*", metavar="RECIPE | FILE.yaml | key=value")
+    chain.add_argument("--cores", type=_positive, help="default: all")
+    chain.add_argument("--profile", metavar="DIR", help="a Snakemake profile")
+
+    inspect = command("inspect", "Show a model's channel groups and costs, and what stays whole.")
+    profile = command("profile", "Measure a latency table on this machine, for latency.table elsewhere.")
+    for each in (inspect, profile):
+        each.add_argument("model", metavar="MODEL", help="as model.name, or a model folder")
+        each.add_argument("--input", metavar="CxHxW", action="append", help="once for each input")
+        each.add_argument("--classes", type=_positive, help="default: 10, or 1000 for ImageNet models")
+    for name in _TIMING:
+        profile.add_argument(f"--{name.replace('_', '-')}", help=f"as latency.{name}")
+    profile.add_argument("--output", type=Path, default=Path("latency.json"), help="default: latency.json")
+    inspect.add_argument("--exclude", metavar="GLOB", action="append", default=[], help="as search.exclude")
+
+    predict = command("predict", "Print the label of each image.")
+    predict.add_argument("model", metavar="MODEL_DIR", type=Path)
+    predict.add_argument("files", metavar="FILE", type=Path, nargs="+", help="images, or folders of them")
+    predict.add_argument("--top", type=_positive, default=1, help="labels for each image")
+
+    ui = command("ui", "Open the MLflow UI on a run's store, on this machine only.")
+    ui.add_argument("config", nargs="*", metavar="RECIPE | FILE.yaml | key=value")
+    ui.add_argument("--port", type=_positive, default=5000)
+    return parser, commands.choices
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    parser, commands = _parsers()
+    if not words or words[0] not in commands:
+        parser.parse_args(words)  # prints help, the version or an error, and exits
+    name, *words = words
+    cut = words.index("--") if name == "run" and "--" in words else len(words)
+    args = commands[name].parse_intermixed_args(words[:cut])
+    with plain_errors():
+        if name == "run":
+            return run(args.config, args.cores, args.profile, words[cut + 1 :])
+        if name in ("inspect", "profile"):
+            from hyperprune.cli.inspect import inspect
+            from hyperprune.cli.profile import profile
+            from hyperprune.cli.subject import subject
+
+            model = subject(args.model, args.input, args.classes)
+            if name == "inspect":
+                return inspect(model, args.exclude)
+            return profile(model, {k: v for k in _TIMING if (v := getattr(args, k))}, args.output)
+        if name == "predict":
+            from hyperprune.cli.predict import predict
+
+            return predict(args.model, args.files, args.top)
+        from hyperprune.cli.ui import serve
+
+        config = config_from(args.config)
+        return serve(tracking_uri(config.tracking.uri, Path(config.output)), args.port)

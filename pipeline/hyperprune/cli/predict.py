@@ -1,0 +1,46 @@
+"""`hyperprune predict`: one line for each image, with its labels and their probabilities."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hyperprune.data.images import images_in, load_input
+from hyperprune.errors import InputError, gist
+from hyperprune.store.folder import ONNX, load_classifier, read_card
+from hyperprune.store.onnx_file import INPUT, session
+
+
+def predict(folder: Path, files: list[Path], top: int) -> int:
+    """A file that cannot be read is named, and the others are still labelled."""
+    card, model, status = read_card(folder), _model(folder), 0
+    channels, height, width = card.input_shape
+    for given in files:
+        paths = images_in(given) if given.is_dir() else [given]
+        if not paths:
+            print(f"error: {given}: holds no images. Check the path.", file=sys.stderr)
+            status = 2
+        for path in paths:
+            try:
+                image = load_input(path, card.preprocess, (channels, height, width))
+            except InputError as error:
+                print(f"error: {error}", file=sys.stderr)
+                status = 2
+                continue
+            best = model(image[None].contiguous())[0].softmax(0).topk(min(top, len(card.classes)))
+            labels = (f"{card.classes[i]}\t{p:.3f}" for p, i in zip(*best, strict=True))
+            print(path, *labels, sep="\t")
+    return status
+
+
+def _model(folder: Path) -> Callable[[Tensor], Tensor]:
+    """The ONNX file where there is one, since it needs none of the user's code."""
+    if not (folder / ONNX).exists():
+        return torch.no_grad()(load_classifier(folder))
+    try:
+        runtime = session((folder / ONNX).read_bytes(), torch.get_num_threads())
+    except Exception as error:
+        raise InputError(f"{folder / ONNX}: cannot be read ({gist(error)}). Copy it again.") from None
+    return lambda images: torch.from_numpy(runtime.run(None, {INPUT: images.numpy()})[0])

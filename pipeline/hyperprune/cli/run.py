@@ -1,0 +1,72 @@
+"""`hyperprune run`: resolve the config, then start Snakemake on a frozen copy of it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import psutil
+
+from hyperprune.cli.workflow import run_folder, show_results
+from hyperprune.config.jobs import ERRORS, REPORT, STATE
+from hyperprune.config.load import load_config
+from hyperprune.config.paths import HOME
+from hyperprune.config.schema import Config
+from hyperprune.config.text import read_override
+from hyperprune.errors import InputError
+from hyperprune.files import digest, write_text
+from hyperprune.processes import die_with_parent
+from hyperprune.tracking.store import environment, tracking_uri
+
+
+def config_from(arguments: list[str]) -> Config:
+    """Recipes and files, then `key=value` overrides."""
+    files = [word for word in arguments if "=" not in word or Path(word).is_file()]
+    return load_config(files, [read_override(word) for word in arguments if word not in files])
+
+
+def run(arguments: list[str], cores: int | None, profile: str | None, extra: list[str]) -> int:
+    config = config_from(arguments)
+    if profile and not Path(profile).is_dir():
+        raise InputError(f"--profile: {profile} is not a folder. Give one that holds a Snakemake profile.")
+    store = environment(tracking_uri(config.tracking.uri, Path(config.output)))
+    folder = run_folder(config)
+    # The URI may hold a password, so it travels in the environment.
+    values = {name: value for name, value in asdict(config).items() if name != "tracking"}
+    frozen = folder / STATE / f"config-{digest(values)}.json"
+    write_text(frozen, json.dumps(values, indent=1, ensure_ascii=False))
+
+    command = [sys.executable, "-m", "snakemake", "--cores", str(cores or "all"), *extra]
+    command += ["--snakefile", str(HOME / "Snakefile")]
+    command += ["--configfile", str(frozen), "--workflow-profile", str(HOME / "profiles" / "default")]
+    command += ["--profile", str(Path(profile).resolve())] if profile else []
+    command += [] if extra else ["--quiet", "all"]
+    report = folder / REPORT / "table.txt"
+    before = report.stat().st_mtime_ns if report.exists() else None
+    status = _wait(subprocess.Popen(command, cwd=folder, env=os.environ | store, preexec_fn=die_with_parent))
+    if status == 0 and not extra and report.stat().st_mtime_ns == before:
+        show_results(folder)  # there was nothing to do, so the workflow has not
+    if status == 1 and not extra and not any((folder / ERRORS).glob("*.json")):
+        print(
+            "error: the workflow failed. Add `-- --printshellcmds` to see Snakemake's messages.",
+            file=sys.stderr,
+        )
+    return status
+
+
+def _wait(snakemake: subprocess.Popen[bytes]) -> int:
+    def stop(*_: object) -> None:
+        """Snakemake does not pass SIGTERM on to its jobs, which save their state when they get it."""
+        with suppress(psutil.Error):
+            parent = psutil.Process(snakemake.pid)
+            for process in (parent, *parent.children()):
+                process.terminate()
+
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends Ctrl-C to all of them
+    status = snakemake.wait()
+    return status if status >= 0 else 128 - status

@@ -1,0 +1,47 @@
+"""The model and input that `inspect` and `profile` name on the command line."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from hyperprune.config.model import SMALL_IMAGE_MODELS, short_name
+from hyperprune.config.paths import split_function
+from hyperprune.errors import InputError
+from hyperprune.models.zoo import build_network, habits_of
+from hyperprune.store.folder import load_classifier
+
+_MOST_VALUES = 10**8
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    net: nn.Module
+    inputs: tuple[Tensor, ...]
+
+
+def subject(model: str, shapes: list[str] | None, classes: int | None) -> Subject:
+    torch.manual_seed(0)
+    inputs = tuple(torch.rand(2, *_shape(text)) for text in shapes or ())
+    if Path(model).is_dir():
+        loaded = load_classifier(Path(model))
+        return Subject(loaded.card.name, loaded.net, inputs or (loaded.normalise(loaded.example()),))
+    if parts := split_function(model):
+        model = f"{Path(parts[0]).absolute()}:{parts[1]}"
+    size = habits_of(model).size
+    inputs = inputs or (torch.rand(2, 3, size, size),)
+    classes = classes or (10 if parts or model in SMALL_IMAGE_MODELS else 1000)
+    net = build_network(model, classes, {"channels": inputs[0].shape[1], "norm": "batch"})
+    return Subject(short_name(model), net.eval(), inputs)
+
+
+def _shape(text: str) -> torch.Size:
+    sizes = re.split("[x×,]", text.lower())
+    if not all(size.isdecimal() and 0 < int(size) <= _MOST_VALUES for size in sizes):
+        raise InputError(f"--input: {text!r} is not a shape. Write it without the batch, like 3x224x224.")
+    if (shape := torch.Size(map(int, sizes))).numel() > _MOST_VALUES:
+        raise InputError(f"--input: {text} has over {_MOST_VALUES:,} values, which is the limit. Use less.")
+    return shape

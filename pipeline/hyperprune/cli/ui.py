@@ -1,0 +1,91 @@
+"""`hyperprune ui`: MLflow's own interface on a store, for this machine only."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+
+from hyperprune.errors import InputError
+from hyperprune.tracking.store import environment, is_server, openable, public, redact, sqlite_path
+
+_HOST = "127.0.0.1"
+_PAGE = "#/experiments?workflowType=machine_learning"  # its default view is for traces of language models
+
+
+def serve(uri: str, port: int) -> int:
+    """Serve until interrupted, and return the exit status."""
+    if is_server(uri) or uri.startswith("databricks"):
+        print(f"This store has its own interface. Open {public(uri)}")
+        return 0
+    if (path := sqlite_path(uri)) and not path.is_file():
+        raise InputError(
+            f"{path}: there is no MLflow store here. Start a run first, or name the output folder "
+            "or tracking URI of an earlier one."
+        )
+    _require_free(port)
+    variables = environment(uri) | {
+        "MLFLOW_TRACKING_URI": openable(uri),
+        "MLFLOW_BACKEND_STORE_URI": openable(uri),  # not an argument, where `ps` would show a password
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # with one worker: 0.5 GB in place of 3.4 GB
+        "MLFLOW_DISABLE_AGENT_HINT": "true",
+    }
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
+    command += ["--workers", "1", "--no-serve-artifacts", "--uvicorn-opts", "--no-access-log"]
+    print(f"Starting MLflow on {public(uri)} ...", flush=True)
+    return _supervise(command, variables, port)
+
+
+def _require_free(port: int) -> None:
+    if not 0 < port < 2**16:
+        raise InputError(f"--port: {port} is not a port. Use a number from 1024 to 65535.")
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((_HOST, port))
+        except OSError as error:
+            raise InputError(f"--port: {port} cannot be used ({error.strerror}). Choose another.") from None
+
+
+def _supervise(command: list[str], variables: dict[str, str], port: int) -> int:
+    """MLflow starts a child that outlives it, so the whole process group is stopped."""
+    server = subprocess.Popen(
+        command,
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        process_group=0,
+    )
+    endings = (signal.SIGTERM, signal.SIGHUP)
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in endings}
+    try:
+        last: deque[str] = deque(maxlen=10)  # its chatter matters only if it stops by itself
+        for line in server.stdout or ():
+            last.append(line)
+            if "Uvicorn running on" in line:
+                print(f"Open http://{_HOST}:{port}/{_PAGE} in a browser. Ctrl-C stops it.", flush=True)
+        said = redact("".join(last), variables["MLFLOW_TRACKING_URI"])
+        print(f"error: MLflow stopped. Its last lines were:\n{said}", end="", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 0
+    finally:
+        _stop(server)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _stop(server: "subprocess.Popen[str]") -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        try:
+            os.killpg(server.pid, number)
+            server.communicate(timeout=10)  # the pipe closes when the last of the group has gone
+            return
+        except ProcessLookupError:
+            return
+        except subprocess.TimeoutExpired:
+            continue

@@ -1,0 +1,69 @@
+"""A planned run: its jobs and variants, and where their files lie in the run folder."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from hyperprune.files import read_json, write_json
+
+FORMAT = 1
+STATE = Path(".state")  # bookkeeping; deleting it loses only unfinished work
+PLAN = STATE / "plan.json"
+ERRORS = STATE / "errors"  # what failed jobs have to tell the user
+PREPARE, REPORT = "prepare", "report"
+RECORD = "stage.json"  # in every result: the settings and inputs that made it
+EVENTS = "events.jsonl"  # in every result of the five stages: what is mirrored to MLflow
+
+
+@dataclass(frozen=True)
+class Job:
+    """One stage, applied once. Paths are relative to the run folder."""
+
+    stage: str
+    folder: str
+    inputs: dict[str, str]  # role → the folder of the job that makes it
+    settings: dict[str, Any]  # all that the stage may read of the config
+    key: str  # changes with the settings, the user's files and the inputs' keys
+
+    @property
+    def stamp(self) -> Path:
+        """Exists only inside a finished result with this key. It is the rule's output."""
+        return Path(self.folder, f".done-{self.key}")
+
+    @property
+    def work(self) -> Path:
+        """Holds the resume state and the unfinished result."""
+        return STATE / "work" / self.folder / self.key
+
+    @property
+    def staged(self) -> Path:
+        """The unfinished result, which replaces `folder` in one move."""
+        return self.work / "result"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One network to compare: a row of the summary, and a parent run in MLflow."""
+
+    network: str
+    method: str  # a method's label, "dense" or "control"
+    budget: str | None
+    seed: int
+    folder: str
+    jobs: list[str]  # the folders of its own jobs, in order; the last is its evaluation
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: dict[str, Any]  # the whole resolved config, less the tracking URI
+    jobs: dict[str, Job]  # by folder, each after its inputs
+    variants: list[Variant]
+
+    def save(self, run: Path) -> None:
+        write_json(run / PLAN, asdict(self), FORMAT)
+
+    @classmethod
+    def load(cls, run: Path) -> "Plan":
+        content = read_json(run / PLAN, FORMAT)
+        jobs = {folder: Job(**job) for folder, job in content["jobs"].items()}
+        return cls(content["config"], jobs, [Variant(**variant) for variant in content["variants"]])

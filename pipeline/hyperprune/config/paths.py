@@ -1,0 +1,116 @@
+"""Where the workflow and recipes are, which settings name files, and telling when those files change."""
+
+import hashlib
+import os
+import stat
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.listing import Listing, list_folder
+from hyperprune.config.table import TABLE_SUFFIXES, list_table
+from hyperprune.errors import InputError, suggest
+from hyperprune.files import digest
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the workflow inside the package; a checkout has it at the top.
+HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent.parent
+_PATH_KEYS = ("output", "data.root", "data.source", "model.name", "model.weights", "latency.table")
+_MODEL_FILES = ("model.json", "model.safetensors")
+_HASH_UP_TO = 2**29
+
+
+def recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((HOME / "configs").glob("*.yaml"))}
+
+
+def find_config(name: str, base: Path) -> Path:
+    """A recipe by its name, or a file relative to `base`."""
+    path = base / Path(name).expanduser()
+    if name in recipes():
+        return recipes()[name]
+    if path.is_file():
+        return path.resolve()
+    if Path(name).suffix or "/" in name:
+        raise InputError(f"{path}: no such config file. Check the path.")
+    raise InputError(f"{name!r} is neither a recipe nor a file. {suggest(name, recipes())}")
+
+
+def split_function(text: str) -> tuple[str, str] | None:
+    """`FILE.py:function` as its two parts."""
+    file, colon, function = text.rpartition(":")
+    return (file, function) if colon and file.endswith(".py") else None
+
+
+def file_named(key: str, value: Any) -> str | None:
+    """The file or folder that a setting's value begins with, if it names one."""
+    if not isinstance(value, str) or not value:
+        return None
+    if parts := split_function(value):
+        return parts[0]
+    if key == "model.name" or (key, value) == ("model.weights", "pretrained"):
+        return None
+    return None if key == "data.source" and value in NAMED_SETS else value
+
+
+def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
+    """A copy of one layer of settings with its relative paths made absolute from `base`."""
+    layer = deepcopy(layer)
+    for key in _PATH_KEYS:
+        section, _, name = key.rpartition(".")
+        values = layer.get(section) if section else layer
+        if isinstance(values, dict) and (file := file_named(key, values.get(name))):
+            values[name] = os.path.normpath(base / Path(file).expanduser()) + values[name][len(file) :]
+    tracking = layer.get("tracking")
+    if isinstance(tracking, dict) and str(tracking.get("uri")).startswith("sqlite:///"):
+        escaped = Path(str(base).replace("%", "%25").replace("?", "%3F"))
+        tracking["uri"] = f"sqlite:///{escaped / tracking['uri'].removeprefix('sqlite:///')}"
+    return layer
+
+
+def fingerprint(key: str, value: str | None) -> str | None:
+    """`value`, with any file that it names replaced by something that changes when the file does."""
+    if value is None or not (file := file_named(key, value)):
+        return value
+    path = Path(file)
+    try:
+        return (_of_data(path) if key == "data.source" else _of_model(path)) + value[len(file) :]
+    except OSError as error:
+        place = error.filename or path
+        raise InputError(f"{key}: {place} cannot be read ({error.strerror}). Check the path.") from None
+
+
+def _of_data(path: Path) -> str:
+    if path.is_dir():
+        return _of_listing(list_folder(path), path)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return _of_listing(list_table(path), path.parent)
+    return _of_file(path)
+
+
+def _of_model(path: Path) -> str:
+    """A model folder, named by itself or by its weights, counts by both of its files."""
+    if path.name == "model.safetensors" and path.with_name("model.json").is_file():
+        path = path.parent
+    return digest([_of_file(path / name) for name in _MODEL_FILES]) if path.is_dir() else _of_file(path)
+
+
+def _of_file(path: Path) -> str:
+    status = path.stat()
+    if status.st_size > _HASH_UP_TO:
+        return digest([status.st_size, status.st_mtime_ns])
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _of_listing(listing: Listing, base: Path) -> str:
+    """Images count by name, size and time, since reading them all would slow every start."""
+    total = hashlib.sha256()
+    for split, entries in sorted(listing.splits.items()):
+        for file, label in entries:
+            name, status = file.removeprefix(f"{base}/"), Path(file).lstat()
+            if stat.S_ISLNK(status.st_mode) and Path(file).exists():  # a dead link is named by `prepare`
+                status = Path(file).stat()
+            total.update(ascii((split, label, name, status.st_size, status.st_mtime_ns)).encode())
+    return total.hexdigest()[:16]

@@ -1,0 +1,34 @@
+"""The table of all settings, for docs/config.md. `make docs` rewrites it there."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from hyperprune.config.schema import Config
+from hyperprune.config.training import TrainConfig
+
+HEADING = "## All settings"
+_SHARED = {entry.name for entry in fields(TrainConfig)}
+
+
+def _rows(section: Any, prefix: str = "") -> Iterator[str]:
+    for entry in fields(section):
+        value = getattr(section, entry.name)
+        if is_dataclass(value):
+            yield from _rows(value, f"{prefix}{entry.name}.")
+        elif not (prefix == "retrain." and entry.name in _SHARED):
+            default = json.dumps(value).replace('"', "")
+            yield f"| `{prefix}{entry.name}` | `{default}` | {entry.metadata['doc']} |"
+
+
+def reference() -> str:
+    head = [HEADING, "", "`retrain` also has every key of `pretrain`, with the same defaults.", ""]
+    return "\n".join([*head, "| Key | Default | Meaning |", "|---|---|---|", *_rows(Config()), ""])
+
+
+if __name__ == "__main__":
+    page = Path(sys.argv[1])
+    page.write_text(page.read_text(encoding="utf-8").partition(HEADING)[0] + reference(), encoding="utf-8")

@@ -1,0 +1,54 @@
+"""The whole config, and the sections too small for a file of their own."""
+
+from dataclasses import dataclass, field
+
+from hyperprune.config.data import DataConfig
+from hyperprune.config.fields import setting
+from hyperprune.config.model import ModelConfig
+from hyperprune.config.search import SearchConfig
+from hyperprune.config.training import EngineConfig, RetrainConfig, TrainConfig
+
+
+@dataclass
+class LatencyConfig:
+    runtime: str = setting("onnxruntime", "`onnxruntime` or `pytorch`.", choices=("onnxruntime", "pytorch"))
+    batch_size: int = setting(1, "Examples in one timed call.", least=1)
+    threads: int = setting(1, "Threads of the timed runtime.", least=1)
+    table: str | None = setting(None, "A file from `hyperprune profile`, used instead of measuring here.")
+
+
+@dataclass
+class LaunchConfig:
+    processes: int = setting(1, "Processes of a training job on each node: one for each GPU.", least=1)
+    nodes: int = setting(1, "Nodes of a training job.", least=1, most=1)
+    threads: int | None = setting(None, "Cores of a training job. Default: all of `--cores`.", least=1)
+    memory_mb: int = setting(4000, "Memory that each process declares to the scheduler.", least=1)
+
+
+@dataclass
+class TrackingConfig:
+    uri: str | None = setting(None, "Default: `MLFLOW_TRACKING_URI`, else SQLite at `<output>/mlflow.db`.")
+
+
+@dataclass
+class ReportConfig:
+    tolerance: float = setting(
+        1.0, "The report marks the cheapest variant within this many points of dense, on validation.", least=0
+    )
+
+
+@dataclass
+class Config:
+    name: str = setting("run", "Result folder and MLflow experiment. Default: the config file's name.")
+    output: str = setting("results", "Folder that holds the result folders.")
+    seeds: list[int] = setting([0], "Each seed has its own dense network.", least=0, below=2**32)
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    pretrain: TrainConfig = field(default_factory=TrainConfig)
+    search: SearchConfig = field(default_factory=SearchConfig)
+    retrain: RetrainConfig = field(default_factory=RetrainConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    latency: LatencyConfig = field(default_factory=LatencyConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
+    report: ReportConfig = field(default_factory=ReportConfig)

@@ -1,0 +1,83 @@
+"""The `search` section, and the settings that each method reads."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from hyperprune.config.fields import setting
+
+
+@dataclass
+class BaselineConfig:
+    align: int | None = setting(
+        None, "Keep widths at multiples of this. Default: 4, 8 or 16, by the group's width.", least=1
+    )
+
+
+@dataclass
+class LearntConfig(BaselineConfig):
+    steps: int = setting(400, "Updates of the gates' generator.", least=1)
+    batch_size: int | None = setting(
+        None,
+        "Global batch. Default: 64, or down to 8 to stay near three epochs of a small data set.",
+        least=2,
+    )
+    lr: float | None = setting(
+        None, "AdamW rate. Default: 0.001 for the hypernetwork, 0.1 for logits.", above=0
+    )
+    resource_weight: float = setting(4.0, "Weight λ of the resource loss.", least=0)
+    temperature: float = setting(0.4, "Temperature of the soft gates.", above=0)
+
+
+@dataclass
+class FrozenConfig(LearntConfig):
+    batch_statistics: bool = setting(True, "Normalise by each batch while searching a frozen network.")
+
+
+@dataclass
+class CotrainConfig(LearntConfig):
+    generator: str = setting("hypernet", "`cotrain`: `hypernet` or `logits`.", choices=("hypernet", "logits"))
+    epochs: int | None = setting(None, "`cotrain`: epochs in all. Default: `pretrain.epochs`.", least=1)
+    start_epoch: int | None = setting(
+        None, "`cotrain`: epochs before the gates start to move. Default: a tenth, rounded down.", least=0
+    )
+    hyper_interval: int | None = setting(
+        None,
+        "`cotrain`: weight steps between generator blocks. Default: what spreads `steps` evenly.",
+        least=1,
+    )
+    hyper_steps: int | None = setting(
+        None, "`cotrain`: generator steps in a block. Default: as above.", least=1
+    )
+    alternate: bool = setting(
+        False, "`cotrain`: train each epoch under one draw, then run a generator block."
+    )
+
+
+METHODS: dict[str, type[BaselineConfig]] = {
+    "hypernet": FrozenConfig,
+    "logits": FrozenConfig,
+    "cotrain": CotrainConfig,
+    "magnitude": BaselineConfig,
+    "uniform": BaselineConfig,
+}
+
+
+@dataclass
+class SearchConfig(CotrainConfig, FrozenConfig):
+    methods: list[Any] = setting(
+        ["hypernet"],
+        f"Any of {', '.join(f'`{name}`' for name in METHODS)}. An entry may be `{{name, label, ...}}` "
+        "with its own values for the method's settings.",
+    )
+    budgets: list[str] = setting(
+        ["macs=50%"], "Ceilings: `macs=50%`, `macs=20M`, `params=30%`, `latency=60%`, `latency=5ms`."
+    )
+    exclude: list[str] = setting([], "Glob patterns of layers whose outputs stay whole.")
+    recalibrate: int = setting(40, "Batches that re-estimate BatchNorm statistics after the cut.", least=0)
+    compensate: bool = setting(
+        True, "After the cut, fold a least-squares guess of lost inputs into each layer."
+    )
+
+    def shared_with(self, method: str) -> dict[str, Any]:
+        """The values of this section that `method` reads."""
+        return {entry.name: getattr(self, entry.name) for entry in fields(METHODS[method])}

@@ -1,0 +1,94 @@
+"""The `pretrain`, `retrain` and `engine` sections."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from hyperprune.config.fields import setting
+
+_SMALL_DATA = 10_000  # training examples
+
+
+@dataclass
+class TrainConfig:
+    epochs: int = setting(10, "Passes over the training split. 0 takes the weights as they are.", least=0)
+    batch_size: int | None = setting(
+        None, "Global batch. Default: 128, or 32 under 10,000 training examples.", least=2
+    )
+    optimizer: str | None = setting(
+        None,
+        "`sgd` (Nesterov) or `adamw`. Default: `adamw` for trained weights and under 10,000 examples, "
+        "else `sgd`.",
+        choices=("sgd", "adamw"),
+    )
+    lr: float | None = setting(
+        None,
+        "Peak rate. Default at batch 128, and scaled with it: SGD 0.1, or 0.02 for trained weights; "
+        "AdamW 0.002, or for trained weights 1% of their typical size.",
+        above=0,
+    )
+    momentum: float = setting(0.9, "SGD's momentum, AdamW's first beta.", least=0, below=1)
+    weight_decay: float | None = setting(
+        None, "Spares biases and norm scales. Default: SGD 5e-4, AdamW 0.01.", least=0
+    )
+    schedule: str = setting("cosine", "`cosine` to zero, or `step`.", choices=("cosine", "step"))
+    warmup_epochs: float | None = setting(
+        None, "Linear warm-up. Default: a tenth of the epochs, at most 5.", least=0
+    )
+    milestones: list[float] = setting(
+        [0.5, 0.75], "Shares of the run at which `step` divides the rate by ten.", above=0, below=1
+    )
+    label_smoothing: float = setting(0.0, "As in PyTorch's cross-entropy.", least=0, below=1)
+    accumulate: int = setting(1, "Split each batch into this many passes, to save memory.", least=1)
+    clip: float | None = setting(None, "Largest gradient norm.", above=0)
+    keep: str = setting("best", "`best` epoch by validation top-1, or the `last`.", choices=("best", "last"))
+
+    def resolved(self, examples: int, trained: float | None = None) -> Self:
+        """A copy without nulls, for a training split of this size.
+
+        `trained` is the typical size of the weights, if they are already trained. Published weights differ
+        tenfold in it, and the same rate moves large ones too little and small ones too much.
+        """
+        small = examples < _SMALL_DATA
+        batch = min(self.batch_size or (32 if small else 128), examples)
+        optimizer = self.optimizer or ("adamw" if trained and small else "sgd")
+        if optimizer == "sgd":
+            rate, decay = (0.02 if trained else 0.1) * batch / 128, 5e-4
+        else:
+            rate, decay = (0.01 * trained if trained else 2e-3) * (batch / 128) ** 0.5, 0.01
+        return replace(
+            self,
+            batch_size=batch,
+            optimizer=optimizer,
+            lr=self.lr or rate,
+            weight_decay=decay if self.weight_decay is None else self.weight_decay,
+            warmup_epochs=min(self.epochs / 10, 5) if self.warmup_epochs is None else self.warmup_epochs,
+        )
+
+
+@dataclass
+class DistillConfig:
+    alpha: float = setting(0.5, "Weight of the dense network's outputs. 0 turns it off.", least=0, most=1)
+    temperature: float = setting(4.0, "Softens both networks' outputs.", above=0)
+
+
+@dataclass
+class RetrainConfig(TrainConfig):
+    mode: str = setting(
+        "finetune",
+        "`finetune` the inherited weights, or start from `scratch`.",
+        choices=("finetune", "scratch"),
+    )
+    distill: DistillConfig = setting(DistillConfig(), "Distillation from the dense network.")
+    control: bool = setting(False, "Add a row for the dense network, retrained in the same way.")
+
+
+@dataclass
+class EngineConfig:
+    device: str = setting("auto", "`auto`, `cpu` or `cuda`.", choices=("auto", "cpu", "cuda"))
+    precision: str = setting(
+        "auto",
+        "`auto` (bf16 where the hardware has it, fp16 on older GPUs, else fp32), `fp32`, `bf16` or `fp16`.",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    sync_bn: bool = setting(False, "Take BatchNorm statistics over all processes.")
+    checkpoint_seconds: float = setting(60.0, "Time between saves of the resume state.", least=0)

@@ -1,0 +1,52 @@
+"""What a prepared data folder holds: `data.json`, and an image file and a label file for each split."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from hyperprune.files import read_json, write_json
+
+FORMAT = 1
+SPLITS = ("train", "val", "test")
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    flip: bool = False
+    padding: int = 0  # largest shift of a small image
+    min_area: float | None = None  # least share of a photo that a random resized crop keeps
+
+
+@dataclass(frozen=True)
+class DataInfo:
+    classes: list[str]
+    shape: Shape  # C×H×W of a batch's inputs
+    mean: list[float]
+    std: list[float]
+    counts: dict[str, int]
+    # An image is scaled to cover "stored" (H, W, C), its middle "crop" (H, W) is resized to `shape`.
+    preprocess: dict[str, Any]
+    augmentation: Augmentation
+    cache_mb: int
+    workers: int
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "data.json", asdict(self), FORMAT)
+
+    @classmethod
+    def load(cls, folder: Path) -> "DataInfo":
+        content = read_json(folder / "data.json", FORMAT)
+        content["shape"] = tuple(content["shape"])
+        content["augmentation"] = Augmentation(**content["augmentation"])
+        return cls(**{entry.name: content[entry.name] for entry in fields(cls)})
+
+
+def images_path(folder: Path, split: str) -> Path:
+    """N×H×W×C bytes, with no header."""
+    return folder / f"{split}-images.bin"
+
+
+def labels_path(folder: Path, split: str) -> Path:
+    return folder / f"{split}-labels.npy"

@@ -1,0 +1,86 @@
+"""Reading a source once, and writing the folder that every later stage reads."""
+
+import logging
+import math
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from tqdm import tqdm
+
+from hyperprune.config.data import DataConfig
+from hyperprune.data.examples import Examples
+from hyperprune.data.geometry import choose_augmentation, choose_geometry
+from hyperprune.data.info import SPLITS, DataInfo, Shape, images_path, labels_path
+from hyperprune.data.labels import number_classes
+from hyperprune.data.sources import read_source
+from hyperprune.data.splits import make_splits
+from hyperprune.errors import InputError
+
+_CHUNK_BYTES = 2**23
+log = logging.getLogger("hyperprune")
+
+
+def prepare_data(config: DataConfig, folder: Path, model_size: int, fixed_size: bool = False) -> DataInfo:
+    """Check the source, fix its splits, and store them in `folder` as bytes of one size.
+
+    `model_size` is the side that the model was made for, and `fixed_size` says that it takes no other.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder) as scratch:
+        source = read_source(config, Path(scratch))
+        classes, labels = number_classes(source)
+        parts = make_splits(labels, config)
+        geometry = choose_geometry(source, config, model_size, fixed_size)
+        augmentation = choose_augmentation(source, config, geometry)
+        counts = {split: len(parts[split].indices) for split in SPLITS}
+        _check_room(folder, sum(counts.values()), geometry.stored)
+        histograms = {}
+        with tqdm(total=sum(counts.values()), desc="storing", unit="image", leave=False, disable=None) as bar:
+            for split, (origin, indices) in parts.items():
+                np.save(labels_path(folder, split), labels[origin][indices].astype(np.int64))
+                path = images_path(folder, split)
+                histograms[split] = _store(source.splits[origin], indices, geometry.stored, path, bar)
+    mean, std = _moments(histograms["train"], geometry.shape[0])
+    preprocess = {"stored": list(geometry.stored), "crop": list(geometry.crop)}
+    info = DataInfo(
+        classes, geometry.shape, mean, std, counts, preprocess, augmentation, config.cache_mb, config.workers
+    )
+    info.save(folder)
+    sizes = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+    log.info("Data: %d classes; %s; inputs of %d×%d×%d.", len(classes), sizes, *info.shape)
+    return info
+
+
+def _check_room(folder: Path, count: int, stored: Shape) -> None:
+    needed, free = count * math.prod(stored), shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(
+            f"data.source: {count:,} images of {stored[0]}×{stored[1]} need {needed / 1e9:.1f} GB, and the "
+            f"disk of {folder.parent} has {free / 1e9:.1f} GB free. "
+            "Put `output` on a larger disk, or lower data.image_size or data.limit."
+        )
+
+
+def _store(examples: Examples, indices: np.ndarray, stored: Shape, path: Path, bar: tqdm) -> np.ndarray:
+    """Write the images, and return how often each channel has each value."""
+    histogram = np.zeros((stored[2], 256), np.int64)
+    step = max(_CHUNK_BYTES // math.prod(stored), 1)
+    with path.open("wb") as file:
+        for start in range(0, len(indices), step):
+            images = np.ascontiguousarray(examples.read(indices[start : start + step], stored))
+            file.write(images.data)
+            for channel, counts in enumerate(histogram):
+                counts += np.bincount(images[..., channel].ravel(), minlength=256)
+            bar.update(len(images))
+    return histogram
+
+
+def _moments(histogram: np.ndarray, channels: int) -> tuple[list[float], list[float]]:
+    """Each input channel's mean and deviation. A channel that never varies gets a deviation of 1."""
+    shares = np.broadcast_to(histogram / histogram.sum(1, keepdims=True), (channels, 256))
+    levels = np.arange(256) / 255
+    mean = shares @ levels
+    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)).round(6)
+    return mean.round(6).tolist(), np.where(std > 0, std, 1.0).tolist()

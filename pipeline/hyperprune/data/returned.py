@@ -1,0 +1,122 @@
+"""Making sense of what a user's data function returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from hyperprune.config.listing import SPLIT_NAMES
+from hyperprune.errors import InputError
+
+_ORDERS = {1: ("train",), 2: ("train", "test"), 3: ("train", "val", "test")}
+_FORMS = (
+    'Return {"train": ..., "test": ...}, (train, test) or (train, val, test), where each is a dataset of '
+    "(image, label) or a pair (images, labels)."
+)
+
+
+@dataclass
+class Pairs:
+    """Images and labels side by side, as a dataset."""
+
+    images: Any
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        return self.images[index], self.labels[index]
+
+
+def datasets_of(returned: Any, place: str) -> dict[str, Any]:
+    """Each split as something with a length, whose items are examples."""
+    splits = _by_name(returned, place) if isinstance(returned, Mapping) else _by_position(returned, place)
+    if splits.get("train") is None:
+        raise InputError(f"{place}: returned no training split. {_FORMS}")
+    return {name: _dataset(part, f"{place}: {name}") for name, part in splits.items() if part is not None}
+
+
+def class_names(dataset: Any) -> list[str] | None:
+    """The names that torchvision's datasets carry, unless the labels are changed on the way."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    names = getattr(dataset, "classes", None)
+    if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None) is not None:
+        return None
+    return [str(name) for name in names]
+
+
+def _by_name(returned: Mapping[Any, Any], place: str) -> dict[str, Any]:
+    values = {str(key).lower(): value for key, value in returned.items()}
+    splits: dict[str, Any] = {}
+    for word, split in SPLIT_NAMES.items():
+        x, y = f"x_{word}", f"y_{word}"
+        if (x in values) != (y in values):
+            raise InputError(f"{place}: returned only one of {x} and {y}. Return both.")
+        if word in values or x in values:
+            if split in splits:
+                raise InputError(f"{place}: returned two {split} splits. Keep one.")
+            splits[split] = values.pop(word) if word in values else (values.pop(x), values.pop(y))
+    if values:
+        raise InputError(f"{place}: returned the key {min(values)!r}, which is no split. {_FORMS}")
+    return splits
+
+
+def _by_position(returned: Any, place: str) -> dict[str, Any]:
+    if (
+        not isinstance(returned, tuple | list)
+        or _is_pair(returned)
+        or (returned and _is_example(returned[0]))
+    ):
+        return {"train": returned}
+    parts = list(returned)
+    if len(parts) in (4, 6) and _are_labels(parts[-1]):
+        half = len(parts) // 2  # x, y, x, y as Keras has them, or x, x, y, y as scikit-learn does
+        images, labels = (parts[::2], parts[1::2]) if _are_labels(parts[1]) else (parts[:half], parts[half:])
+        parts = list(zip(images, labels, strict=True))
+    if len(parts) not in _ORDERS:
+        raise InputError(f"{place}: returned {len(parts)} things. {_FORMS}")
+    return dict(zip(_ORDERS[len(parts)], parts, strict=True))
+
+
+def _dataset(part: Any, place: str) -> Any:
+    if isinstance(part, DataLoader):
+        indices = getattr(part.sampler, "indices", None)  # SubsetRandomSampler is a common way to split
+        part = part.dataset if indices is None else Subset(part.dataset, indices)
+    if _is_pair(part):
+        images, labels = part[0], np.asarray(part[1])
+        if len(images) != len(labels):
+            raise InputError(
+                f"{place}: has {len(labels)} labels for {len(images)} images. Give one for each."
+            )
+        part = Pairs(images.to_numpy() if hasattr(images, "iloc") else images, labels)
+    indexed = hasattr(part, "__len__") and hasattr(part, "__getitem__")
+    if not indexed or isinstance(part, IterableDataset | str | Mapping):
+        raise InputError(f"{place}: is a {type(part).__name__}, not a dataset with len() and [i]. {_FORMS}")
+    if not len(part):
+        raise InputError(f"{place}: is empty. Give it images, or leave the split out.")
+    return part
+
+
+def _is_pair(part: Any) -> bool:
+    return isinstance(part, tuple | list) and len(part) == 2 and _are_labels(part[1])
+
+
+def _are_labels(values: Any) -> bool:
+    if isinstance(values, list | tuple):
+        return bool(values) and _is_label(values[0])
+    return isinstance(values, range) or getattr(values, "ndim", None) in (1, 2)
+
+
+def _is_label(value: Any) -> bool:
+    return isinstance(value, Number | str) or getattr(value, "ndim", None) == 0
+
+
+def _is_example(item: Any) -> bool:
+    return isinstance(item, Mapping) or (
+        isinstance(item, tuple | list) and len(item) > 1 and _is_label(item[1])
+    )

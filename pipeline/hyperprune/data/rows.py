@@ -1,0 +1,38 @@
+"""An array of bytes that stays on disk."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from hyperprune.errors import InputError
+
+
+@dataclass(frozen=True)
+class RowFile:
+    """Rows are read, not mapped, so that a process holds only those that it asked for."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: ClassVar[np.dtype] = np.dtype(np.uint8)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        size = math.prod(self.shape[1:])
+        rows = np.empty((len(indices), size), np.uint8)
+        with self.path.open("rb", buffering=0) as file:
+            for row, index in zip(rows, indices.tolist(), strict=True):
+                file.seek(index * size)
+                file.readinto(row.data)
+        return rows.reshape(len(indices), *self.shape[1:])
+
+    def whole(self) -> np.ndarray:
+        return np.fromfile(self.path, np.uint8).reshape(self.shape)
+
+    def check(self) -> None:
+        if not self.path.is_file() or self.path.stat().st_size != math.prod(self.shape):
+            raise InputError(f"{self.path}: is missing or cut short. Delete its folder and run again.")

@@ -1,0 +1,46 @@
+"""Picking the reader for `data.source`."""
+
+import logging
+from pathlib import Path
+
+from hyperprune.config.data import DataConfig
+from hyperprune.config.listing import list_folder
+from hyperprune.config.paths import split_function
+from hyperprune.config.table import TABLE_SUFFIXES, list_table
+from hyperprune.data.arrays import read_npz
+from hyperprune.data.examples import Collection
+from hyperprune.data.named import NAMED
+from hyperprune.data.pictures import read_listing
+from hyperprune.data.usersets import read_function
+from hyperprune.errors import InputError
+
+log = logging.getLogger("hyperprune")
+
+
+def read_source(config: DataConfig, scratch: Path) -> Collection:
+    """Read and check the source. What is returned may rely on files left in `scratch`."""
+    source = _read(config, scratch)
+    if "val" in source.splits and "test" not in source.splits:
+        # ImageNet's layout. A test split cut from train would flatter weights that were trained on it.
+        log.info("The data has no test split, so its validation split serves as one.")
+        source.splits["test"] = source.splits.pop("val")
+    return source
+
+
+def _read(config: DataConfig, scratch: Path) -> Collection:
+    name, path = config.source, Path(config.source)
+    if name in NAMED:
+        return NAMED[name](Path(config.root), scratch)
+    if split_function(name):
+        return read_function(name, config.split_seed)
+    if path.is_dir():
+        return read_listing(list_folder(path), name, numbers=False)
+    if path.suffix.lower() == ".npz":
+        return read_npz(path, scratch)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return read_listing(list_table(path), name, numbers=True)
+    problem = "is of a kind that is not read" if path.exists() else "does not exist"
+    raise InputError(
+        f"data.source: {path} {problem}. Give a folder of class folders, FILE.npz, FILE.csv, "
+        f"FILE.py:function, or one of {', '.join(NAMED)}."
+    )

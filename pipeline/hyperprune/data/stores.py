@@ -1,0 +1,55 @@
+"""Where a split's images wait during a job: on the device, or on disk."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from hyperprune.data.rows import RowFile
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+class Cached:
+    def __init__(self, file: RowFile, device: torch.device) -> None:
+        self.images = torch.from_numpy(file.whole()).to(device)
+
+    def fetch(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:
+        """The images at each array of indices."""
+        for indices in batches:
+            yield self.images.index_select(0, to_device(indices, self.images.device))
+
+
+class Streamed:
+    def __init__(self, file: RowFile, device: torch.device, workers: int) -> None:
+        self.file, self.device, self.workers = file, device, workers
+
+    def fetch(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:
+        """The images at each array of indices. Each worker reads two batches ahead."""
+        loader: DataLoader[np.ndarray] = DataLoader(
+            self.file,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=batches,
+            num_workers=self.workers,
+            collate_fn=_unchanged,
+            worker_init_fn=_leave_group,
+            generator=torch.Generator(),  # or the loader would draw from the global one
+        )
+        for images in loader:
+            yield to_device(images, self.device)
+
+
+def _unchanged(images: Any) -> Any:
+    """Arrays travel by pipe. Tensors would need shared memory, of which containers have little."""
+    return images
+
+
+def _leave_group(worker: int) -> None:
+    """torchrun signals a whole process group. A reader that died of it would stop the job before it saves."""
+    os.setpgid(0, 0)

@@ -1,0 +1,75 @@
+"""Turning a batch of stored bytes, N×H×W×C, into network inputs, with a few tensor operations."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hyperprune.data.info import Augmentation, Shape
+
+DRAWS = 5  # uniform numbers for each image: flip, top, left, area, aspect
+_LOG_ASPECT = math.log(4 / 3)
+
+
+def plain(images: Tensor, preprocess: dict[str, Any], shape: Shape) -> Tensor:
+    """What evaluation sees."""
+    height, width = preprocess["crop"]
+    top, left = (images.shape[1] - height) // 2, (images.shape[2] - width) // 2
+    return _resized(_floats(images[:, top : top + height, left : left + width]), shape)
+
+
+def augmented(
+    images: Tensor, draws: Tensor, how: Augmentation, preprocess: dict[str, Any], shape: Shape
+) -> Tensor:
+    """What training sees. An image's result depends only on its own row of `draws`."""
+    mirrored = draws[:, 0] < (0.5 if how.flip else 0)
+    if how.min_area is not None:
+        return _resized(_zoomed(_floats(images), draws, mirrored, how.min_area, shape), shape)
+    if how.padding:
+        images = _shifted(images, draws, how.padding)
+    inputs = plain(images, preprocess, shape)
+    return _flipped(inputs, mirrored) if how.flip else inputs
+
+
+def _floats(images: Tensor) -> Tensor:
+    return images.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.channels_last).div_(255)
+
+
+def _resized(inputs: Tensor, shape: Shape) -> Tensor:
+    if inputs.shape[2:] != shape[1:]:
+        inputs = functional.interpolate(inputs, shape[1:], mode="bilinear", antialias=True).clamp_(0, 1)
+    return inputs.expand(-1, *shape).contiguous(memory_format=torch.channels_last)
+
+
+def _flipped(inputs: Tensor, mirrored: Tensor) -> Tensor:
+    images = inputs.permute(0, 2, 3, 1)
+    return torch.where(mirrored.view(-1, 1, 1, 1), images.flip(2), images).permute(0, 3, 1, 2)
+
+
+def _shifted(images: Tensor, draws: Tensor, padding: int) -> Tensor:
+    """Pad with black, and take each image's own window from a view of all of them."""
+    count, height, width, channels = images.shape
+    padded = functional.pad(images, (0, 0, padding, padding, padding, padding)).flatten(2)
+    windows = padded.unfold(1, height, 1).unfold(2, width * channels, channels)
+    top, left = (draws[:, 1:3] * (2 * padding + 1)).long().clamp_(max=2 * padding).unbind(1)
+    return windows[torch.arange(count, device=images.device), top, left].reshape(images.shape)
+
+
+def _zoomed(inputs: Tensor, draws: Tensor, mirrored: Tensor, min_area: float, shape: Shape) -> Tensor:
+    """A random resized crop and the flip, as one resampling in coordinates from −1 to 1."""
+    _, top, left, area, aspect = draws.unbind(1)
+    area = min_area + (1 - min_area) * area
+    aspect = torch.exp((2 * aspect - 1) * _LOG_ASPECT)
+    height, width = (area / aspect).sqrt().clamp(max=1), (area * aspect).sqrt().clamp(max=1)
+    rows = _samples((1 - height) * (2 * top - 1), height, shape[1])
+    columns = _samples((1 - width) * (2 * left - 1), torch.where(mirrored, -width, width), shape[2])
+    grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), dim=3)
+    return functional.grid_sample(inputs, grid, padding_mode="border", align_corners=False).clamp_(0, 1)
+
+
+def _samples(middle: Tensor, reach: Tensor, count: int) -> Tensor:
+    """The centres of `count` pixels that span `middle` ± `reach`."""
+    steps = (2 * torch.arange(count, device=middle.device) + 1) / count - 1
+    return middle[:, None] + reach[:, None] * steps

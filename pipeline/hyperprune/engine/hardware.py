@@ -1,0 +1,52 @@
+"""Choosing the device and the precision, and setting this process up to be fast."""
+
+import ctypes
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+from hyperprune.errors import InputError
+from hyperprune.parts import Replica
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def join(device: str) -> Replica:
+    """Take this process's place in the job that torchrun started."""
+    local, here = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    chosen = torch.device("cpu")
+    if device == "cuda" or (device == "auto" and torch.cuda.is_available()):
+        if (gpus := torch.cuda.device_count()) < here:
+            raise InputError(
+                f"launch.processes: {here} processes need a GPU each, and {gpus} are visible. "
+                "Use fewer processes, or set engine.device=cpu."
+            )
+        chosen = torch.device("cuda", local)
+        torch.cuda.set_device(chosen)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return Replica(device=chosen)
+    dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+    return Replica(dist.get_rank(), dist.get_world_size(), chosen)
+
+
+def tune(threads: int) -> None:
+    """Process-wide settings, so only for processes that are ours."""
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(threads)
+    torch.backends.cudnn.deterministic = True
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # glibc hands large blocks back to the kernel, so every step would fault its activations in anew.
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return _DTYPES[precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    features = torch.cpu.get_capabilities()
+    return torch.bfloat16 if features.get("avx512_bf16") or features.get("amx_bf16") else torch.float32

@@ -1,0 +1,1 @@
+"""Measuring latency, and a model of it that a search can descend."""

@@ -1,0 +1,1 @@
+"""Architectures, and loading of outside ones."""

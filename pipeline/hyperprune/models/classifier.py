@@ -1,0 +1,71 @@
+"""A network together with what it takes to build it again and to feed it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Card:
+    """Plain data that describes a classifier. It is the content of a model folder's JSON."""
+
+    name: str  # built-in, torchvision:NAME or timm:NAME; FILE.py:function is only a note
+    options: dict[str, Any]  # further arguments of the builder
+    classes: list[str]
+    input_shape: list[int]  # C, H, W
+    mean: list[float]  # one for each channel of the network, which may be 3 for grey input
+    std: list[float]
+    preprocess: dict[str, Any]  # how an image file becomes an input
+    cuts: list[dict[str, Any]] = field(default_factory=list)  # applied in order to the dense network
+    channels_last: bool = True  # false where the network's own code needs the plain layout, as `view` can
+
+
+class Classifier(nn.Module):
+    """Takes float32 images in [0, 1] and returns logits. `net` is the network itself."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, card: Card) -> None:
+        super().__init__()
+        self.net, self.card = net, card
+        device = next(net.parameters(), torch.empty(0)).device
+        for name, values in (("mean", card.mean), ("std", card.std)):
+            self.register_buffer(
+                name, torch.tensor(values, device=device).view(1, -1, 1, 1), persistent=False
+            )
+
+    def normalise(self, images: Tensor) -> Tensor:
+        normalised = (images - self.mean) / self.std
+        return (
+            normalised if self.card.channels_last else normalised.clone(memory_format=torch.contiguous_format)
+        )
+
+    def place(self, device: torch.device) -> Self:
+        """Move to `device`, in the layout that trains fastest."""
+        for parameter in self.to(device).parameters():
+            if parameter.ndim == 4 and self.card.channels_last:
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        return self
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.through(self.net, images)
+
+    def through(self, net: Callable[..., Any], images: Tensor) -> Tensor:
+        """The logits, with `net` standing in for the network."""
+        return logits_of(net(self.normalise(images)))
+
+    def example(self, batch: int = 2) -> Tensor:
+        """The same random images on every call."""
+        images = torch.rand(batch, *self.card.input_shape, generator=torch.Generator().manual_seed(batch))
+        return images.to(self.mean.device)
+
+
+def logits_of(outputs: Any) -> Tensor:
+    """A network with several outputs gives its logits first, or under "logits"."""
+    if isinstance(outputs, Mapping):
+        return logits_of(outputs["logits"] if "logits" in outputs else list(outputs.values()))
+    return logits_of(outputs[0]) if isinstance(outputs, tuple | list) else outputs

@@ -1,0 +1,109 @@
+"""Building a network from its name: built-in, `torchvision:NAME`, `timm:NAME` or `FILE.py:function`."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from hyperprune.config.model import SMALL_IMAGE_MODELS
+from hyperprune.config.paths import split_function
+from hyperprune.config.usercode import blame, load_function
+from hyperprune.errors import InputError, gist, suggest
+from hyperprune.models.builtin import BUILT_IN, NORMS
+
+Build = Callable[..., nn.Module]
+# The published weights of these two expect arguments other than the defaults.
+_PUBLISHED_OPTIONS: dict[str, dict[str, Any]] = {
+    "torchvision:googlenet": {"transform_input": True, "aux_logits": False},
+    "torchvision:inception_v3": {"transform_input": True},
+}
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What an architecture's published weights were trained on."""
+
+    size: int
+    mean: list[float] | None = None
+    std: list[float] | None = None
+
+
+def build_network(name: str, classes: int, options: dict[str, Any]) -> nn.Module:
+    """A network with fresh weights, drawn from torch's global generator."""
+    if split_function(name):
+        function = load_function("model.name", name)
+        with blame("model.name", name):
+            return call_builder(function, classes)
+    if name in BUILT_IN:
+        return BUILT_IN[name](classes, options["channels"], NORMS[options["norm"]])
+    library, model = _look_up(name)
+    known = {key: bool(options[key]) for key in _PUBLISHED_OPTIONS.get(name, {}) if key in options}
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        create = library.create_model if name.startswith("timm:") else library.get_model
+        return create(model, num_classes=classes, **known)
+
+
+def call_builder(build: Build, classes: int) -> nn.Module:
+    parameters = inspect.signature(build).parameters
+    if "num_classes" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        net = build(num_classes=classes)
+    else:
+        net = build(classes) if parameters else build()
+    if not isinstance(net, nn.Module):
+        raise InputError(f"model.name: the function returned {type(net).__name__}. Return an nn.Module.")
+    if lazy := [name for name, parameter in net.named_parameters() if nn.parameter.is_lazy(parameter)]:
+        raise InputError(f"model.name: {lazy[0]} has no size yet. Run the model once before returning it.")
+    return net
+
+
+def habits_of(name: str) -> Habits:
+    if name in SMALL_IMAGE_MODELS:
+        return Habits(32)
+    if name in BUILT_IN or split_function(name):
+        return Habits(224)
+    library, model = _look_up(name)
+    if name.startswith("timm:"):
+        published = library.get_pretrained_cfg(model)
+        return Habits(published.input_size[-1], list(published.mean), list(published.std))
+    transform = library.get_model_weights(model).DEFAULT.transforms()
+    return Habits(transform.crop_size[0], transform.mean, transform.std)
+
+
+def published_weights(name: str) -> tuple[dict[str, Tensor], dict[str, Any], Habits]:
+    """The library's own trained weights, and the builder's options that they need."""
+    name = f"torchvision:{name}" if name in BUILT_IN else name
+    library, model = _look_up(name)
+    try:
+        if name.startswith("timm:"):
+            net = library.create_model(model, pretrained=True)
+        else:
+            net = library.get_model(model, weights="DEFAULT")
+    except Exception as error:
+        raise InputError(
+            f"model.weights: the pretrained weights of {name} could not be fetched ({gist(error)}).\n"
+            "Connect to the internet, or download them elsewhere and set model.weights to the file."
+        ) from None
+    return net.state_dict(), _PUBLISHED_OPTIONS.get(name, {}), habits_of(name)
+
+
+def _look_up(name: str) -> tuple[Any, str]:
+    """The library and its name for the model. Only registered names pass, never a hub or a folder."""
+    source, _, model = name.partition(":")
+    if source == "torchvision":
+        from torchvision import models
+
+        names, library = models.list_models(models), models
+    elif source == "timm":
+        try:
+            import timm
+        except ImportError:
+            raise InputError(f"model.name: {name} needs timm. Install it with `pip install timm`.") from None
+        names, library = [*timm.list_models(), *timm.list_models(include_tags=True)], timm
+    else:
+        raise InputError(f"model.name: {name!r} is not known. {suggest(name, BUILT_IN)}")
+    if model not in names:
+        raise InputError(f"model.name: {source} has no image classifier {model!r}. {suggest(model, names)}")
+    return library, model

@@ -1,0 +1,227 @@
+"""The report's plots. Each is a small PNG of its own, so that a narrow page can stack them."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from hyperprune.config.budget import short
+from hyperprune.report.results import Curve, Entry, Results
+from hyperprune.report.table import shorten
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a $ in a label is a $
+    "font.size": 9,
+    "text.color": "#1f2933",
+    "axes.edgecolor": "#b8c1cc",
+    "axes.labelcolor": "#52606d",
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e9edf2",
+    "xtick.color": "#52606d",
+    "ytick.color": "#52606d",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+}
+_COLOURS = ("#2563c9", "#e07b00", "#14946b", "#c8406b", "#7b52c7", "#1aa3c4", "#8c5a2b", "#9a9a14")
+_UNPRUNED = {"dense": "#1f2933", "control": "#8794a3"}
+_MARKERS = "osD^vPX"
+_DASHES = ("-", "--", ":", "-.")
+_COSTS = {"macs": "MACs", "params": "Parameters", "latency_ms": "Latency (ms)"}
+# A title, then the metrics that can fill the plot, best first, each with its axis label.
+_TRAINING = (
+    ("loss", {"train/loss": "Training loss"}),
+    ("accuracy", {"val/top1": "Validation top-1 (%)", "train/top1": "Training top-1 (%)"}),
+)
+_CURVES = {
+    "pretrain": _TRAINING,
+    "search": (
+        ("loss", {"search/loss": "Loss"}),
+        ("accuracy", {"search/top1": "Top-1 (%)"}),
+        ("cost", {"search/cost_ratio": "Share of the dense cost"}),
+    ),
+    "retrain": _TRAINING,
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    section: str  # "cost", "widths", "training" or "search"
+    title: str
+    path: Path
+
+
+def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plot]:
+    folder.mkdir(parents=True, exist_ok=True)
+    plots = []
+    with matplotlib.rc_context(matplotlib.rcParamsDefault), matplotlib.rc_context(_STYLE):
+        for section, name, axes in _all(results, chosen):
+            plots.append(Plot(section, axes.get_title("left"), folder / f"{name}.png"))
+            _save(axes, plots[-1].path)
+    return plots
+
+
+def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axes]]:
+    for figure in _COSTS:
+        if any(entry.spread(figure) and entry.spread("top1") for entry in results.entries):
+            yield "cost", f"accuracy-{figure.removesuffix('_ms')}", _cost(results, figure, chosen)
+    if results.widths:
+        yield "widths", "kept-widths", _widths(results)
+    logged = {key for entry in results.entries for key in entry.curves}
+    for stage, panels in _CURVES.items():
+        for title, metrics in panels:
+            if metric := next((name for name in metrics if (stage, name) in logged), None):
+                axes = _axes(f"{stage.capitalize()}: {title}", "Step", metrics[metric])
+                _curves(axes, results, (stage, metric))
+                yield "search" if stage == "search" else "training", f"{stage}-{title}", axes
+
+
+def _axes(title: str, x: str, y: str) -> Axes:
+    figure = Figure(figsize=(4.0, 2.9))
+    axes = figure.add_axes((0.165, 0.16, 0.8, 0.74), xlabel=x, ylabel=y)
+    axes.set_title(title)
+    axes.grid()
+    axes.locator_params(nbins=5)
+    return axes
+
+
+def _save(axes: Axes, path: Path) -> None:
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such a label in full
+        figure.savefig(path, dpi=170, metadata={"Software": None})
+
+
+def _legend(axes: Axes, handles: dict[str, Any]) -> None:
+    """Under the plot, in a strip that is added to the figure. Automatic layout would draw it twice."""
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    labels = [shorten(label, 24) for label in handles]
+    columns = 3 if max(map(len, labels)) <= 12 else 2
+    strip, (width, height) = 0.1 + 0.18 * math.ceil(len(labels) / columns), figure.get_size_inches()
+    box, total = axes.get_position(), height + strip
+    figure.set_size_inches(width, total)
+    axes.set_position((box.x0, (box.y0 * height + strip) / total, box.width, box.height * height / total))
+    legend = figure.legend(
+        list(handles.values()), ["-"] * len(labels), loc="lower center", ncols=columns, columnspacing=1.2
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)  # afterwards, as some releases drop a label that starts with _
+
+
+def _looks(results: Results) -> dict[str, tuple[str, str]]:
+    """A colour and a marker for each method, the same in every plot."""
+    pruning = dict.fromkeys(entry.method for entry in results.entries if entry.method not in _UNPRUNED)
+    looks = {
+        method: (_COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)])
+        for index, method in enumerate(pruning)
+    }
+    return looks | {"dense": (_UNPRUNED["dense"], "*"), "control": (_UNPRUNED["control"], "h")}
+
+
+def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
+    name = _COSTS[figure]
+    axes = _axes(name.removesuffix(" (ms)"), name, "Test top-1 (%)")
+    handles: dict[str, Any] = {}
+    looks = _looks(results)
+    for method in dict.fromkeys(entry.method for entry in results.entries):
+        points = sorted(
+            (cost.mean, top1.mean, top1.deviation or 0)
+            for entry in results.entries
+            if entry.method == method and (cost := entry.spread(figure)) and (top1 := entry.spread("top1"))
+        )
+        if points:
+            x, y, error = zip(*points, strict=True)
+            colour, marker = looks[method]
+            size = 10 if method == "dense" else 5
+            (handles[method],) = axes.plot(x, y, color=colour, marker=marker, markersize=size, linewidth=1.3)
+            axes.errorbar(x, y, error, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5)
+    if results.dense and (level := results.dense.mean("top1")) is not None:
+        axes.axhline(level, color=_UNPRUNED["dense"], linewidth=0.7, linestyle=":")
+    if chosen and (cost := chosen.spread(figure)) and (top1 := chosen.spread("top1")):
+        ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "color": "#0b7a55"}
+        (handles["(chosen)"],) = axes.plot(cost.mean, top1.mean, "o", **ring)
+    axes.margins(0.08, 0.12)
+    axes.set_xlim(0, axes.dataLim.x1 * 1.08 or 1)
+    axes.set_ylim(top=min(axes.get_ylim()[1], 100.5))
+    if figure != "latency_ms":
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
+    _legend(axes, handles)
+    return axes
+
+
+def _widths(results: Results) -> Axes:
+    """A heat map, which stays readable from one variant and group up to dozens and hundreds."""
+    entries = [entry for entry in results.entries if entry.kept]
+    names = list(results.widths)
+    kept = np.array([[np.mean(e.kept.get(name, results.widths[name])) for name in names] for e in entries])
+    shares = 100 * kept / np.array(list(results.widths.values()))
+    rows = [shorten(entry.label, 30) for entry in entries]
+    stride = math.ceil(len(names) / 50)
+    columns = [f"{shorten(name, 28)} ({results.widths[name]})" for name in names[::stride]]
+
+    width, body = 11.0, max(len(entries) * (0.34 if len(entries) <= 12 else 0.2), 0.7)
+    left, below = 0.3 + 0.08 * max(map(len, rows)), 0.3 + 0.056 * max(map(len, columns))
+    height = body + below + 0.4
+    figure = Figure(figsize=(width, height))
+    axes = figure.add_axes((left / width, below / height, (width - left - 0.9) / width, body / height))
+    axes.set_title("Channels kept in each group (its dense width in brackets)")
+    seams = 1.0 if len(names) <= 60 else 0.0
+    mesh = axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=100, edgecolors="white", linewidth=seams)
+    axes.set_yticks(np.arange(len(rows)) + 0.5, rows)
+    axes.set_xticks(np.arange(0, len(names), stride) + 0.5, columns, rotation=90, fontsize=7.5)
+    axes.invert_yaxis()
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    if len(names) <= 26 and kept.size <= 400:
+        for (row, column), count in np.ndenumerate(kept):
+            ink = "white" if shares[row, column] > 58 else "#1f2933"
+            axes.text(column + 0.5, row + 0.5, f"{count:.0f}", ha="center", va="center", color=ink, size=8)
+    scale = figure.add_axes((1 - 0.75 / width, below / height, 0.12 / width, body / height))
+    figure.colorbar(mesh, scale, ticks=[0, 50, 100], format="%d%%").outline.set_linewidth(0)
+    return axes
+
+
+def _curves(axes: Axes, results: Results, key: tuple[str, str]) -> None:
+    entries = [entry for entry in results.entries if key in entry.curves]
+    budgets = list(dict.fromkeys(entry.budget for entry in results.entries if entry.budget))
+    few = len(entries) <= 10 and len(budgets) <= len(_DASHES)  # else the legend names only the methods
+    looks = _looks(results)
+    handles: dict[str, Any] = {}
+    for entry in entries:
+        steps, values = _aligned(entry.curves[key])
+        colour = looks[entry.method][0]
+        dashes = _DASHES[budgets.index(entry.budget)] if few and entry.budget else "-"
+        (handles[entry.label if few else entry.method],) = axes.plot(
+            steps,
+            values.mean(0),
+            color=colour,
+            linestyle=dashes,
+            linewidth=1.4 if few else 0.8,
+            marker="." if len(steps) < 4 else "",
+        )
+        if few and len(values) > 1:
+            axes.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=0.12, linewidth=0)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    _legend(axes, handles)
+
+
+def _aligned(curves: Sequence[Curve]) -> tuple[list[int], np.ma.MaskedArray]:
+    """The seeds' curves as rows over the same steps. What is missing or not finite is masked."""
+    steps = sorted({step for curve in curves for step in curve})
+    values = np.array([[curve.get(step) for step in steps] for curve in curves], dtype=float)
+    return steps, np.ma.masked_invalid(values)

@@ -1,0 +1,109 @@
+"""Reading a finished run, and pooling each variant over its seeds."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hyperprune.config.jobs import EVENTS, Plan
+from hyperprune.errors import InputError
+from hyperprune.files import read_json
+from hyperprune.tracking.events import read_events
+from hyperprune.tracking.sources import rows_of
+
+Row = dict[str, Any]
+Curve = dict[int, float]  # step → value
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    deviation: float | None  # the sample standard deviation; one value has none
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Spread | None":
+        known = [value for value in values if value is not None and math.isfinite(value)]
+        if not known:
+            return None
+        return cls(statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None)
+
+
+@dataclass
+class Entry:
+    """One method at one budget. Each list has an item for each seed."""
+
+    method: str
+    budget: str | None
+    member: str | None
+    rows: list[Row] = field(default_factory=list)
+    kept: dict[str, list[int]] = field(default_factory=dict)  # by channel group
+    curves: dict[tuple[str, str], list[Curve]] = field(default_factory=dict)  # by stage and metric
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, (self.method, self.budget, self.member)))
+
+    def spread(self, figure: str) -> Spread | None:
+        return Spread.of(row.get(figure) for row in self.rows)
+
+    def mean(self, figure: str) -> float | None:
+        spread = self.spread(figure)
+        return spread.mean if spread else None
+
+
+@dataclass
+class Results:
+    rows: list[tuple[str, Row]] = field(default_factory=list)  # each with its variant's folder
+    entries: list[Entry] = field(default_factory=list)
+    widths: dict[str, int] = field(default_factory=dict)  # the dense network's, by channel group
+
+    @property
+    def dense(self) -> Entry | None:
+        return next(
+            (e for e in self.entries if (e.method, e.budget, e.member) == ("dense", None, None)), None
+        )
+
+
+def read_results(run: Path, plan: Plan) -> Results:
+    results = Results()
+    entries: dict[tuple[str, str | None, str | None], Entry] = {}
+    for variant in plan.variants:
+        if not (run / plan.jobs[variant.jobs[-1]].stamp).exists():
+            raise InputError(f"{run / variant.jobs[-1]}: is not finished. Run the workflow to its end first.")
+        identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
+        own = []
+        for measured in rows_of(run, variant):
+            row = identity | {name: _finite(value) for name, value in measured.items()}
+            if row.get("dense_latency_ms") and row.get("latency_ms"):
+                row["speedup"] = row["dense_latency_ms"] / row["latency_ms"]
+            key = (variant.method, variant.budget, row["member"])
+            own.append(entries.setdefault(key, Entry(*key)))
+            own[-1].rows.append(row)
+            results.rows.append((variant.folder, row))
+        for folder in variant.jobs[:-1]:
+            stage = plan.jobs[folder].stage
+            for metric, curve in _curves(run / folder / EVENTS).items():
+                own[0].curves.setdefault((stage, metric), []).append(curve)
+            if stage == "search":
+                for group in read_json(run / folder / "structure.json", 1)["groups"]:
+                    results.widths[group["name"]] = group["width"]
+                    own[0].kept.setdefault(group["name"], []).append(group["kept"])
+    results.entries = list(entries.values())
+    return results
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _curves(path: Path) -> dict[str, Curve]:
+    curves: dict[str, Curve] = defaultdict(dict)
+    for event in read_events(path) if path.exists() else []:
+        if event["event"] == "metrics":
+            for name, value in event["values"].items():
+                curves[name][event["step"]] = value
+    return curves

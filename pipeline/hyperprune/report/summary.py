@@ -1,0 +1,52 @@
+"""`summary.json` and `summary.csv`: a row for each variant and seed, for programs and spreadsheets."""
+
+import csv
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hyperprune.files import write_json, write_text
+from hyperprune.report.choice import Choice
+from hyperprune.report.results import Results
+
+FORMAT = 1
+COLUMNS = (
+    *("network", "method", "budget", "seed", "member", "top1", "top5", "val_top1", "examples"),
+    *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms"),
+)
+
+
+def write_summary(
+    run: Path, results: Results, choice: Choice | None, run_ids: Mapping[str, str], store: str
+) -> None:
+    """`run_ids` is by variant folder, and `store` is the tracking URI without its credentials."""
+    rows = [
+        {name: row.get(name) for name in COLUMNS} | {"run_id": run_ids.get(folder)}
+        for folder, row in results.rows
+    ]
+    sheet = io.StringIO()
+    csv.writer(sheet).writerows([COLUMNS, *(map(_inert, row.values()) for row in rows)])
+    write_text(run / "summary.csv", sheet.getvalue())
+    write_json(run / "summary.json", {"rows": rows, "choice": _stored(choice), "tracking_uri": store}, FORMAT)
+
+
+def _inert(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    if isinstance(value, str) and (
+        value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))
+    ):
+        return f"'{value}"
+    return value
+
+
+def _stored(choice: Choice | None) -> dict[str, Any] | None:
+    if choice is None:
+        return None
+    return {
+        "method": choice.entry.method if choice.entry else None,
+        "budget": choice.entry.budget if choice.entry else None,
+        "resource": choice.resource,
+        "tolerance": choice.tolerance,
+        "reason": choice.reason,
+    }

@@ -1,0 +1,103 @@
+"""The table of results: its cells, and their layout for a terminal."""
+
+import textwrap
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hyperprune.config.budget import short
+from hyperprune.report.choice import Choice
+from hyperprune.report.results import Entry, Results, Spread
+
+WIDTH = 110
+HEADINGS = ("Variant", "Top-1 %", "Val top-1 %", "MACs", "Params", "Latency ms", "Speed-up")
+
+
+@dataclass(frozen=True)
+class Cell:
+    value: str
+    aside: str = ""  # the spread, or the share of dense
+
+    def __str__(self) -> str:
+        return f"{self.value} {self.aside}".strip()
+
+
+def cells(entry: Entry, dense: Entry | None) -> list[Cell]:
+    """The entry's figures, in the order of the headings after the first."""
+    speedup = entry.mean("speedup")
+    return [
+        spread_cell(entry.spread("top1")),
+        spread_cell(entry.spread("val_top1")),
+        _cost(entry, dense, "macs"),
+        _cost(entry, dense, "params"),
+        spread_cell(entry.spread("latency_ms"), _milliseconds),
+        Cell("-" if speedup is None else f"{speedup:.2f}x"),
+    ]
+
+
+def spread_cell(spread: Spread | None, decimals: Callable[[float], int] = lambda mean: 2) -> Cell:
+    if spread is None:
+        return Cell("-")
+    places = decimals(spread.mean)
+    aside = "" if spread.deviation is None else f"± {spread.deviation:.{places}f}"
+    return Cell(f"{spread.mean:.{places}f}", aside)
+
+
+def caption(results: Results) -> str:
+    """What the figures are."""
+    first = results.rows[0][1]
+    seeds = len({row["seed"] for _, row in results.rows})
+    pooled = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
+    timed = " Speed-up is against dense, timed alongside." if len(results.entries) > 1 else ""
+    return f"Top-1 on {first['examples']:,} test examples; {pooled}.{timed}"
+
+
+def as_text(results: Results, choice: Choice | None) -> str:
+    chosen = choice.entry if choice else None
+    figures = [HEADINGS[1:], *([str(c) for c in cells(entry, results.dense)] for entry in results.entries)]
+    sizes = [max(map(len, column)) for column in zip(*figures, strict=True)]
+    room = max(WIDTH - sum(sizes) - 2 * len(sizes) - 2, 20)
+    labels = [HEADINGS[0], *(_fit(e.label, room) + (" *" if e is chosen else "") for e in results.entries)]
+    widest = max(map(_columns, labels))
+    lines = [
+        "  ".join([label + " " * (widest - _columns(label)), *map(str.rjust, row, sizes)])
+        for label, row in zip(labels, figures, strict=True)
+    ]
+    lines.insert(1, "-" * len(lines[0]))
+    notes = [caption(results), *([("* " if chosen else "") + _printable(choice.reason)] if choice else [])]
+    return "\n".join([*lines, "", *(textwrap.fill(note, WIDTH) for note in notes)]) + "\n"
+
+
+def shorten(text: str, most: int) -> str:
+    """Drop the middle, as a label ends with its budget and a layer's path with its name."""
+    text = _printable(text)
+    if len(text) <= most:
+        return text
+    head = (most - 3) * 2 // 5
+    return f"{text[:head]}...{text[head + 3 - most :]}"
+
+
+def _fit(text: str, room: int) -> str:
+    return next(fit for most in range(room, 3, -1) if _columns(fit := shorten(text, most)) <= room)
+
+
+def _columns(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _cost(entry: Entry, dense: Entry | None, figure: str) -> Cell:
+    cost, whole = entry.mean(figure), dense.mean(figure) if dense else None
+    if cost is None:
+        return Cell("-")
+    if not whole:
+        return Cell(short(cost))
+    share = 100 * cost / whole
+    return Cell(short(cost), f"({share:.0f}%)" if share >= 9.95 else f"({share:.1f}%)")
+
+
+def _milliseconds(mean: float) -> int:
+    return 3 if mean < 1 else 2 if mean < 100 else 1

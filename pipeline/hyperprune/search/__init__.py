@@ -1,0 +1,1 @@
+"""Search methods: from a space, data and a budget to a structure."""

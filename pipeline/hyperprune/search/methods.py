@@ -1,0 +1,98 @@
+"""The search methods, by name. Each ranks the units; `repair.choose` then makes the structure."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from hyperprune.config.search import BaselineConfig, CotrainConfig, FrozenConfig, LearntConfig
+from hyperprune.config.training import TrainConfig
+from hyperprune.engine.loop import Course, Engine
+from hyperprune.engine.optimisers import for_weights
+from hyperprune.parts import Source
+from hyperprune.search.learnt import Cotrain, LearnGates, Loss
+from hyperprune.search.repair import Ranking, Target
+from hyperprune.structure import ChannelSpace
+from hyperprune.tasks.classify import course_of
+from hyperprune.tasks.statistics import frozen
+
+log = logging.getLogger("hyperprune")
+
+
+@dataclass(frozen=True)
+class Problem:
+    space: ChannelSpace
+    target: Target
+    data: Source
+    examples: int  # in the training split
+    loss: Callable[..., Any]  # a `Loss` that may also take `smoothing`
+    engine: Engine
+    train: TrainConfig | None = None  # resolved; for a method that trains the weights
+    keep_mode: bool = False  # leave a frozen network in training mode
+
+
+def magnitude(problem: Problem, config: BaselineConfig) -> Ranking:
+    """The norm of a unit's weights, over its group's mean."""
+    return Ranking([norms / norms.mean().clamp_min(1e-30) for norms in problem.space.magnitudes()])
+
+
+def uniform(problem: Problem, config: BaselineConfig) -> Ranking:
+    """The same share of every group, and within it the largest norms."""
+    ranks = [norms.argsort(descending=True, stable=True).argsort() for norms in problem.space.magnitudes()]
+    return Ranking([-(rank + 0.5) / len(rank) for rank in ranks])
+
+
+def on_frozen(generator: str, problem: Problem, config: FrozenConfig) -> Ranking:
+    gates = _gates(problem, generator, config, drop_at=0.8)
+    with frozen(problem.space.model, config.batch_statistics, problem.keep_mode):
+        problem.engine.fit(gates, problem.data, Course(config.steps, period=max(1, config.steps // 20)))
+    return gates.ranking()
+
+
+def cotrain(problem: Problem, config: CotrainConfig) -> Ranking:
+    """Also trains `problem.space.model`, from `start_epoch` to the end of the pretraining schedule."""
+    assert problem.train is not None and config.start_epoch is not None
+    course = course_of(problem.train, {"train": problem.examples, "val": 0})
+    course = replace(course, first=config.start_epoch * course.period)
+    gates = _gates(problem, config.generator, config, drop_at=(1 + course.first / course.total) / 2)
+    weights = for_weights(problem.space.model, problem.train, course.total)
+    loss: Loss = partial(problem.loss, smoothing=problem.train.label_smoothing)
+    problem.engine.fit(Cotrain(gates, weights, loss, config, course), problem.data, course)
+    return gates.ranking()
+
+
+METHODS: dict[str, Callable[[Problem, Any], Ranking]] = {
+    "hypernet": partial(on_frozen, "hypernet"),
+    "logits": partial(on_frozen, "logits"),
+    "cotrain": cotrain,
+    "magnitude": magnitude,
+    "uniform": uniform,
+}
+
+
+def rank(method: str, problem: Problem, config: BaselineConfig) -> Ranking:
+    if not problem.space.groups:
+        return Ranking([])
+    ranking = METHODS[method](problem, config)
+    if isinstance(config, LearntConfig):
+        share = problem.target.of(ranking.wanted()) / problem.target.ceiling
+        problem.engine.record({"cost_before_repair": share}, 0)
+        short = abs(share - 1) > 0.1
+        log.log(
+            logging.WARNING if short else logging.INFO,
+            "before repair, the structure costs %.1f%% of its budget%s",
+            *(100 * share, "; the search was too short, so give it more steps" if short else ""),
+        )
+    return ranking
+
+
+def _gates(problem: Problem, generator: str, config: LearntConfig, drop_at: float) -> LearnGates:
+    least = max(8, 2 * problem.engine.replica.count)
+    batch = config.batch_size or max(least, min(64, 3 * problem.examples // config.steps))
+    torch.manual_seed(problem.engine.seed)
+    return LearnGates(
+        problem.space, problem.target, problem.loss, generator, config, min(batch, problem.examples), drop_at
+    )

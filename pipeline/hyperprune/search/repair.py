@@ -1,0 +1,109 @@
+"""From a score for each unit to a structure that sits just under its budget."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hyperprune.structure import Group, Structure
+
+Price = Callable[[Tensor], Tensor]  # kept units [..., groups] → cost [...]; differentiable, never falling
+_FILL = 0.97  # below this share of the budget, default alignment gives way
+
+
+@dataclass(frozen=True)
+class Target:
+    price: Price
+    ceiling: float
+    dense: float
+    align: int | None = None  # widths stay multiples of this; None chooses for each group
+
+    def of(self, counts: Sequence[int]) -> float:
+        return float(self.price(torch.tensor(counts, dtype=torch.float64)))
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """What a method thinks of each group's units. Those that score `threshold` or more are wanted."""
+
+    scores: list[Tensor]
+    threshold: float = -math.inf
+
+    def wanted(self) -> list[int]:
+        return [max(1, int((scores >= self.threshold).sum())) for scores in self.scores]
+
+
+def stride_of(group: Group, align: int | None) -> int:
+    """How many of a group's units go together, so that its width stays a multiple of `align`.
+
+    Convolution kernels work on blocks of 8 or 16 channels, and ONNX Runtime leaves its fast path for widths
+    that 4 does not divide. By default, wider groups can afford the larger blocks.
+    """
+    if align is None:
+        align = next(step for least, step in ((128, 16), (64, 8), (16, 4), (0, 1)) if group.width >= least)
+    return group.stride(align)
+
+
+def floor_of(groups: Sequence[Group], align: int | None) -> list[int]:
+    """The fewest units that each group can keep."""
+    return [min(group.units, stride_of(group, align or 1)) for group in groups]
+
+
+def choose(groups: Sequence[Group], ranking: Ranking, target: Target) -> Structure:
+    """Keep the wanted units, drop the worst while over budget, then restore the best that fit.
+
+    A group always keeps its best. Ties go to the lower index. The target must be within reach.
+    """
+    ranked = [scores.detach().double().cpu().sort(descending=True, stable=True) for scores in ranking.scores]
+    values = [each.values for each in ranked]
+    strides = [stride_of(group, target.align) for group in groups]
+    while max(strides, default=1) > 1 and target.of(_first_blocks(values, strides)) > target.ceiling:
+        strides = [max(1, stride // 2) for stride in strides]
+    blocks = _blocks(values, strides)
+
+    def top(number: int) -> list[int]:
+        counts = _first_blocks(values, strides)
+        for _, group, _, end in blocks[:number]:
+            counts[group] = end
+        return counts
+
+    wanted = sum(-negated >= ranking.threshold for negated, *_ in blocks)
+    fitting = bisect_left(range(1, wanted + 1), True, key=lambda n: target.of(top(n)) > target.ceiling)
+    counts = _restore(top(fitting), blocks, target, target.ceiling)
+    if target.align is None:
+        counts = _restore(counts, _blocks(values, [1] * len(groups)), target, _FILL * target.ceiling)
+    kept = zip(groups, ranked, counts, strict=True)
+    return Structure({group.name: each.indices[:count].tolist() for group, each, count in kept})
+
+
+_Block = tuple[float, int, int, int]  # minus the mean score, the group, and the range of ranks
+
+
+def _first_blocks(values: list[Tensor], strides: list[int]) -> list[int]:
+    return [min(len(scores), stride) for scores, stride in zip(values, strides, strict=True)]
+
+
+def _blocks(values: list[Tensor], strides: list[int]) -> list[_Block]:
+    """Every block but each group's first, best first."""
+    blocks = []
+    for group, (scores, stride) in enumerate(zip(values, strides, strict=True)):
+        listed, ceiling = scores.tolist(), math.inf
+        for start in range(stride, len(listed), stride):
+            part = listed[start : start + stride]
+            ceiling = min(ceiling, sum(part) / len(part))  # rounding must not put a block before a better one
+            blocks.append((-ceiling, group, start, start + len(part)))
+    return sorted(blocks)
+
+
+def _restore(counts: list[int], blocks: list[_Block], target: Target, enough: float) -> list[int]:
+    """Add each block that follows on from its group's kept ones and fits, until the cost is `enough`."""
+    cost = target.of(counts)
+    for _, group, start, end in blocks:
+        if cost < enough and counts[group] == start:
+            grown = [*counts[:group], end, *counts[group + 1 :]]
+            if (price := target.of(grown)) <= target.ceiling:
+                counts, cost = grown, price
+    return counts

@@ -1,0 +1,65 @@
+"""A budget as something to search against, and the final structure that meets it."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from hyperprune.config.budget import Budget
+from hyperprune.errors import HyperpruneError
+from hyperprune.latency.measure import Bench
+from hyperprune.latency.table import Predictor, Table
+from hyperprune.search.repair import Ranking, Target, choose, floor_of
+from hyperprune.structure import ChannelSpace, Structure
+
+log = logging.getLogger("hyperprune")
+_CLOSE, _AIM, _HIGHEST = 0.95, 0.975, 0.995  # shares of a latency budget; the last leaves room for noise
+_TRIES = 6
+
+
+def target_for(
+    space: ChannelSpace, budget: Budget, network: str, align: int | None, table: Table | None = None
+) -> Target:
+    """Raises InputError if the budget is out of reach. One on latency needs `table`."""
+    if budget.resource == "latency":
+        assert table is not None
+        target = Target(
+            Predictor(space, table), budget.ceiling(table.dense_ms), table.dense_ms, align or table.align
+        )
+    else:
+        dense = getattr(space.cost(), budget.resource)
+        target = Target(
+            lambda n: getattr(space.cost_of(n), budget.resource), budget.ceiling(dense), dense, align
+        )
+    budget.require_reachable(target.of(floor_of(space.groups, target.align)), target.dense, network)
+    return target
+
+
+@dataclass(frozen=True)
+class _Trial:
+    structure: Structure
+    share: float  # of the budget, as measured
+
+
+def settle(
+    space: ChannelSpace, ranking: Ranking, target: Target, budget: Budget, bench: Bench | None
+) -> Structure:
+    """The structure for `ranking`. With a `bench`, the real network is timed and the target moved to suit."""
+    # A table that the user gave is of another machine, so timing here would correct nothing.
+    if bench is None or bench.config.table or target.ceiling >= target.dense:
+        return choose(space.groups, ranking, target)
+    floor = target.of(floor_of(space.groups, target.align))
+    trials: list[_Trial] = []
+    ceiling = _AIM * target.ceiling
+    for attempt in range(2 * _TRIES):
+        structure = choose(space.groups, ranking, replace(target, ceiling=max(floor, ceiling)))
+        predicted = target.of([len(structure.kept[group.name]) for group in space.groups])
+        ms, dense_ms = bench.beside_dense(space.extract(structure), seconds=2)
+        trials.append(_Trial(structure, share := ms / budget.ceiling(dense_ms)))
+        log.info("measured %.3g ms, %.1f%% of dense (predicted %.3g ms)", ms, 100 * ms / dense_ms, predicted)
+        fitting = [trial for trial in trials if trial.share <= _HIGHEST]
+        if _CLOSE <= share <= _HIGHEST or (fitting and attempt + 1 >= _TRIES):
+            return max(fitting, key=lambda trial: trial.share).structure
+        ceiling = predicted * _AIM / share
+    raise HyperpruneError(
+        f"{budget} was not reached: the fastest network that was timed took "
+        f"{min(trial.share for trial in trials):.0%} of it. Allow more time, or choose a smaller model."
+    )

@@ -1,0 +1,75 @@
+"""What torchrun starts for each of the five stages, in the run folder."""
+
+import argparse
+import os
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+from hyperprune.config.jobs import EVENTS, Job, Plan
+from hyperprune.errors import Interrupted
+from hyperprune.files import lock
+from hyperprune.processes import die_with_parent
+from hyperprune.stages.job import publish, reporting_failure, start_logging
+from hyperprune.stages.lineage import lineage
+from hyperprune.tracking.events import EventLog
+
+
+def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
+    import torch.distributed as dist
+
+    from hyperprune.engine.hardware import join, tune
+    from hyperprune.stages.context import Context
+
+    tune(max(1, threads // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    context = Context(plan, job, join(plan.config["engine"]["device"]), events)
+    context.note(job.settings | {"processes": context.replica.count})
+    getattr(import_module(f"hyperprune.stages.{job.stage}"), job.stage)(context)
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def lead(plan: Plan, job: Job, threads: int) -> None:
+    """The first process also keeps the events, and publishes the result."""
+    # A killed run's worker may still be saving.
+    with lock(job.work.parent.with_suffix(".lock"), wait=True):
+        tags = lineage(plan, job)
+        # A forced rerun upstream can change this job's input without changing its key.
+        parent = job.work / f"parent-{tags.get('parent_checkpoint_sha256')}"
+        if not parent.exists():
+            shutil.rmtree(job.work, ignore_errors=True)
+        job.staged.mkdir(parents=True, exist_ok=True)
+        parent.touch()
+        for partial in job.work.rglob(".*.partial"):
+            partial.unlink()
+        events = EventLog(job.staged / EVENTS)
+        events.tags(tags)
+        try:
+            run(plan, job, events, threads)
+        except BaseException as error:
+            events.end("KILLED" if isinstance(error, Interrupted | KeyboardInterrupt) else "FAILED")
+            raise
+        events.end("FINISHED")
+        publish(job)
+
+
+def main() -> None:
+    die_with_parent()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="the job's folder in the plan")
+    parser.add_argument("threads", type=int)
+    parser.add_argument("log", type=Path)
+    args = parser.parse_args()
+    plan, rank = Plan.load(Path()), int(os.environ.get("RANK", 0))
+    job = plan.jobs[args.folder]
+    start_logging(job, args.log, rank)
+    with reporting_failure(job, args.log, rank):
+        if rank == 0:
+            lead(plan, job, args.threads)
+        else:
+            run(plan, job, None, args.threads)
+
+
+if __name__ == "__main__":
+    main()

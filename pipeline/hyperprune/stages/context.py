@@ -1,0 +1,116 @@
+"""What a stage is given: its settings, its inputs, an engine, and somewhere to write."""
+
+import logging
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from hyperprune.config.fields import restore
+from hyperprune.config.jobs import PREPARE, Job, Plan
+from hyperprune.config.paths import split_function
+from hyperprune.config.training import EngineConfig, TrainConfig
+from hyperprune.data import Data
+from hyperprune.engine.loop import Engine
+from hyperprune.engine.optimisers import typical_size
+from hyperprune.engine.step import seed_of
+from hyperprune.errors import HyperpruneError
+from hyperprune.files import replacing
+from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.zoo import Build, build_network
+from hyperprune.parts import Replica
+from hyperprune.store.folder import ONNX, WEIGHTS, fresh_network, load_classifier, save_model
+from hyperprune.store.onnx_file import to_onnx
+from hyperprune.tracking.events import EventLog
+
+log = logging.getLogger("hyperprune")
+T = TypeVar("T", bound=TrainConfig)
+
+
+class Context:
+    def __init__(self, plan: Plan, job: Job, replica: Replica, events: EventLog | None) -> None:
+        self.job, self.replica, self._events = job, replica, events
+        self.settings = job.settings
+        self.output = job.staged
+        self.leads = replica.rank == 0  # only one process writes
+        self.seed = seed_of(job.settings.get("seed"), job.stage)
+        self._model_name: str = plan.config["model"]["name"]
+        self._checkpoint_seconds: float = plan.config["engine"]["checkpoint_seconds"]
+
+    def input(self, role: str) -> Path:
+        return Path(self.job.inputs[role])
+
+    @property
+    def weights_given(self) -> bool:
+        return Path(PREPARE, WEIGHTS).exists()
+
+    @property
+    def inference_batch(self) -> int:
+        """Depends on the image size alone, so that a model's scores do not depend on other settings."""
+        _, height, width = self.data.info.shape
+        return 128 if height * width <= 64 * 64 else 32
+
+    @cached_property
+    def data(self) -> Data:
+        return Data(Path(PREPARE, "data"), self.replica)
+
+    @cached_property
+    def engine(self) -> Engine:
+        config = EngineConfig(**self.settings.get("engine", {}), checkpoint_seconds=self._checkpoint_seconds)
+        return Engine(self.seed, self.job.folder, self.replica, config, self.job.work, self.record)
+
+    def record(self, values: dict[str, float], step: int = 0) -> None:
+        if self._events is not None:
+            self._events.metrics(values, step)
+
+    def note(self, params: dict[str, Any]) -> None:
+        if self._events is not None:
+            self._events.params(_flatten(params))
+
+    def training(self, cls: type[T], trained: nn.Module | None) -> T:
+        """The training settings, with their defaults worked out for the data and any `trained` model."""
+        given = restore(cls, self.settings["train"])
+        config = given.resolved(
+            self.data.info.counts["train"], None if trained is None else typical_size(trained)
+        )
+        if config.epochs:
+            self.note({"resolved": {k: v for k, v in asdict(config).items() if getattr(given, k) is None}})
+        return config
+
+    def fresh_network(self, card: Card) -> nn.Module:
+        """The dense network, with the new weights that this job's seed gives."""
+        torch.manual_seed(self.seed)
+        return fresh_network(card, self._build)
+
+    def model(self, role: str) -> Classifier:
+        return load_classifier(self.input(role), self._build).place(self.replica.device)
+
+    def deliver(self, model: Classifier) -> None:
+        """Write a model folder that the summary will name, and so with its ONNX file."""
+        if not self.leads:
+            return
+        save_model(model, self.output)
+        try:
+            onnx = to_onnx(model, model.example())
+        except HyperpruneError as error:  # no reason to lose the training
+            log.warning("%s The folder has no %s; time it with latency.runtime=pytorch.", error, ONNX)
+            return
+        with replacing(self.output / ONNX) as scratch:
+            scratch.write_bytes(onnx)
+
+    @property
+    def _build(self) -> Build | None:
+        """The user's own function, which is run because the config names it."""
+        if not split_function(self._model_name):
+            return None
+        return lambda num_classes: build_network(self._model_name, num_classes, {})
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat

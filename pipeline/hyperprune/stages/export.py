@@ -1,0 +1,75 @@
+"""Cut the channels out, check the cut against the masked network, and mend what the cut upset."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from torch import Tensor
+
+from hyperprune.engine.loop import averaged
+from hyperprune.models.classifier import Classifier
+from hyperprune.parts import Batch
+from hyperprune.stages.context import Context
+from hyperprune.store.folder import WEIGHTS, restore_weights, save_model
+from hyperprune.store.structures import read_structure
+from hyperprune.structure import trace
+from hyperprune.tasks.classify import score
+from hyperprune.tasks.compensate import compensate
+from hyperprune.tasks.statistics import recalibrate
+
+log = logging.getLogger("hyperprune")
+_CHECKED_EXAMPLES, _COMPENSATION_BATCHES = 8, 20
+
+
+def export(context: Context) -> None:
+    dense, data = context.model("model"), context.data
+    space = trace(dense.net, dense.normalise(dense.example()), context.settings["exclude"])
+    if (trained := context.input("search") / WEIGHTS).exists():
+        restore_weights(space.model, trained)
+    structure = read_structure(context.input("search"))
+
+    gap = space.verify(structure, dense.normalise(next(data.batches("train", _CHECKED_EXAMPLES)).inputs))
+    context.record({"masked_gap": gap})
+    log.info("masked and cut logits differ by at most %.1e", gap)
+    cut = space.cut(structure)
+    card = replace(dense.card, cuts=[*dense.card.cuts, cut.to_json()])
+
+    def batches(count: int) -> Iterator[Batch]:
+        return islice(data.feed(min(context.inference_batch, data.info.counts["train"]), context.seed), count)
+
+    kinds = ["plain", "compensated"] if context.settings["compensate"] else ["plain"]
+    models = {
+        kind: Classifier(space.extract(structure), card).place(context.replica.device) for kind in kinds
+    }
+    if "compensated" in models:
+        compensate(
+            dense.net, models["compensated"].net, cut, batches(_COMPENSATION_BATCHES), partial(_run, dense)
+        )
+    for model in models.values():
+        recalibrate(model, batches(context.settings["recalibrate"]), partial(_run, model))
+
+    save_model(_best(models, context), context.output)
+
+
+def _run(model: Classifier, batch: Batch) -> Tensor:
+    return model(batch.inputs)
+
+
+def _best(models: dict[str, Classifier], context: Context) -> Classifier:
+    """The one with the lowest validation loss; without a validation split, the last."""
+    if not context.data.info.counts["val"]:
+        return list(models.values())[-1]
+    scores = {
+        kind: averaged(
+            score(model.eval(), context.data.batches("val", context.inference_batch)), context.replica
+        )
+        for kind, model in models.items()
+    }
+    best = min(scores, key=lambda kind: scores[kind]["loss"])
+    context.record({f"{kind}_val_top1": each["top1"] for kind, each in scores.items()})
+    shown = ", ".join(f"{kind} {each['top1']:.2f}" for kind, each in scores.items())
+    choice = f"; keeping the {best} one, whose loss is lower" if len(models) > 1 else ""
+    log.info("validation top-1 straight after the cut: %s%s", shown, choice)
+    return models[best]

@@ -1,0 +1,146 @@
+"""Fail before the first epoch: read the data, build and trace the model, and check every budget."""
+
+import argparse
+import logging
+import os
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import torch
+
+from hyperprune.config.budget import Budget, short
+from hyperprune.config.data import DataConfig
+from hyperprune.config.fields import restore
+from hyperprune.config.jobs import FORMAT, PREPARE, RECORD, Job, Plan
+from hyperprune.config.model import ModelConfig
+from hyperprune.config.paths import split_function
+from hyperprune.config.schema import LatencyConfig
+from hyperprune.data import DataInfo
+from hyperprune.data.prepare import prepare_data
+from hyperprune.engine.hardware import tune
+from hyperprune.errors import HyperpruneError, InputError
+from hyperprune.files import read_json
+from hyperprune.latency.measure import bench_for
+from hyperprune.latency.profile import table_for
+from hyperprune.latency.table import TABLE, Table
+from hyperprune.models.classifier import Classifier
+from hyperprune.models.weights import Weights
+from hyperprune.search.targets import target_for
+from hyperprune.stages.job import is_whole, publish, reporting_failure, start_logging
+from hyperprune.stages.origin import InputSizeError, Origin
+from hyperprune.store.folder import WEIGHTS, save_card, save_weights
+from hyperprune.store.onnx_file import to_onnx
+from hyperprune.structure import ChannelSpace, trace
+
+log = logging.getLogger("hyperprune")
+
+
+def prepare(job: Job) -> None:
+    settings = job.settings
+    model, weights = _data_and_model(job)
+    untrained = [name for name, _ in model.net.named_parameters() if name not in weights]
+    if weights and untrained and not settings["pretrains"]:
+        log.warning("the new head stays untrained, so the network only guesses; set pretrain.epochs above 0")
+    if settings["latency"]["runtime"] == "onnxruntime":
+        try:
+            to_onnx(model, model.example())
+        except HyperpruneError as error:
+            raise InputError(f"latency.runtime: {error}\nSet it to pytorch to go without.") from None
+    if settings["budgets"]:
+        _check_budgets(model, job)
+    save_card(model.card, job.staged)
+    if weights:
+        save_weights(weights, job.staged / WEIGHTS)
+
+
+def _data_and_model(job: Job) -> tuple[Classifier, Weights]:
+    """Store the data at its own size or, if the model does not take that, at the model's."""
+    data, folder = restore(DataConfig, job.settings["data"]), job.staged.absolute() / "data"
+    origin = Origin(restore(ModelConfig, job.settings["model"]))
+    size, fixed = origin.input_size()
+
+    def read(fixed_size: bool) -> DataInfo:
+        # A function's datasets open their files only as they are read.
+        function = split_function(data.source)
+        with chdir(Path(function[0]).parent if function else "."):
+            return prepare_data(data, folder, size, fixed_size)
+
+    info = _earlier_data(job, folder) or read(fixed)
+    try:
+        return origin.fit(info, data)
+    except InputSizeError:
+        if data.image_size is not None or info.shape[1:] == (size, size):
+            raise
+    shutil.rmtree(folder)
+    return origin.fit(read(fixed_size=True), data)
+
+
+def _unchanged(job: Job, *names: str) -> bool:
+    """Whether the last run's result is whole, and had the same values for these settings."""
+    if not any(is_whole(stamp) for stamp in Path(PREPARE).glob(".done-*")):
+        return False
+    earlier = read_json(Path(PREPARE, RECORD), FORMAT)["settings"]
+    return all(earlier.get(name) == job.settings[name] for name in names)
+
+
+def _earlier_data(job: Job, folder: Path) -> DataInfo | None:
+    """Take over the last run's arrays, if only budgets and the like have changed."""
+    if not _unchanged(job, "origin", "holding"):
+        return None
+    try:
+        shutil.copytree(Path(PREPARE, "data"), folder, copy_function=os.link)
+    except OSError:  # a file system without hard links
+        shutil.copytree(Path(PREPARE, "data"), folder, dirs_exist_ok=True)
+    return DataInfo.load(folder)
+
+
+def _latency_table(model: Classifier, space: ChannelSpace, job: Job) -> Table:
+    if Path(PREPARE, TABLE).exists() and _unchanged(job, "origin", "latency"):
+        table = Table.load(Path(PREPARE, TABLE))
+    else:
+        config = LatencyConfig(**job.settings["latency"] | {"table": job.settings["table"]})
+        table = table_for(space, bench_for(model, config))
+    table.save(job.staged / TABLE)
+    return table
+
+
+def _check_budgets(model: Classifier, job: Job) -> None:
+    settings = job.settings
+    space = trace(model.net, model.normalise(model.example()), settings["exclude"])
+    dense = space.cost()
+    log.info(
+        "%s has %s MACs, %s parameters and %d prunable groups",
+        *(model.card.name, short(dense.macs), short(dense.params), len(space.groups)),
+    )
+    budgets = [Budget.parse(text) for text in settings["budgets"]]
+    table = _latency_table(model, space, job) if any(b.resource == "latency" for b in budgets) else None
+    for i, budget in enumerate(budgets):
+        try:
+            for align in settings["aligns"]:
+                target_for(space, budget, model.card.name, align or None, table)
+        except InputError as error:
+            raise InputError(f"search.budgets[{i}]: {error}") from None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("threads", type=int)
+    parser.add_argument("log", type=Path)
+    args = parser.parse_args()
+    job = Plan.load(Path()).jobs[PREPARE]
+    start_logging(job, args.log)
+    tune(args.threads)
+    torch.manual_seed(0)
+    with reporting_failure(job, args.log):
+        shutil.rmtree(job.work.parent, ignore_errors=True)
+        job.staged.mkdir(parents=True)
+        try:
+            prepare(job)
+            publish(job)
+        finally:
+            shutil.rmtree(job.work.parent, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

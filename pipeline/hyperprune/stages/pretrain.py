@@ -1,0 +1,36 @@
+"""Train the dense network, from the given weights if there are any."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from hyperprune.config.jobs import PREPARE
+from hyperprune.config.training import TrainConfig
+from hyperprune.models.classifier import Classifier
+from hyperprune.models.weights import read_weights
+from hyperprune.stages.context import Context
+from hyperprune.store.folder import WEIGHTS, apply_cuts, read_card
+from hyperprune.tasks.classify import Classify, course_of
+
+log = logging.getLogger("hyperprune")
+
+
+def pretrain(context: Context) -> None:
+    card = read_card(Path(PREPARE))
+    model = Classifier(apply_cuts(context.fresh_network(card), card.cuts), card)
+    if context.weights_given:
+        model.net.load_state_dict(read_weights(Path(PREPARE, WEIGHTS)), strict=False)  # prepare matched them
+    model.place(context.replica.device)
+
+    config = context.training(TrainConfig, model if context.weights_given else None)
+    if config.epochs:
+        course = course_of(config, context.data.info.counts)
+        if (stop := context.settings["stop_epoch"]) is not None:
+            course = replace(course, stop=stop * course.period)
+        context.engine.fit(Classify(model, config, course.total), context.data, course)
+    elif not context.weights_given:
+        log.warning(
+            "pretrain.epochs is 0 and there are no model.weights, so the network stays as it is built"
+        )
+
+    context.deliver(model)

@@ -1,0 +1,63 @@
+"""Finish the MLflow mirror, then write the summary and the report: `python -m` this, with a run folder."""
+
+import shutil
+import sys
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+from hyperprune.config.jobs import FORMAT, RECORD, Plan
+from hyperprune.config.plan import REPORT
+from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.files import replace_folder, write_json, write_text
+from hyperprune.report.choice import choose
+from hyperprune.report.page import render
+from hyperprune.report.plots import draw_plots
+from hyperprune.report.results import read_results
+from hyperprune.report.summary import write_summary
+from hyperprune.report.table import as_text
+from hyperprune.tracking.delivery import deliver
+from hyperprune.tracking.store import public, tracking_uri
+
+
+def report(run: Path) -> None:
+    plan = Plan.load(run)
+    job = plan.jobs[REPORT]
+    uri = tracking_uri(None, run.parent)
+    results = read_results(run, plan)
+    choice = choose(results, job.settings["tolerance"])
+
+    staged = run / job.staged
+    shutil.rmtree(staged, ignore_errors=True)
+    plots = draw_plots(results, choice.entry if choice else None, staged)
+    write_text(staged / "table.txt", as_text(results, choice))
+    write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **asdict(job)}, FORMAT)
+
+    receipt = deliver(run, plan, uri, [plot.path for plot in plots])
+    if receipt.problem:
+        advice = "The results are complete without it. Run the same command again to deliver the rest."
+        print(f"warning: {receipt.problem}.\n{advice}", file=sys.stderr)
+
+    write_summary(run, results, choice, receipt.run_ids, public(uri))
+    write_text(run / "report.html", render(plan.config, results, choice, plots))
+    replace_folder(staged, run / job.folder)
+    shutil.rmtree(run / job.work.parent, ignore_errors=True)
+    (run / job.stamp).touch()
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        if len(arguments) != 1:
+            raise InputError("name one run folder, as in: python -m hyperprune.stages.report results/demo")
+        report(Path(arguments[0]).absolute())
+    except HyperpruneError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except OSError as error:
+        print(f"error: the report cannot be written ({gist(error)}).", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

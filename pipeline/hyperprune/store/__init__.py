@@ -1,0 +1,1 @@
+"""Every stored format that users take away, with its version."""

@@ -1,0 +1,132 @@
+"""Switching units off without cutting: gates scale the weights that read them, and weigh statistics."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hyperprune.structure.flow import Flow
+from hyperprune.structure.graph import CallKey
+from hyperprune.structure.grouping import Grouping
+from hyperprune.structure.statistics import GATED_FUNCTIONS, CallCounter, GatedCall, Reduction
+from hyperprune.structure.ties import Ids
+
+Reductions = Mapping[CallKey, tuple[Reduction, Tensor]]
+
+
+class Gating:
+    def __init__(self, model: nn.Module, flow: Flow, grouping: Grouping) -> None:
+        distinct: dict[bytes, tuple[int, Ids]] = {}  # many layers read the same channels
+
+        def number(slots: Ids) -> int:
+            return distinct.setdefault(slots.tobytes(), (len(distinct), slots))[0]
+
+        self._columns: dict[str, list[tuple[int, int]]] = {}
+        for name, axis in sorted(flow.columns):
+            if (slots := grouping.cuttable(flow.tensors[name][axis])) is not None:
+                self._columns.setdefault(name, []).append((axis, number(slots)))
+        self._reductions = {
+            key: (uses[0][0], number(slots))
+            for key, uses in flow.reductions.items()
+            if (slots := grouping.cuttable(uses[0][1])) is not None
+        }
+        self._lengths = [len(slots) for _, slots in distinct.values()]
+        self._slots = torch.tensor([slot for _, slots in distinct.values() for slot in slots.tolist()]).long()
+        self._homes = _homes(model)
+
+    def _spread(self, gates: Sequence[Tensor]) -> Sequence[Tensor]:
+        """From a gate for each unit to a gate for each position of each gated axis."""
+        if not self._lengths:
+            return []
+        flat = torch.cat([*gates, gates[0].new_ones(1)])
+        if self._slots.device != flat.device:
+            with torch.inference_mode(False):  # a later backward pass has to keep it
+                self._slots = self._slots.to(flat.device)
+        return flat.index_select(0, self._slots).split(self._lengths)
+
+    def _scaled(self, name: str, weight: Tensor, spread: Sequence[Tensor]) -> Tensor:
+        for axis, number in self._columns[name]:
+            weight = weight * spread[number].to(weight).view(-1, *[1] * (weight.ndim - axis - 1))
+        return weight
+
+    def _statistics(self, model: nn.Module, spread: Sequence[Tensor]) -> "_Statistics":
+        reductions = {
+            key: (reduction, spread[number]) for key, (reduction, number) in self._reductions.items()
+        }
+        return _Statistics({module: path for path, module in model.named_modules()}, reductions)
+
+    def run(self, model: nn.Module, gates: Sequence[Tensor], args: Any, kwargs: Any) -> Any:
+        """Call `model` under `gates`. Its weights are swapped for scaled ones while it runs."""
+        spread = self._spread(gates)
+        swapped = []
+        try:
+            for name in self._columns:
+                homes = [(_store(model, path, key), key) for path, key in self._homes[name]]
+                weight = homes[0][0][homes[0][1]]
+                scaled = self._scaled(name, weight, spread)
+                for store, key in homes:
+                    swapped.append((store, key, weight))
+                    store[key] = scaled
+            if not self._reductions:
+                return model(*args, **kwargs)
+            with self._statistics(model, spread):
+                return model(*args, **kwargs)
+        finally:
+            for store, key, weight in swapped:
+                store[key] = weight
+
+    @torch.no_grad()
+    def fix(self, model: nn.Module, gates: Sequence[Tensor]) -> nn.Module:
+        """Build hard `gates` into `model` for good."""
+        spread = self._spread(gates)
+        for name in self._columns:
+            path, key = self._homes[name][0]
+            weight = _store(model, path, key)[key]
+            weight.copy_(self._scaled(name, weight, spread))
+        if self._reductions:
+            statistics = self._statistics(model, spread)
+            model.register_forward_pre_hook(statistics.start, prepend=True)
+            model.register_forward_hook(statistics.stop, always_call=True)
+        return model
+
+
+class _Statistics(TorchFunctionMode):
+    """Replaces the calls that combine channels by their gate-weighted forms."""
+
+    def __init__(self, paths: Mapping[nn.Module, str], reductions: Reductions) -> None:
+        self.reductions = reductions
+        self.functions = {function for _, function, _ in reductions}
+        self.counter = CallCounter(paths)
+
+    def start(self, *_: Any) -> None:
+        self.counter.seen.clear()
+        self.__enter__()
+
+    def stop(self, *_: Any) -> None:
+        self.__exit__(None, None, None)
+
+    def __torch_function__(self, func: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name not in self.functions or (key := self.counter.next(name)) not in self.reductions:
+            return func(*args, **kwargs)
+        (reduction, gates), x = self.reductions[key], args[0]
+        gates = gates.to(x.device, torch.promote_types(x.dtype, torch.float32))
+        call = GatedCall(x, gates.view(-1, *[1] * (-reduction.axis - 1)), reduction, func)
+        return GATED_FUNCTIONS[name](call, *args[1:], **kwargs)
+
+
+def _homes(model: nn.Module) -> dict[str, list[tuple[str, str]]]:
+    """For each tensor, the modules that hold it and their names for it. A tied one has several."""
+    homes: dict[int, list[tuple[str, str]]] = {}
+    for path, module in model.named_modules():
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                homes.setdefault(id(tensor), []).append((path, key))
+    return {".".join(filter(None, found[0])): found for found in homes.values()}
+
+
+def _store(model: nn.Module, path: str, key: str) -> dict[str, Any]:
+    module = model.get_submodule(path)
+    return module._parameters if key in module._parameters else module._buffers

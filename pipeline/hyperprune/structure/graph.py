@@ -1,0 +1,83 @@
+"""What one forward pass did: its ATen operations, their tensors' shapes, and the modules that ran them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+# A call of a torch function: the module that made it, the function, and how many such calls came before.
+CallKey = tuple[str, str, int]
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor of the forward pass, without its data."""
+
+    number: int
+    shape: tuple[int, ...]
+    live: bool = False  # computed from the model's inputs
+    name: str | None = None  # of a parameter or buffer
+    content: Any = None  # of a small constant, which may have been computed from a width
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(eq=False)
+class Scope:
+    """One call of a module."""
+
+    path: str
+    kind: str  # shared by the repeats of a block: the class, and the path without its numbers
+    inputs: list[Value]
+    outputs: list[Value] = field(default_factory=list)
+    nodes: list["Node"] = field(default_factory=list)  # its own, not its children's
+
+    @property
+    def title(self) -> str:
+        return self.path or "the model's forward"
+
+
+@dataclass(eq=False)
+class Node:
+    """One operation. In-place forms carry the name of the plain one."""
+
+    op: str
+    args: dict[str, Any]  # by their names in the ATen schema, with a Value for each tensor
+    outputs: list[Value]
+    scope: Scope
+    place: str  # the same for this operation in every repeat of its block
+    call: CallKey | None = None  # the torch function around it, if that had the same first argument
+
+    @property
+    def inputs(self) -> list[Value]:
+        return list(values_in(list(self.args.values())))
+
+    @property
+    def first(self) -> Value:
+        return next(values_in(list(self.args.values())))
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def title(self) -> str:
+        return f"{self.op} in {self.scope.title}"
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    scopes: list[Scope] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    calls: set[CallKey] = field(default_factory=set)
+    error: Exception | None = None  # what ended the pass early
+
+
+def values_in(argument: Any) -> Iterator[Value]:
+    if isinstance(argument, Value):
+        yield argument
+    elif isinstance(argument, list | tuple):
+        for item in argument:
+            yield from values_in(item)

@@ -1,0 +1,76 @@
+"""Supervised classification, with distillation after Hinton, Vinyals and Dean (2015)."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hyperprune.config.training import DistillConfig, TrainConfig
+from hyperprune.engine.loop import Course
+from hyperprune.engine.optimisers import for_weights
+from hyperprune.parts import Batch, Metrics, Step
+
+
+def supervised(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Metrics:
+    loss = F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
+    return {"loss": loss, "top1": (logits.argmax(1) == labels).float().mean() * 100}
+
+
+def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """τ² · KL(teacher ‖ student), summed over classes and averaged over the batch."""
+    student, teacher = (F.log_softmax(logits.float() / temperature, 1) for logits in (student, teacher))
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * temperature**2
+
+
+@torch.no_grad()
+def score(model: Callable[[Tensor], Tensor], batches: Iterable[Batch]) -> Metrics:
+    """Sums of the loss and of top-1 and top-5 in percent, and the number of examples."""
+    sums = {name: torch.zeros((), dtype=torch.float64) for name in ("loss", "top1", "top5", "examples")}
+    for inputs, labels, _ in batches:
+        logits = model(inputs).float()
+        hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+        sums["loss"] = sums["loss"] + F.cross_entropy(logits, labels, reduction="sum")
+        sums["top1"] = sums["top1"] + 100 * hits[:, 0].sum()
+        sums["top5"] = sums["top5"] + 100 * hits.sum()
+        sums["examples"] += len(labels)
+    return sums
+
+
+def course_of(config: TrainConfig, counts: dict[str, int]) -> Course:
+    """The epochs of a resolved `config`, over splits of these sizes."""
+    assert config.batch_size is not None
+    period = counts["train"] // config.batch_size
+    validate = min(config.batch_size // config.accumulate, 256) if counts["val"] else 0
+    return Course(config.epochs * period, period, validate=validate, keep_best=config.keep == "best")
+
+
+class Classify:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: TrainConfig,
+        steps: int,
+        teacher: tuple[nn.Module, DistillConfig] | None = None,
+    ) -> None:
+        self.module, self.config, self.teacher = model.train(), config, teacher
+        self.optimisers = {"train": for_weights(model, config, steps)}
+
+    def step(self, step: Step) -> None:
+        step.update("train", self.loss)
+
+    def loss(self, batch: Batch) -> Metrics:
+        if self.teacher is None:
+            return supervised(self.module(batch.inputs), batch.labels, self.config.label_smoothing)
+        teacher, distill = self.teacher
+        with torch.no_grad():
+            target = teacher(batch.inputs)
+        logits = self.module(batch.inputs)
+        metrics = supervised(logits, batch.labels, self.config.label_smoothing)
+        soft = distillation(logits, target, distill.temperature)
+        return metrics | {"loss": distill.alpha * soft + (1 - distill.alpha) * metrics["loss"]}
+
+    def validate(self, batches: Iterable[Batch]) -> Metrics:
+        sums = score(self.module.eval(), batches)
+        self.module.train()
+        return sums

@@ -1,0 +1,46 @@
+"""The files of a variant's MLflow run: its config, its structure and a loadable model."""
+
+import json
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+
+from hyperprune.config.jobs import Plan, Variant
+
+
+def gather(run: Path, plan: Plan, variant: Variant, model: Path, target: Path) -> None:
+    """Fill the empty folder `target`."""
+    config = yaml.safe_dump(plan.config, sort_keys=False, allow_unicode=True)
+    (target / "config.yaml").write_text(config, encoding="utf-8")
+    shutil.copy(run / variant.jobs[-1] / "metrics.json", target)
+    for folder in variant.jobs:
+        if plan.jobs[folder].stage == "search":
+            shutil.copy(run / folder / "structure.json", target)
+    if (model / "model.onnx").exists():
+        _save_model(model, target / "model")
+
+
+def _save_model(source: Path, target: Path) -> None:
+    """MLflow's ONNX flavour holds no pickle. Naming the requirements spares inferring them."""
+    import mlflow.onnx
+    import numpy as np
+    import onnx
+    from mlflow.models import ModelSignature
+    from mlflow.types import Schema, TensorSpec
+
+    about = json.loads((source / "model.json").read_bytes())
+    floats = np.dtype("float32")
+    mlflow.onnx.save_model(
+        onnx.load(source / "model.onnx"),
+        target,
+        signature=ModelSignature(
+            Schema([TensorSpec(floats, (-1, *about["input_shape"]), "input")]),
+            Schema([TensorSpec(floats, (-1, len(about["classes"])), "logits")]),
+        ),
+        pip_requirements=[f"{name}=={version(name)}" for name in ("onnx", "onnxruntime")],
+        onnx_execution_providers=["CPUExecutionProvider"],
+        metadata={"classes": about["classes"]},
+        save_as_external_data=False,
+    )

@@ -1,0 +1,91 @@
+"""Reading from a run folder what MLflow should show. Imports no MLflow."""
+
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hyperprune.config.jobs import EVENTS, STATE, Job, Plan, Variant
+from hyperprune.files import read_json, write_text
+from hyperprune.tracking.events import Event, read_events
+
+FIGURES = ("top1", "top5", "val_top1", "macs", "params", "latency_ms")
+_FAN_OUT = ("name", "output", "seeds", "search.methods", "search.budgets")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The events of one result of a job, finished or not."""
+
+    job: Job
+    events: list[Event]
+    finished: bool
+
+    @property
+    def id(self) -> str:
+        return self.events[0]["id"]
+
+    @property
+    def status(self) -> str:
+        return self.events[-1]["status"] if self.events[-1]["event"] == "end" else "RUNNING"
+
+
+def attempts_of(run: Path, job: Job) -> list[Attempt]:
+    """The job's finished result, then the one being made. A forced rerun has both."""
+    found: dict[str, Attempt] = {}
+    # Staged first: a result that is renamed between the two reads is then seen twice, not missed.
+    for folder, finished in ((job.staged, False), (Path(job.folder), True)):
+        with suppress(FileNotFoundError):
+            if (not finished or (run / job.stamp).exists()) and (
+                events := read_events(run / folder / EVENTS)
+            ):
+                found[events[0]["id"]] = Attempt(job, events, finished)
+    return sorted(found.values(), key=lambda attempt: not attempt.finished)
+
+
+def activity(run: Path, plan: Plan) -> list[tuple[Path, int, int]]:
+    """Changes whenever there is something new to deliver. Costs a few `stat` calls for each job."""
+    seen = []
+    for job in plan.jobs.values():
+        for path in (job.staged / EVENTS, job.stamp):
+            with suppress(FileNotFoundError):
+                status = (run / path).stat()
+                seen.append((path, status.st_size, status.st_mtime_ns))
+    return seen
+
+
+def folder_id(run: Path) -> str:
+    """Tells this run folder from others of the same name that share the store. Call under the lock."""
+    path = run / STATE / "folder-id"
+    if not path.exists():
+        write_text(path, uuid.uuid4().hex)
+    return path.read_text()
+
+
+def rows_of(run: Path, variant: Variant) -> list[dict[str, Any]]:
+    """The variant's evaluation: a row for each of its members."""
+    return read_json(run / variant.jobs[-1] / "metrics.json", 1)["rows"]
+
+
+def params_of(plan: Plan, variant: Variant) -> dict[str, Any]:
+    """What the variant is, and the settings that apply to it."""
+    jobs = {plan.jobs[folder].stage: plan.jobs[folder] for folder in variant.jobs}
+    unused = {"search", "retrain", "report"} - jobs.keys()
+    params = flatten({name: section for name, section in plan.config.items() if name not in unused})
+    if "search" in jobs:  # a method's own settings win over the section's
+        params |= flatten({"search": jobs["search"].settings.get("search", {})})
+    identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
+    return identity | {name: value for name, value in params.items() if name not in _FAN_OUT}
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted names."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat

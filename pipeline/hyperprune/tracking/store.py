@@ -1,0 +1,108 @@
+"""Which MLflow store a run uses, and keeping its credentials out of sight. Imports no MLflow."""
+
+import atexit
+import os
+import re
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote
+
+from hyperprune.errors import InputError
+
+_SQLITE = "sqlite:///"
+# Greedy up to the last @, so that a password with a bare @, / or # is still found whole.
+_LOGIN = re.compile(r"(?P<scheme>(?!sqlite:|file:)[\w+.-]+://)(?P<login>.*)@(?P<rest>[^@]*)", re.DOTALL)
+
+
+def tracking_uri(configured: str | None, output: Path) -> str:
+    """The configured store, else `MLFLOW_TRACKING_URI`, else SQLite at `<output>/mlflow.db`."""
+    uri = configured or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        return _sqlite_uri(output / "mlflow.db")
+    if path := sqlite_path(uri):
+        return _sqlite_uri(path) + _query(uri)
+    is_folder = uri.startswith("file:") or ("://" not in uri and uri != "databricks")
+    if is_folder and os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() not in ("true", "1"):
+        raise InputError(
+            f"{'tracking.uri' if configured else 'MLFLOW_TRACKING_URI'}: names neither a server nor a "
+            "database. Write it like http://host:5000 or sqlite:///mlflow.db, or leave it unset."
+        )
+    return uri
+
+
+def environment(uri: str) -> dict[str, str]:
+    """The variables that tell a child process of the store. Pass them on, but never print them."""
+    variables = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_DISABLE_TELEMETRY": "true"}
+    if is_server(uri) and (parts := _LOGIN.fullmatch(uri)):
+        # MLflow quotes the URI in its errors, so the login travels beside it.
+        user, _, password = parts["login"].partition(":")
+        variables["MLFLOW_TRACKING_URI"] = parts["scheme"] + parts["rest"]
+        variables["MLFLOW_TRACKING_USERNAME"] = unquote(user)
+        variables["MLFLOW_TRACKING_PASSWORD"] = unquote(password)
+    return variables
+
+
+def is_server(uri: str) -> bool:
+    return uri.lower().startswith(("http://", "https://"))
+
+
+def public(uri: str) -> str:
+    """The URI without its login and its query, fit for a message or a file."""
+    parts = _LOGIN.fullmatch(uri)
+    return (parts["scheme"] + parts["rest"] if parts else uri).partition("?")[0]
+
+
+def redact(text: str, uri: str) -> str:
+    """Another library's message, without the secrets of `uri` or of MLflow's variables."""
+    secrets = [os.environ.get(f"MLFLOW_TRACKING_{name}", "") for name in ("PASSWORD", "TOKEN")]
+    parts = _LOGIN.fullmatch(uri)
+    secrets.append(_query(parts["rest"] if parts else uri)[1:])
+    if parts:
+        password = parts["login"].partition(":")[2]
+        secrets += [parts["login"], password, unquote(password)]
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+def sqlite_path(uri: str) -> Path | None:
+    """The database file, if the store is SQLite."""
+    if not uri.startswith(_SQLITE):
+        return None
+    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])).absolute()
+
+
+def openable(uri: str) -> str:
+    """The URI to hand to MLflow, valid while this process lives.
+
+    SQLAlchemy ends a path at `?`, and only some of its releases decode `%3F`. A folder with
+    either character in its path is therefore reached through a link.
+    """
+    path = sqlite_path(uri)
+    if path is None:
+        return uri
+    folder = _link(path.parent) if re.search("[?%]", str(path.parent)) else path.parent
+    return f"{_SQLITE}{folder / path.name}{_query(uri)}"
+
+
+def sibling(uri: str, name: str) -> str:
+    """The URI of another SQLite file in the same folder."""
+    return f"{uri.partition('?')[0].rpartition('/')[0]}/{name}"
+
+
+@cache
+def _link(folder: Path) -> Path:
+    private = Path(tempfile.mkdtemp(prefix="hyperprune-"))
+    atexit.register(shutil.rmtree, private, ignore_errors=True)
+    (private / "store").symlink_to(folder)
+    return private / "store"
+
+
+def _sqlite_uri(path: Path) -> str:
+    return _SQLITE + str(path.absolute()).replace("%", "%25").replace("?", "%3F")
+
+
+def _query(uri: str) -> str:
+    return "".join(uri.partition("?")[1:])

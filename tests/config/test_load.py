@@ -1,0 +1,129 @@
+import subprocess
+import sys
+
+import pytest
+
+from hyperprune.cli.run import config_from
+from hyperprune.config.budget import Budget
+from hyperprune.config.paths import recipes
+from hyperprune.config.plan import make_plan
+from hyperprune.config.rules import methods_of
+from hyperprune.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_only_no_config_at_all_means_the_demo():
+    assert config_from([]).search.methods == ["hypernet", "magnitude"]
+    assert config_from(["seeds=1"]).search.methods == ["hypernet"]
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_every_recipe_plans(recipe):
+    assert make_plan(config_from([recipe])).config["name"] == recipe
+
+
+def test_layers_merge_and_paths_follow_the_file_that_names_them(tmp_path):
+    (tmp_path / "a b").mkdir()
+    (tmp_path / "a b/w.pt").touch()
+    (tmp_path / "a b/base.yaml").write_text(
+        "extends: demo\nmodel: {weights: w.pt}\noutput: ../out\nfederated: null"
+    )
+    (tmp_path / "mine.yaml").write_text(
+        "extends: a b/base.yaml\nsearch:\n  steps: 1e3\n  budgets: params=30%"
+    )
+    config = config_from(["mine.yaml", "retrain.distill.alpha=0", "data.root=sets", "seeds=[3,4]"])
+    assert (config.model.weights, config.output) == (str(tmp_path / "a b/w.pt"), str(tmp_path / "out"))
+    assert config.name == "mine"
+    assert (config.data.root, config.seeds, config.retrain.distill.alpha) == (
+        str(tmp_path / "sets"),
+        [3, 4],
+        0,
+    )
+    assert (config.search.steps, config.search.budgets, config.launch.threads) == (1000, ["params=30%"], 1)
+
+
+@pytest.mark.parametrize("name", ["no", "010", "1.10", "${oc.env:HOME}", "a #b", "$(ls) 'é'", "\\${x}"])
+def test_text_stays_text(name):
+    assert config_from([f"name={name}"]).name == name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_from_windows_reads_like_a_clean_one(tmp_path, encoding):
+    (tmp_path / "w.yaml").write_bytes("name: café \r\nseeds:\xa0[2]\t\r\n".encode(encoding))
+    config = config_from(["w.yaml"])
+    assert (config.name, config.seeds) == ("café", [2])
+
+
+def test_a_method_entry_overrides_the_section():
+    config = config_from(
+        ["search.steps=7", "search.lr=0.5", "search.methods=[logits, {name: logits, label: L, steps: 9}]"]
+    )
+    assert [(m.label, m.settings.steps, m.settings.lr) for m in methods_of(config)] == [
+        ("logits", 7, 0.5),
+        ("L", 9, 0.5),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("retrain: {epoch: 3}", r"my.yaml: retrain.epoch: unknown key. Did you mean 'epochs'"),
+        ("retrain.epochs: 3", "nest keys"),
+        ("pretrain: {epochs: 1.5}", "whole number"),
+        ("pretrain: {epochs: -1}", "at least 0"),
+        ("pretrain: {lr: nan}", "finite"),
+        ("pretrain: 3", "is a section"),
+        ("retrain: {control: 2}", "true or false"),
+        ("retrain: {mode: finetun}", "finetune"),
+        ("seeds: [1, 1]", "repeats"),
+        ("name: ../up", "cannot name a folder"),
+        ("name: a\nname: b", "line 2.*twice"),
+        ("data:\n\tsource: digits", "line 2.*spaces"),
+        ("data: {source: cifar-10}", "cifar10"),
+        ("model: {name: resnet-20}", "mean 'resnet20'"),
+        ("model: {weights: pretrained}", "no pretrained weights"),
+        ("model: {weights: gone.pt}", "gone.pt does not exist"),
+        ("search: {budgets: [flops=50%]}", r"budgets\[0\].*macs"),
+        ("search: {budgets: [macs=150%]}", "at most 100%"),
+        ("search: {budgets: [latency=5]}", "ms"),
+        ("search: {budgets: [macs=50%, macs=50.0%]}", "twice"),
+        ("search: {methods: [uniform, uniform]}", "own `label`"),
+        ("search: {methods: [{name: hypernet, step: 3}]}", r"methods\[0\].step.*steps"),
+        ("search: {methods: [cotrain]}\npretrain: {epochs: 0}", "search.epochs"),
+        ("launch: {processes: 8}\npretrain: {batch_size: 4}", "at least 8"),
+        ("output: .\nmodel: {weights: my/w.pt}", "another `name`"),
+        ("extends: my.yaml", "circle"),
+        ("extends: dem", "demo"),
+        ("- a list", "key: value"),
+    ],
+)
+def test_bad_settings_name_the_place_and_the_fix(tmp_path, text, message):
+    (tmp_path / "my.yaml").write_text(text)
+    (tmp_path / "my").mkdir()
+    (tmp_path / "my/w.pt").touch()
+    with pytest.raises(InputError, match=message):
+        config_from(["my.yaml"])
+
+
+@pytest.mark.parametrize(
+    ("text", "ceiling", "slug"),
+    [
+        ("macs=50%", 100, "macs50"),
+        ("MACs = 1.5m", 1.5e6, "macs1.5M"),
+        ("params=50", 50, "params50x"),
+        ("latency=500us", 0.5, "latency500us"),
+    ],
+)
+def test_budgets(text, ceiling, slug):
+    budget = Budget.parse(text)
+    assert (budget.ceiling(200), budget.slug, Budget.parse(str(budget))) == (ceiling, slug, budget)
+
+
+def test_planning_imports_neither_torch_nor_mlflow():
+    code = "import sys, hyperprune.cli.workflow as w; w.Run([], {}, True)"
+    code += "; print({'torch', 'mlflow'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

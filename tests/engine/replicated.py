@@ -1,0 +1,28 @@
+"""Trains the toy network under torchrun or alone, and saves its weights and curves."""
+
+import sys
+
+import torch
+
+from hyperprune.config.training import EngineConfig, TrainConfig
+from hyperprune.engine.hardware import join
+from hyperprune.engine.loop import Course, Engine
+from hyperprune.tasks.classify import Classify
+from toys import Blobs, convnet, seeded
+
+
+def train(replica, norm, accumulate):
+    """Batches of 11 do not divide evenly, nor do the 88 examples in validation batches of 7."""
+    model, curves = seeded(convnet, norm=norm), []
+    config = TrainConfig(2, 11, lr=0.05, accumulate=accumulate, clip=0.5).resolved(88)
+    numerics = EngineConfig(precision="fp32", sync_bn=True)
+    engine = Engine(0, "", replica, numerics, record=lambda values, step: curves.append(values))
+    engine.fit(Classify(model, config, 16), Blobs(replica=replica), Course(16, 8, validate=7))
+    return {"weights": model.state_dict(), "curves": curves}
+
+
+if __name__ == "__main__":
+    replica = join("cpu")
+    results = [train(replica, norm=True, accumulate=1), train(replica, norm=False, accumulate=2)]
+    if replica.rank == 0:
+        torch.save(results, sys.argv[1])

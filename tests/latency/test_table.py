@@ -1,0 +1,107 @@
+"""The latency model and its correction, against made-up clocks. Real timings are in benchmarks/."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import hyperprune
+from hyperprune.config.budget import Budget
+from hyperprune.config.schema import LatencyConfig
+from hyperprune.latency import profile
+from hyperprune.latency.layers import Probe, time_layers
+from hyperprune.latency.table import Predictor, Table
+from hyperprune.search.repair import Ranking
+from hyperprune.search.targets import settle, target_for
+from toys import Blobs, convnet, seeded
+
+EXAMPLE = torch.rand(2, 3, 8, 8)
+
+
+def layer_ms(inputs, outputs):
+    return 0.001 * inputs * outputs + 0.002 * outputs
+
+
+class Clock:
+    """A bench on which a network takes the sum of its layers and half a millisecond more."""
+
+    config = LatencyConfig()
+
+    def __init__(self, dense, penalty=1.0):
+        self.dense, self.penalty = dense, penalty
+
+    def ms(self, net):
+        return 0.5 + sum(layer_ms(w.shape[1], w.shape[0]) for w in net.parameters() if w.ndim > 1)
+
+    def beside_dense(self, net, seconds):
+        return [self.penalty * self.ms(net), self.ms(self.dense)]
+
+
+@pytest.fixture(scope="module")
+def space():
+    return hyperprune.trace(seeded(convnet, widths=(256, 320, 384)), EXAMPLE)
+
+
+@pytest.fixture
+def table(space, monkeypatch):
+    monkeypatch.setattr(
+        profile, "time_layers", lambda probes, _: [layer_ms(p.inputs, p.outputs) for p in probes]
+    )
+    return profile.table_for(space, Clock(space.model))
+
+
+def test_the_table_predicts_networks_that_it_has_not_seen(space, table, tmp_path):
+    table.save(tmp_path / "table.json")
+    predict = Predictor(space, Table.load(tmp_path / "table.json"))
+    for keep in (0.2, 0.6, 0.9):
+        structure = space.sample(keep)
+        counts = torch.tensor([float(len(units)) for units in structure.kept.values()], requires_grad=True)
+        assert predict(counts).item() == pytest.approx(Clock(None).ms(space.extract(structure)), rel=0.01)
+        assert (torch.autograd.grad(predict(counts), counts)[0] > 0).all()
+
+
+@pytest.mark.parametrize("penalty", [0.7, 1.4])
+def test_timing_the_real_network_corrects_a_wrong_table(space, table, penalty):
+    budget, clock = Budget.parse("latency=60%"), Clock(space.model, penalty)
+    target = target_for(space, budget, "toy", None, table)
+    structure = settle(space, Ranking(space.magnitudes()), target, budget, clock)
+    ms, dense = clock.beside_dense(space.extract(structure), 0)
+    assert 0.56 <= ms / dense <= 0.6
+    assert {width % table.align for width in space.widths(structure).values()} == {0}
+
+
+def test_a_table_from_another_machine_is_trusted(space, table, tmp_path):
+    replace(table, dense_ms=1000).save(tmp_path / "slow.json")
+    batches, latency = [(EXAMPLE, Blobs().labels[:2])], {"table": str(tmp_path / "slow.json")}
+    result = hyperprune.prune(space.model, batches, "latency=300ms", "uniform", latency=latency)
+    assert 0.27 <= Clock(None).ms(result.model) / Clock(None).ms(space.model) <= 0.303
+    with pytest.raises(hyperprune.InputError, match="out of reach"):
+        hyperprune.prune(space.model, batches, "latency=1ms", latency=latency)
+    with pytest.raises(hyperprune.InputError, match="threads=1"):
+        hyperprune.prune(space.model, batches, "latency=50%", latency=latency | {"threads": 2})
+    with pytest.raises(hyperprune.InputError, match="no times for"):
+        hyperprune.prune(convnet(), batches, "latency=50%", latency=latency)
+
+
+def test_another_file_is_not_taken_for_a_table(tmp_path):
+    (tmp_path / "other.json").write_text('{"format": 1, "rows": []}')
+    with pytest.raises(hyperprune.InputError, match="not a latency table"):
+        Table.load(tmp_path / "other.json")
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "pytorch"])
+def test_every_kind_of_layer_gets_a_time(runtime):
+    net = nn.Sequential(
+        nn.Conv2d(3, 32, 3, 2, 1),
+        nn.Conv2d(32, 64, 3, groups=32),
+        nn.Conv2d(64, 32, 1, groups=4),
+        nn.ConvTranspose2d(32, 16, 2, 2),
+        nn.Flatten(2),
+        nn.Conv1d(16, 16, 3, dilation=2),
+        nn.Linear(12, 5),
+    )
+    layers = hyperprune.trace(net, EXAMPLE).layers
+    probes = [Probe(layer, layer.in_channels, layer.out_channels) for layer in layers]
+    times = time_layers(probes, LatencyConfig(runtime, batch_size=2))
+    assert len(times) == 6 and all(ms > 0 for ms in times)

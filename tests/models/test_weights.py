@@ -1,0 +1,95 @@
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from hyperprune import InputError
+from hyperprune.models.weights import match_weights, read_weights
+from toys import convnet, seeded
+
+
+def matched(path, classes=4, **options):
+    return match_weights(
+        read_weights(path), convnet(classes, **options), lambda: convnet(classes + 1, **options), "w"
+    )
+
+
+def prefixed(prefix, weights):
+    return {prefix + key: tensor for key, tensor in weights.items()}
+
+
+SAVERS = {
+    "plain": lambda w, path: torch.save(w, path),
+    "safetensors under another suffix": lambda w, path: save_file(w, path),
+    "old format": lambda w, path: torch.save(
+        {"state_dict": prefixed("module.", w)}, path, _use_new_zipfile_serialization=False
+    ),
+    "compiled and wrapped": lambda w, path: torch.save({"model": prefixed("module._orig_mod.", w)}, path),
+    "lightning": lambda w, path: torch.save({"state_dict": prefixed("model.", w), "epoch": 3}, path),
+    "with arguments": lambda w, path: torch.save(
+        {
+            "model": w,
+            "args": argparse.Namespace(lr=1, data=Path("x")),
+            "best": np.float64(0.9),
+            "all": np.ones(2),
+        },
+        path,
+    ),
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_checkpoints_are_read_as_people_save_them(tmp_path, saver):
+    weights = seeded(convnet).state_dict()
+    SAVERS[saver](weights, tmp_path / "w.pt")
+    torch.testing.assert_close(matched(tmp_path / "w.pt"), dict(weights), atol=0, rtol=0)
+
+
+def test_pickled_code_does_not_run(tmp_path):
+    class Writes:
+        def __reduce__(self):
+            return open, (str(tmp_path / "written"), "w")
+
+    torch.save({"model": convnet().state_dict(), "extra": Writes()}, tmp_path / "w.pt")
+    assert "0.weight" in read_weights(tmp_path / "w.pt")
+    assert not (tmp_path / "written").exists()
+
+
+def test_a_head_of_another_size_is_left_out_with_a_notice(tmp_path, caplog):
+    torch.save(weights := convnet(1000).state_dict(), tmp_path / "w.pt")
+    assert weights.keys() - matched(tmp_path / "w.pt").keys() == {"9.weight", "9.bias"}
+    assert "9.weight, 9.bias" in caplog.text
+
+
+def test_any_other_mismatch_lists_the_keys(tmp_path):
+    weights = convnet(widths=(12, 21)).state_dict() | {"stray": torch.ones(1)}
+    del weights["0.bias"], weights["1.num_batches_tracked"]
+    torch.save(weights, tmp_path / "w.pt")
+    with pytest.raises(InputError) as error:
+        matched(tmp_path / "w.pt")
+    for line in (
+        "3.weight: [21, 12, 3, 3] given, [20, 12, 3, 3] needed",
+        "9.weight",
+        "0.bias: missing",
+        "stray",
+    ):
+        assert line in str(error.value)
+    assert "num_batches_tracked" not in str(error.value)
+
+
+@pytest.mark.parametrize("damage", ["whole model", "truncated", "empty", "text"])
+def test_an_unusable_file_is_named(tmp_path, damage):
+    path = tmp_path / "w.pt"
+    torch.save(convnet(), path)
+    content = {
+        "whole model": path.read_bytes(),
+        "truncated": path.read_bytes()[:900],
+        "empty": b"",
+        "text": b"<html>",
+    }
+    path.write_bytes(content[damage])
+    with pytest.raises(InputError, match=r"w\.pt.*state_dict\(\)"):
+        read_weights(path)

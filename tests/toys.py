@@ -1,0 +1,44 @@
+"""Small stand-ins that several test files share."""
+
+import itertools
+
+import torch
+from torch import nn
+
+from hyperprune.parts import Batch, Replica
+
+
+def convnet(classes=4, norm=True, dropout=0.0, widths=(12, 20)):
+    layers, inputs = [], 3
+    for width in widths:
+        layers += [nn.Conv2d(inputs, width, 3, padding=1), nn.BatchNorm2d(width) if norm else nn.Identity()]
+        layers.append(nn.ReLU())
+        inputs = width
+    pool = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout)]
+    return nn.Sequential(*layers, *pool, nn.Linear(inputs, classes))
+
+
+def seeded(build, *args, **kwargs):
+    torch.manual_seed(0)
+    return build(*args, **kwargs)
+
+
+class Blobs:
+    """A `Source` of 8×8 images whose mean colour tells one of four classes."""
+
+    def __init__(self, count=88, replica=None):
+        generator = torch.Generator().manual_seed(0)
+        self.labels = torch.arange(count) % 4
+        colours = torch.rand(4, 3, 1, 1, generator=generator)
+        self.images = colours[self.labels] + torch.randn(count, 3, 8, 8, generator=generator) / 4
+        self.replica = replica or Replica()
+
+    def feed(self, batch_size, seed, stream="train", start=0):
+        for number in itertools.count(start):
+            chosen = (torch.arange(batch_size) + number * batch_size) % len(self.labels)
+            own = chosen.tensor_split(self.replica.count)[self.replica.rank]
+            yield Batch(self.images[own], self.labels[own], batch_size)
+
+    def batches(self, split, batch_size):
+        for own in torch.arange(len(self.labels)).split(batch_size)[self.replica.rank :: self.replica.count]:
+            yield Batch(self.images[own], self.labels[own], len(own))

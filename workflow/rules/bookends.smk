@@ -1,0 +1,30 @@
+# The checks before the five stages, and the report after them.
+
+
+rule prepare:
+    output:
+        str(RUN.prepare.stamp),
+        touch(str(CHECKED)),
+    log:
+        "logs/prepare.log",
+    benchmark:
+        "logs/prepare.benchmark.tsv"
+    threads: all_cores()
+    resources:
+        mem_mb=LAUNCH.memory_mb,
+    shell:
+        "{EXEC} {PYTHON:q} -m hyperprune.stages.prepare {threads} {log:q}"
+
+
+rule report:
+    input:
+        RUN.inputs(RUN.report),
+        ancient(str(CHECKED)),
+    output:
+        str(RUN.report.stamp),
+    log:
+        "logs/report.log",
+    localrule: True
+    threads: 1
+    shell:
+        "{EXEC} {PYTHON:q} -m hyperprune.stages.report . 2> >(tee {log:q} >&2)"
