@@ -1,0 +1,49 @@
+"""The `federated` section."""
+
+from dataclasses import dataclass
+
+from hyperprune.config.fields import setting
+
+PARTITIONS = ("iid", "dirichlet", "shards", "own")
+DEFAULT_CLIENTS = 10
+
+
+@dataclass
+class PartitionConfig:
+    clients: int | None = setting(
+        None, f"Default: {DEFAULT_CLIENTS}, or as many as the data names.", least=1, most=100_000
+    )
+    partition: str | None = setting(
+        None,
+        "`iid`, `dirichlet`, `shards`, or the data's `own`. Default: `own` if it has one, else `dirichlet`.",
+        choices=PARTITIONS,
+    )
+    alpha: float = setting(0.5, "`dirichlet`: the lower, the more the clients' label mixes differ.", above=0)
+    shards: int = setting(2, "`shards`: pieces of the label-sorted data that each client gets.", least=1)
+
+
+@dataclass
+class RoundConfig:
+    local_steps: int = setting(5, "Steps that each client takes between two averages.", least=1)
+    participation: float = setting(1.0, "Share of the clients that take part in a round.", above=0, most=1)
+    weighting: str = setting(
+        "size", "Weigh clients by the `size` of their training data, or as `equal`.", choices=("size", "equal")
+    )
+    average_optimizer: bool = setting(True, "Average the optimiser's state too; else each client keeps its own.")
+
+
+@dataclass
+class FederatedConfig(RoundConfig, PartitionConfig):
+    shared_budget: str = setting("macs=80%", "Ceiling of the shared network, inside which the devices' lie.")
+    device_budgets: dict[str, str] = setting(
+        {}, "Budgets that replace `search.budgets` for some devices, by name or glob: `{device0: macs=25%}`."
+    )
+    retrain: str = setting(
+        "device",
+        "Each client trains the `shared` network, its `device`'s, or an `adaptive` one that still moves.",
+        choices=("shared", "device", "adaptive"),
+    )
+
+
+def member_name(client: int) -> str:
+    return f"device{client}"
