@@ -1,11 +1,13 @@
-"""Finding the images in a folder, and the class and split that its subfolders give each."""
+"""Finding the images in a folder, and the class, split and client that its subfolders give each."""
 
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.jobs import STATE
 from hyperprune.errors import InputError, some
 
@@ -29,6 +31,8 @@ class Listing:
 
     splits: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    clients: dict[str, str] = field(default_factory=dict)  # by file, where the data's own are used
+    reading: str = ""  # for the log: where the clients were found
 
 
 def images_in(folder: Path) -> list[Path]:
@@ -40,22 +44,13 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def list_folder(root: Path) -> Listing:
-    """`root/CLASS/...`, or `root/SPLIT/CLASS/...`."""
+def list_folder(root: Path, partition: PartitionConfig | None = None) -> Listing:
+    """`root/CLASS/...`, or `root/SPLIT/CLASS/...`. A federated run may have CLIENT/ before or after SPLIT/."""
     listing = Listing()
-    folders = _contents(root)[0]
-    splits: dict[str, Path] = {}
-    for folder in folders:
-        if (split := SPLIT_NAMES.get(folder.name.lower())) and splits.setdefault(split, folder) != folder:
-            raise InputError(f"{root}: has both {splits[split].name}/ and {folder.name}/. Keep one of them.")
-    others = [f"{item.name}/" for item in folders if item not in splits.values() and _has_images(item)]
-    nested = [folder.name for folder in splits.values() if _contents(folder)[0]]
-    if "train" not in splits and nested:
-        raise InputError(f"{root}: has {nested[0]}/ but no train/. Put the training classes in train/.")
-    if "train" not in splits or (others and not nested):  # beside bus/ and car/, train/ is a class
-        splits = {"train": root}
-    elif others:
-        listing.notices.append(f"{root}: not named train, val or test, so left out: {', '.join(others)}")
+    if partition and _holds_clients(root, partition, listing.notices):
+        _list_clients(root, partition, listing)
+        return listing
+    splits = _split_folders(root, listing.notices)
     for split, folder in sorted(splits.items()):
         if entries := _classes(folder, listing.notices):
             listing.splits[split] = entries
@@ -73,6 +68,126 @@ def list_folder(root: Path) -> Listing:
 def check_count(count: int, place: Path) -> None:
     if count > MAX_IMAGES:
         raise InputError(f"{place}: has over {MAX_IMAGES:,} images, which is the limit. Use a part of them.")
+
+
+def check_clients(listing: Listing, partition: PartitionConfig, place: Path) -> None:
+    """The data's own clients must all have something to train on, and be as many as the settings say."""
+    names = set(listing.clients.values())
+    if idle := names - {listing.clients[file] for file, _ in listing.splits.get("train", [])}:
+        raise InputError(
+            f"{place}: these clients have no training images:\n{some(map(repr, sorted(idle)))}\n"
+            "Add some, correct the names, or remove these clients."
+        )
+    if partition.clients not in (None, len(names)):
+        raise InputError(
+            f"federated.clients: is {partition.clients}, and {place} has {len(names)} clients of its own. "
+            "Set federated.clients=null to use those, or federated.partition=dirichlet to deal the images anew."
+        )
+
+
+def no_clients(source: str | Path) -> InputError:
+    return InputError(
+        f"federated.partition: is own, and {source} names no clients. Give a folder for each client "
+        "(site1/cat/1.jpg) or a CSV with a client column, or use iid, dirichlet or shards."
+    )
+
+
+def _holds_clients(root: Path, partition: PartitionConfig, notices: list[str]) -> bool:
+    """Whether the outer folders are clients. They clearly are if the same names recur inside them."""
+    top = _outer_splits(root, []).get("train", root)
+    outer = [folder for folder in _contents(top)[0] if _has_images(folder)]
+    nested = [names for folder in outer if (names := _inner_names(folder))]
+    if partition.partition == "own":
+        if not nested:
+            raise no_clients(root)
+        return True
+    if not nested or 2 * len(nested) < len(outer):
+        return False
+    uses = Counter(name for names in nested for name in names)
+    if len(uses) > 1 and max(uses.values()) > 1:
+        return True
+    doubt = f"the folders in {top} hold further folders, so may be clients or classes"
+    if partition.partition is None:
+        raise InputError(
+            f"federated.partition: {doubt}. Set it to own if they are clients, "
+            "or to iid, dirichlet or shards if they are classes."
+        )
+    notices.append(f"Read as classes, though {doubt}. If they are clients, set federated.partition=own.")
+    return False
+
+
+def _inner_names(folder: Path) -> set[str]:
+    """The classes that `folder` would have as a client. None if it looks like a class itself."""
+    inner, files = _contents(folder)
+    if classes := [one for item in inner if SPLIT_NAMES.get(item.name.lower()) for one in _contents(item)[0]]:
+        inner = classes
+    names = {item.name for item in inner if _has_images(item)}
+    if all(name.lower() in SPLIT_NAMES for name in names) or (len(names) == 1 and any(map(is_image, files))):
+        return set()
+    return names
+
+
+def _list_clients(root: Path, partition: PartitionConfig, listing: Listing) -> None:
+    notices, own = listing.notices, partition.partition in (None, "own")
+    if outer := _outer_splits(root, notices):
+        places = [
+            (client, {split: client}) for split in sorted(outer) for client in _contents(outer[split])[0]
+        ]
+    else:
+        places = [(client, _split_folders(client, notices)) for client in _contents(root)[0]]
+    empty = {}
+    for client, splits in places:
+        name = unicodedata.normalize("NFC", client.name)
+        for split, folder in sorted(splits.items()):
+            if entries := _classes(folder, notices):
+                listing.splits.setdefault(split, []).extend(entries)
+                listing.clients.update((file, name) for file, _ in entries)
+            check_count(len(listing.clients), root)
+        if not any(client.glob(f"*/{STATE}")):
+            empty[name] = client
+    names = set(listing.clients.values())
+    folders = [str(folder) for name, folder in empty.items() if name not in names]
+    if own and folders:
+        raise InputError(
+            f"{root}: these clients are empty, with no images in a class folder:\n{some(folders)}\n"
+            "Add some, as CLIENT/cat/1.jpg, or remove these folders."
+        )
+    if loose := [Path(path).name for path in _contents(root)[1] if is_image(path)]:
+        notices.append(f"{root}: these images are in no client's folder, so are left out:\n{some(loose, 3)}")
+    if "train" not in listing.splits:
+        raise InputError(f"{root}: no client has training images. Add some, as CLIENT/train/cat/1.jpg.")
+    listing.reading = f"{root}: read as {len(names)} client folders, each holding class folders."
+    if own:
+        check_clients(listing, partition, root)
+    else:
+        listing.reading += f" Their images are pooled and dealt anew ({partition.partition})."
+        listing.clients.clear()
+
+
+def _outer_splits(root: Path, notices: list[str]) -> dict[str, Path]:
+    """The split folders that lie around the clients', if any. Without train/, test/ is a client's name."""
+    if not any(SPLIT_NAMES.get(folder.name.lower()) == "train" for folder in _contents(root)[0]):
+        return {}
+    splits = _split_folders(root, notices)
+    return {} if splits["train"] == root else splits
+
+
+def _split_folders(root: Path, notices: list[str]) -> dict[str, Path]:
+    """The folder of each split. Without split folders, `root` is the training split."""
+    folders = _contents(root)[0]
+    splits: dict[str, Path] = {}
+    for folder in folders:
+        if (split := SPLIT_NAMES.get(folder.name.lower())) and splits.setdefault(split, folder) != folder:
+            raise InputError(f"{root}: has both {splits[split].name}/ and {folder.name}/. Keep one of them.")
+    others = [f"{item.name}/" for item in folders if item not in splits.values() and _has_images(item)]
+    nested = [folder.name for folder in splits.values() if _contents(folder)[0]]
+    if "train" not in splits and nested:
+        raise InputError(f"{root}: has {nested[0]}/ but no train/. Put the training classes in train/.")
+    if "train" not in splits or (others and not nested):  # beside bus/ and car/, train/ is a class
+        splits = {"train": root}
+    elif others:
+        notices.append(f"{root}: not named train, val or test, so left out: {', '.join(others)}")
+    return splits
 
 
 def _classes(parent: Path, notices: list[str]) -> list[tuple[str, str]]:

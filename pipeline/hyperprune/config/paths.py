@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.listing import Listing, list_folder
 from hyperprune.config.table import TABLE_SUFFIXES, list_table
 from hyperprune.errors import InputError, suggest
@@ -69,23 +70,26 @@ def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
     return layer
 
 
-def fingerprint(key: str, value: str | None) -> str | None:
-    """`value`, with any file that it names replaced by something that changes when the file does."""
+def fingerprint(key: str, value: str | None, partition: PartitionConfig | None = None) -> str | None:
+    """`value`, with any file that it names replaced by something that changes when the file does.
+
+    `partition` says how a federated run reads the data. The data's own clients count where it uses them.
+    """
     if value is None or not (file := file_named(key, value)):
         return value
     path = Path(file)
     try:
-        return (_of_data(path) if key == "data.source" else _of_model(path)) + value[len(file) :]
+        return (_of_data(path, partition) if key == "data.source" else _of_model(path)) + value[len(file) :]
     except OSError as error:
         place = error.filename or path
         raise InputError(f"{key}: {place} cannot be read ({error.strerror}). Check the path.") from None
 
 
-def _of_data(path: Path) -> str:
+def _of_data(path: Path, partition: PartitionConfig | None) -> str:
     if path.is_dir():
-        return _of_listing(list_folder(path), path)
+        return _of_listing(list_folder(path, partition), path)
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return _of_listing(list_table(path), path.parent)
+        return _of_listing(list_table(path, partition), path.parent)
     return _of_file(path)
 
 
@@ -113,4 +117,6 @@ def _of_listing(listing: Listing, base: Path) -> str:
             if stat.S_ISLNK(status.st_mode) and Path(file).exists():  # a dead link is named by `prepare`
                 status = Path(file).stat()
             total.update(ascii((split, label, name, status.st_size, status.st_mtime_ns)).encode())
+            if listing.clients:
+                total.update(ascii(listing.clients[file]).encode())
     return total.hexdigest()[:16]

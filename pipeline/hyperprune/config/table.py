@@ -1,4 +1,4 @@
-"""Reading a CSV of image paths and labels, as people and spreadsheets save it."""
+"""Reading a CSV of image paths, labels and clients, as people and spreadsheets save it."""
 
 import csv
 import io
@@ -11,7 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from hyperprune.config.listing import SPLIT_NAMES, Listing, check_count, is_image
+from hyperprune.config.federated import PartitionConfig
+from hyperprune.config.listing import SPLIT_NAMES, Listing, check_clients, check_count, is_image, no_clients
 from hyperprune.config.text import decode
 from hyperprune.errors import InputError, some
 
@@ -21,6 +22,8 @@ MAX_TABLE_BYTES = 500_000_000
 _PATH = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagefile", "photo")
 _LABEL = ("label", "class", "classname", "labelname", "category", "target", "classid", "labelid", "y")
 _SPLIT = ("split", "set", "subset", "partition", "dataset", "usage", "phase")
+_OWNERS = ("client", "device", "site", "hospital", "institution", "centre", "center", "node", "user", "silo")
+_CLIENT = tuple(owner + end for owner in _OWNERS for end in ("", "id", "name", "no", "number", "index"))
 _NO_VALUE = re.compile(r"|-+|[–—?]|NA|None|(?i:n/a|nan|null|\\n|<na>)|#[A-Z/0]+[!?]?")
 _NUMBER = re.compile(r"[-+−]?\d+([.,]\d+|[\s'’]\d{3})*([eE][-+]?\d+)?")
 # Not 1.000 or 1,000, which may be one or a thousand.
@@ -37,6 +40,13 @@ class _Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
+class _Entry(NamedTuple):
+    line: int
+    label: str
+    split: str
+    client: str  # empty where the data's own clients are not used
+
+
 class _Layout(NamedTuple):
     header: _Row | None
     first_line: int
@@ -44,32 +54,41 @@ class _Layout(NamedTuple):
     path: int
     label: int
     split: int | None
+    client: int | None
 
 
-def list_table(table: Path) -> Listing:
+def list_table(table: Path, partition: PartitionConfig | None = None) -> Listing:
     """Paths are relative to the table. Labels that are whole numbers come in their plainest spelling."""
     text = _text(table)
     delimiter = max(",;\t|", key=lambda mark: _fit(text, mark))
     layout = _layout(table, list(islice(_rows(table, text, delimiter), 100)))
+    if partition is None or partition.partition not in (None, "own"):
+        layout = layout._replace(client=None)
+    elif layout.client is None and partition.partition == "own":
+        raise no_clients(table)
+    elif layout.header and layout.client is not None:
+        _check_once(table, layout.header.cells, layout.client)
     listing, problems, repeats = Listing(), [], []
-    seen: dict[str, tuple[int, str, str]] = {}
+    seen: dict[str, _Entry] = {}
     for row in _rows(table, text, delimiter):
         if row.line < layout.first_line or (layout.header and row.cells == layout.header.cells):
             continue
         try:
-            path, label, split = _entry(table.parent, row, layout)
+            path, entry = _entry(table.parent, row, layout)
         except ValueError as problem:
             problems.append(f"line {row.line}: {problem}")
             continue
-        line, *earlier = seen.setdefault(path, (row.line, label, split))
+        earlier = seen.setdefault(path, entry)
+        line = earlier.line
         if line == row.line:
-            listing.splits.setdefault(split, []).append((path, label))
+            listing.splits.setdefault(entry.split, []).append((path, entry.label))
             check_count(len(seen), table)
-        elif earlier == [label, split]:
+        elif earlier[1:] == entry[1:]:
             repeats.append(f"line {row.line} repeats line {line}")
         else:
-            problems.append(f"line {row.line}: has the image of line {line}, with another label or split")
-    if problems := problems or _misspelt(seen):
+            differs = "label or split" if earlier.client == entry.client else "client"
+            problems.append(f"line {row.line}: has the image of line {line}, with another {differs}")
+    if problems := problems or _misspelt(seen, "label") + _misspelt(seen, "client"):
         raise InputError(
             f"{table}: these lines cannot be used:\n{some(problems, 20)}\n"
             f"Correct or delete them. Paths are relative to {table.parent}."
@@ -78,6 +97,10 @@ def list_table(table: Path) -> Listing:
         raise InputError(f"{table}: lists no training images. {_EXAMPLE}")
     if repeats:
         listing.notices.append(f"{table}: an image that is listed twice is used once:\n{some(repeats, 3)}")
+    if partition and layout.header and layout.client is not None:
+        listing.clients = {path: entry.client for path, entry in seen.items()}
+        listing.reading = f"{table}: the column {layout.header.cells[layout.client]!r} names the clients."
+        check_clients(listing, partition, table)
     return listing
 
 
@@ -146,8 +169,9 @@ def _layout(table: Path, rows: list[_Row]) -> _Layout:
         raise InputError(f"{table}: has no column of image paths beside one of labels. {_EXAMPLE}")
 
     others = [column for column in range(width) if column != path and any(row.cell(column) for row in body)]
-    label = _column(names, _LABEL)
+    label, client = _column(names, _LABEL), _column(names, _CLIENT)
     splits = [c for c in others if c != label and all(row.cell(c).lower() in SPLIT_NAMES for row in body)]
+    splits = [column for column in splits if column != client]
     split = splits[0] if len(splits) == 1 else _column(names, _SPLIT[:1] if not splits else _SPLIT)
     if split is None and splits:
         raise InputError(f"{table}: several columns could be the split. Name one of them split.")
@@ -155,27 +179,38 @@ def _layout(table: Path, rows: list[_Row]) -> _Layout:
         split = named if any(row.cell(named).lower() in SPLIT_NAMES for row in body) else None
     if label is None:
         left = [column for column in others if column != split and (not header or names[column])]
+        left = [column for column in left if column != client] or left
         if len(left) != 1:
             found = f"its columns are {', '.join(names)}" if header else "it has no header"
             raise InputError(f"{table}: cannot tell which column has the labels; {found}. {_EXAMPLE}")
         label = left[0]
     for column in (path, label) if header else ():
-        if names[column] and [name.lower() for name in names].count(names[column].lower()) > 1:
-            raise InputError(f"{table}: has two columns named {names[column]!r}. Rename or delete one.")
-    return _Layout(header, header.line + 1 if header else body[0].line, width, path, label, split)
+        _check_once(table, names, column)
+    client = None if client in (path, label) else client
+    return _Layout(header, header.line + 1 if header else body[0].line, width, path, label, split, client)
 
 
-def _entry(base: Path, row: _Row, layout: _Layout) -> tuple[str, str, str]:
-    """A row's file, label and split. Raises ValueError with what is wrong."""
+def _check_once(table: Path, names: list[str], column: int) -> None:
+    if names[column] and [name.lower() for name in names].count(names[column].lower()) > 1:
+        raise InputError(f"{table}: has two columns named {names[column]!r}. Rename or delete one.")
+
+
+def _entry(base: Path, row: _Row, layout: _Layout) -> tuple[str, _Entry]:
+    """A row's file, and what it says of it. Raises ValueError with what is wrong."""
     if len(row.cells) > layout.width:
         raise ValueError(f"has {len(row.cells)} cells, not {layout.width}; quote a value that has a comma")
-    if any("\n" in row.cell(column) for column in (layout.path, layout.label)):
+    if any(
+        "\n" in row.cell(column)
+        for column in (layout.path, layout.label, layout.client)
+        if column is not None
+    ):
         raise ValueError("a value runs over several lines; look for a quote that is not closed")
     path = _locate(base, row.cell(layout.path))
     written = "train" if layout.split is None else row.cell(layout.split)
     if written.lower() not in SPLIT_NAMES:
         raise ValueError(f"the split is {written!r}, not train, val or test")
-    return path, _label(row.cell(layout.label)), SPLIT_NAMES[written.lower()]
+    client = "" if layout.client is None else _client(row.cell(layout.client))
+    return path, _Entry(row.line, _label(row.cell(layout.label)), SPLIT_NAMES[written.lower()], client)
 
 
 def _locate(base: Path, written: str) -> str:
@@ -199,18 +234,32 @@ def _label(written: str) -> str:
         return str(int(number))
     if _NUMBER.fullmatch(written):
         raise ValueError(f"the label {written!r} is neither a name nor a plain whole number from 0")
+    return _name(written, "label")
+
+
+def _client(written: str) -> str:
+    """A name as it is written, but 7.0 is 7, as a spreadsheet may have added the decimals."""
+    if _NO_VALUE.fullmatch(written):
+        raise ValueError(f"has no client ({written!r})" + ("; if that is one, rename it" if written else ""))
+    decimals = _WHOLE.fullmatch(written) and not written.isdecimal()
+    if decimals and (number := Decimal(written.replace(",", "."))) == int(number):
+        return str(int(number))
+    return _name(written, "client")
+
+
+def _name(written: str, kind: str) -> str:
     name = unicodedata.normalize("NFC", " ".join(written.split()))
     if min(name) < " ":
-        raise ValueError(f"the label {written!r} has a control character")
+        raise ValueError(f"the {kind} {written!r} has a control character")
     return name
 
 
-def _misspelt(seen: dict[str, tuple[int, str, str]]) -> list[str]:
-    """Words that differ only in case would be trained as two classes. Single letters may be just that."""
-    lines = {label: line for line, label, _ in reversed(seen.values())}
+def _misspelt(seen: dict[str, _Entry], kind: str) -> list[str]:
+    """Words that differ only in case would count as two classes or clients. Single letters may be just that."""
+    lines = {getattr(entry, kind): entry.line for entry in reversed(seen.values())}
     first: dict[str, str] = {}
     return [
-        f"line {lines[label]}: the label {label!r} is {other!r} on line {lines[other]}; spell them alike"
-        for label in sorted(lines, key=lines.__getitem__)
-        if len(label) > 1 and (other := first.setdefault(label.casefold(), label)) != label
+        f"line {lines[name]}: the {kind} {name!r} is {other!r} on line {lines[other]}; spell them alike"
+        for name in sorted(lines, key=lines.__getitem__)
+        if len(name) > 1 and (other := first.setdefault(name.casefold(), name)) != name
     ]

@@ -1,6 +1,6 @@
 """Sources, splits and batches. `prepare.prepare_data` writes a folder once, and `Data` reads it."""
 
-from hyperprune.data.info import DataInfo
+from hyperprune.data.info import Client, DataInfo
 from hyperprune.data.loading import Data
 
-__all__ = ["Data", "DataInfo"]
+__all__ = ["Client", "Data", "DataInfo"]

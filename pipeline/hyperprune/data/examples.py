@@ -16,6 +16,7 @@ class Examples:
     labels: np.ndarray  # whole numbers or names
     sizes: np.ndarray  # each image's H, W and C
     read: Callable[[np.ndarray, Shape], np.ndarray]  # indices and an H×W×C → bytes of that shape
+    clients: np.ndarray | None = None  # each image's client by name, where the data's own are used
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """What a prepared data folder holds: `data.json`, and an image file and a label file for each split."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,13 @@ class Augmentation:
 
 
 @dataclass(frozen=True)
+class Client:
+    name: str  # the data's own text, so never part of a path
+    counts: dict[str, int]  # by split
+    labels: list[int]  # training examples of each class
+
+
+@dataclass(frozen=True)
 class DataInfo:
     classes: list[str]
     shape: Shape  # C×H×W of a batch's inputs
@@ -31,6 +38,8 @@ class DataInfo:
     augmentation: Augmentation
     cache_mb: int
     workers: int
+    # Empty for pooled data. Each split holds its clients' rows one after another, in this order.
+    clients: list[Client] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
         write_json(folder / "data.json", asdict(self), FORMAT)
@@ -40,6 +49,7 @@ class DataInfo:
         content = read_json(folder / "data.json", FORMAT)
         content["shape"] = tuple(content["shape"])
         content["augmentation"] = Augmentation(**content["augmentation"])
+        content["clients"] = [Client(**client) for client in content.get("clients", [])]
         return cls(**{entry.name: content[entry.name] for entry in fields(cls)})
 
 

@@ -11,26 +11,35 @@ import torch
 
 from hyperprune.data.info import DataInfo, images_path, labels_path
 from hyperprune.data.rows import RowFile
-from hyperprune.data.stores import Cached, Streamed, to_device
+from hyperprune.data.stores import Cached, Direct, Store, Streamed, to_device
 from hyperprune.data.transforms import DRAWS, augmented, plain
-from hyperprune.parts import Batch, Replica
+from hyperprune.parts import Batch, Replica, Source
 
 _ORDER, _AUGMENTATION = 0, 1
 _ALONE = Replica()
 
 
-class Data:
-    """One process's view of the data. A split is opened when it is first read."""
+class _Rows:
+    """A range of each split's rows: all of them, or one client's. A split is opened when it is first read."""
 
-    def __init__(self, folder: Path, replica: Replica = _ALONE) -> None:
-        self.folder, self.replica = folder, replica
-        self.info = DataInfo.load(folder)
-        self._opened: dict[str, tuple[Cached | Streamed, np.ndarray]] = {}
+    def __init__(
+        self,
+        folder: Path,
+        info: DataInfo,
+        replica: Replica,
+        rows: dict[str, range],
+        client: int | None = None,
+    ) -> None:
+        self.folder, self.info, self.replica = folder, info, replica
+        self._rows, self._client = rows, client
+        self._opened: dict[str, tuple[Store, np.ndarray]] = {}
 
     def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
         """This process's share of endless, full, augmented batches, from batch number `start`."""
         info, device = self.info, self.replica.device
         store, labels = self._open("train")
+        if self._client is not None:
+            stream = f"{stream}/client{self._client}"
         order = _shuffled(len(labels), batch_size, seed, stream, start)
         wanted, ahead = itertools.tee(map(self._share, order))
         for number, indices, images in zip(itertools.count(start), wanted, store.fetch(ahead)):
@@ -44,7 +53,7 @@ class Data:
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
         """Each example once over all processes, which take whole batches in turn."""
-        count = self.info.counts[split]
+        count = len(self._rows[split])
         starts = range(0, count, batch_size)[self.replica.rank :: self.replica.count]
         if not starts:
             return
@@ -55,18 +64,48 @@ class Data:
             yield Batch(inputs, to_device(labels[indices], self.replica.device), len(indices))
 
     def _share(self, rows: np.ndarray) -> np.ndarray:
-        return np.array_split(rows, self.replica.count)[self.replica.rank]
+        rank, count, _ = self.replica
+        return rows if count == 1 else np.array_split(rows, count)[rank]
 
-    def _open(self, split: str) -> tuple[Cached | Streamed, np.ndarray]:
+    def _open(self, split: str) -> tuple[Store, np.ndarray]:
         if split not in self._opened:
             info, device = self.info, self.replica.device
             stored = info.preprocess["stored"]
             file = RowFile(images_path(self.folder, split), (info.counts[split], *stored))
             file.check()
-            fits = sum(info.counts.values()) * math.prod(stored) <= info.cache_mb * 2**20
-            store = Cached(file, device) if fits else Streamed(file, device, info.workers)
-            self._opened[split] = store, np.load(labels_path(self.folder, split))
+            rows = self._rows[split]
+            file = file.part(rows.start, len(rows))
+            store: Store
+            if sum(info.counts.values()) * math.prod(stored) <= info.cache_mb * 2**20:
+                store = Cached(file, device)
+            else:
+                store = Streamed(file, device, info.workers) if self._client is None else Direct(file, device)
+            labels = np.load(labels_path(self.folder, split), mmap_mode="r")
+            self._opened[split] = store, np.array(labels[rows.start : rows.stop])
         return self._opened[split]
+
+
+class Data(_Rows):
+    """One process's view of the data. `feed` and `batches` pool the clients, if there are any."""
+
+    def __init__(self, folder: Path, replica: Replica = _ALONE) -> None:
+        info = DataInfo.load(folder)
+        super().__init__(folder, info, replica, {split: range(count) for split, count in info.counts.items()})
+        self._edges = {
+            split: [0, *itertools.accumulate(client.counts[split] for client in info.clients)]
+            for split in info.counts
+        }
+        self._clients: dict[int, Source] = {}
+
+    def client(self, index: int) -> Source:
+        """One client's examples, whole and in the same order on whichever process asks."""
+        if index not in self._clients:
+            if not 0 <= index < len(self.info.clients):
+                raise IndexError(f"{self.folder} has {len(self.info.clients)} clients, so no client {index}.")
+            rows = {split: range(edges[index], edges[index + 1]) for split, edges in self._edges.items()}
+            alone = Replica(device=self.replica.device)
+            self._clients[index] = _Rows(self.folder, self.info, alone, rows, index)
+        return self._clients[index]
 
 
 def _random(seed: int, stream: str, purpose: int, number: int) -> np.random.Generator:

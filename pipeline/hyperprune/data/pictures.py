@@ -26,6 +26,8 @@ def read_listing(listing: Listing, place: str, numbers: bool) -> Collection:
     """With `numbers`, labels that are all digits are class numbers. Otherwise they sort as names."""
     for notice in listing.notices:
         log.warning("%s", notice)
+    if listing.reading:
+        log.info("%s", listing.reading)
     entries = [entry for split in listing.splits.values() for entry in split]
     numbers = numbers and all(label.isdecimal() for _, label in entries)
     everything = [path for path, _ in entries]
@@ -44,7 +46,8 @@ def read_listing(listing: Listing, place: str, numbers: bool) -> Collection:
             sizes = np.array(list(_shown(_each(_size, paths), len(paths), f"listing {name}")))
         except BrokenImageError as error:
             _refuse(place, everything, error)
-        splits[name] = Examples(place, labels, sizes, partial(read, paths))
+        clients = np.array([listing.clients[path] for path in paths]) if listing.clients else None
+        splits[name] = Examples(place, labels, sizes, partial(read, paths), clients)
     return Collection(splits, arrays=False)
 
 

@@ -10,42 +10,65 @@ import numpy as np
 from tqdm import tqdm
 
 from hyperprune.config.data import DataConfig
-from hyperprune.data.examples import Examples
+from hyperprune.config.federated import PartitionConfig
+from hyperprune.data.clients import Division, divide
+from hyperprune.data.examples import Collection
 from hyperprune.data.geometry import choose_augmentation, choose_geometry
 from hyperprune.data.info import SPLITS, DataInfo, Shape, images_path, labels_path
 from hyperprune.data.labels import number_classes
 from hyperprune.data.sources import read_source
-from hyperprune.data.splits import make_splits
+from hyperprune.data.splits import Part, make_splits
 from hyperprune.errors import InputError
 
 _CHUNK_BYTES = 2**23
 log = logging.getLogger("hyperprune")
 
 
-def prepare_data(config: DataConfig, folder: Path, model_size: int, fixed_size: bool = False) -> DataInfo:
+def prepare_data(
+    config: DataConfig,
+    folder: Path,
+    model_size: int,
+    fixed_size: bool = False,
+    partition: PartitionConfig | None = None,
+) -> DataInfo:
     """Check the source, fix its splits, and store them in `folder` as bytes of one size.
 
     `model_size` is the side that the model was made for, and `fixed_size` says that it takes no other.
+    With a `partition`, the examples are divided among clients, and stored client by client.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder) as scratch:
-        source = read_source(config, Path(scratch))
+        source = read_source(config, Path(scratch), partition)
         classes, labels = number_classes(source)
-        parts = make_splits(labels, config)
+        if partition is None:
+            division = Division([], {split: [part] for split, part in make_splits(labels, config).items()})
+        else:
+            division = divide(source, labels, len(classes), config, partition)
+        clients, parts = division
         geometry = choose_geometry(source, config, model_size, fixed_size)
         augmentation = choose_augmentation(source, config, geometry)
-        counts = {split: len(parts[split].indices) for split in SPLITS}
+        counts = {split: sum(len(part.indices) for part in parts[split]) for split in SPLITS}
         _check_room(folder, sum(counts.values()), geometry.stored)
         histograms = {}
         with tqdm(total=sum(counts.values()), desc="storing", unit="image", leave=False, disable=None) as bar:
-            for split, (origin, indices) in parts.items():
-                np.save(labels_path(folder, split), labels[origin][indices].astype(np.int64))
+            for split, pieces in parts.items():
+                values = np.concatenate([labels[origin][indices] for origin, indices in pieces])
+                np.save(labels_path(folder, split), values.astype(np.int64))
                 path = images_path(folder, split)
-                histograms[split] = _store(source.splits[origin], indices, geometry.stored, path, bar)
+                histograms[split] = _store(source, pieces, geometry.stored, path, bar)
     mean, std = _moments(histograms["train"], geometry.shape[0])
     preprocess = {"stored": list(geometry.stored), "crop": list(geometry.crop)}
     info = DataInfo(
-        classes, geometry.shape, mean, std, counts, preprocess, augmentation, config.cache_mb, config.workers
+        classes,
+        geometry.shape,
+        mean,
+        std,
+        counts,
+        preprocess,
+        augmentation,
+        config.cache_mb,
+        config.workers,
+        clients,
     )
     info.save(folder)
     sizes = ", ".join(f"{count:,} {split}" for split, count in counts.items())
@@ -63,13 +86,18 @@ def _check_room(folder: Path, count: int, stored: Shape) -> None:
         )
 
 
-def _store(examples: Examples, indices: np.ndarray, stored: Shape, path: Path, bar: tqdm) -> np.ndarray:
+def _store(source: Collection, parts: list[Part], stored: Shape, path: Path, bar: tqdm) -> np.ndarray:
     """Write the images, and return how often each channel has each value."""
     histogram = np.zeros((stored[2], 256), np.int64)
     step = max(_CHUNK_BYTES // math.prod(stored), 1)
+    chunks = (
+        Part(origin, indices[start : start + step])
+        for origin, indices in parts
+        for start in range(0, len(indices), step)
+    )
     with path.open("wb") as file:
-        for start in range(0, len(indices), step):
-            images = np.ascontiguousarray(examples.read(indices[start : start + step], stored))
+        for origin, indices in chunks:
+            images = np.ascontiguousarray(source.splits[origin].read(indices, stored))
             file.write(images.data)
             for channel, counts in enumerate(histogram):
                 counts += np.bincount(images[..., channel].ravel(), minlength=256)

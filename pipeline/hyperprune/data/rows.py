@@ -16,6 +16,7 @@ class RowFile:
 
     path: Path
     shape: tuple[int, ...]
+    first: int = 0  # the file's row at which this array begins
     dtype: ClassVar[np.dtype] = np.dtype(np.uint8)
 
     def __len__(self) -> int:
@@ -26,12 +27,16 @@ class RowFile:
         rows = np.empty((len(indices), size), np.uint8)
         with self.path.open("rb", buffering=0) as file:
             for row, index in zip(rows, indices.tolist(), strict=True):
-                file.seek(index * size)
+                file.seek((self.first + index) * size)
                 file.readinto(row.data)
         return rows.reshape(len(indices), *self.shape[1:])
 
     def whole(self) -> np.ndarray:
-        return np.fromfile(self.path, np.uint8).reshape(self.shape)
+        offset = self.first * math.prod(self.shape[1:])
+        return np.fromfile(self.path, np.uint8, math.prod(self.shape), offset=offset).reshape(self.shape)
+
+    def part(self, first: int, count: int) -> "RowFile":
+        return RowFile(self.path, (count, *self.shape[1:]), self.first + first)
 
     def check(self) -> None:
         if not self.path.is_file() or self.path.stat().st_size != math.prod(self.shape):

@@ -4,7 +4,8 @@ import logging
 from pathlib import Path
 
 from hyperprune.config.data import DataConfig
-from hyperprune.config.listing import list_folder
+from hyperprune.config.federated import PartitionConfig
+from hyperprune.config.listing import list_folder, no_clients
 from hyperprune.config.paths import split_function
 from hyperprune.config.table import TABLE_SUFFIXES, list_table
 from hyperprune.data.arrays import read_npz
@@ -17,9 +18,9 @@ from hyperprune.errors import InputError
 log = logging.getLogger("hyperprune")
 
 
-def read_source(config: DataConfig, scratch: Path) -> Collection:
+def read_source(config: DataConfig, scratch: Path, partition: PartitionConfig | None = None) -> Collection:
     """Read and check the source. What is returned may rely on files left in `scratch`."""
-    source = _read(config, scratch)
+    source = _read(config, scratch, partition)
     if "val" in source.splits and "test" not in source.splits:
         # ImageNet's layout. A test split cut from train would flatter weights that were trained on it.
         log.info("The data has no test split, so its validation split serves as one.")
@@ -27,18 +28,21 @@ def read_source(config: DataConfig, scratch: Path) -> Collection:
     return source
 
 
-def _read(config: DataConfig, scratch: Path) -> Collection:
+def _read(config: DataConfig, scratch: Path, partition: PartitionConfig | None) -> Collection:
     name, path = config.source, Path(config.source)
+    unlisted = name in NAMED or split_function(name) or path.suffix.lower() == ".npz"
+    if unlisted and partition and partition.partition == "own":
+        raise no_clients(name)
     if name in NAMED:
         return NAMED[name](Path(config.root), scratch)
     if split_function(name):
         return read_function(name, config.split_seed)
     if path.is_dir():
-        return read_listing(list_folder(path), name, numbers=False)
+        return read_listing(list_folder(path, partition), name, numbers=False)
     if path.suffix.lower() == ".npz":
         return read_npz(path, scratch)
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return read_listing(list_table(path), name, numbers=True)
+        return read_listing(list_table(path, partition), name, numbers=True)
     problem = "is of a kind that is not read" if path.exists() else "does not exist"
     raise InputError(
         f"data.source: {path} {problem}. Give a folder of class folders, FILE.npz, FILE.csv, "

@@ -45,6 +45,20 @@ class Streamed:
             yield to_device(images, self.device)
 
 
+class Direct:
+    """Reads when asked. For feeds so short that starting a worker would take longer than they last."""
+
+    def __init__(self, file: RowFile, device: torch.device) -> None:
+        self.file, self.device = file, device
+
+    def fetch(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:
+        for indices in batches:
+            yield to_device(self.file[indices], self.device)
+
+
+Store = Cached | Streamed | Direct
+
+
 def _unchanged(images: Any) -> Any:
     """Arrays travel by pipe. Tensors would need shared memory, of which containers have little."""
     return images
