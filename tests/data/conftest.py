@@ -20,9 +20,9 @@ def prepare(tmp_path_factory):
     """Prepare a source, and open the folder after moving it, as the chain does."""
     base, numbers = tmp_path_factory.mktemp("prepared"), itertools.count()
 
-    def run(source, model_size=224, fixed_size=False, **settings):
+    def run(source, model_size=224, fixed_size=False, partition=None, **settings):
         folder = base / str(next(numbers))
-        prepare_data(DataConfig(source=str(source), **settings), folder, model_size, fixed_size)
+        prepare_data(DataConfig(source=str(source), **settings), folder, model_size, fixed_size, partition)
         return Data(folder.rename(folder.with_suffix(".moved")))
 
     return run

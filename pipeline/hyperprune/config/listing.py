@@ -1,6 +1,7 @@
 """Finding the images in a folder, and the class, split and client that its subfolders give each."""
 
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,19 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+CLIENT_WORDS = (
+    "client",
+    "device",
+    "site",
+    "hospital",
+    "institution",
+    "centre",
+    "center",
+    "node",
+    "user",
+    "silo",
+)
+_CLIENT_NAME = re.compile(rf"({'|'.join(CLIENT_WORDS)})([\W_]*\d+|[\W_]+\w)", re.IGNORECASE)
 _UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg")
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found", "mlflow-artifacts")
 
@@ -45,7 +59,7 @@ def is_image(name: str) -> bool:
 
 
 def list_folder(root: Path, partition: PartitionConfig | None = None) -> Listing:
-    """`root/CLASS/...`, or `root/SPLIT/CLASS/...`. A federated run may have CLIENT/ before or after SPLIT/."""
+    """`root/CLASS/...`, or `root/SPLIT/CLASS/...`. With a `partition`, CLIENT/ may come before CLASS/."""
     listing = Listing()
     if partition and _holds_clients(root, partition, listing.notices):
         _list_clients(root, partition, listing)
@@ -81,7 +95,7 @@ def check_clients(listing: Listing, partition: PartitionConfig, place: Path) -> 
     if partition.clients not in (None, len(names)):
         raise InputError(
             f"federated.clients: is {partition.clients}, and {place} has {len(names)} clients of its own. "
-            "Set federated.clients=null to use those, or federated.partition=dirichlet to deal the images anew."
+            "Set federated.clients=null to use those, or federated.partition=dirichlet to deal them anew."
         )
 
 
@@ -93,7 +107,7 @@ def no_clients(source: str | Path) -> InputError:
 
 
 def _holds_clients(root: Path, partition: PartitionConfig, notices: list[str]) -> bool:
-    """Whether the outer folders are clients. They clearly are if the same names recur inside them."""
+    """Whether the outer folders are clients. They clearly are if named so, or if classes recur in them."""
     top = _outer_splits(root, []).get("train", root)
     outer = [folder for folder in _contents(top)[0] if _has_images(folder)]
     nested = [names for folder in outer if (names := _inner_names(folder))]
@@ -104,7 +118,8 @@ def _holds_clients(root: Path, partition: PartitionConfig, notices: list[str]) -
     if not nested or 2 * len(nested) < len(outer):
         return False
     uses = Counter(name for names in nested for name in names)
-    if len(uses) > 1 and max(uses.values()) > 1:
+    named = all(_CLIENT_NAME.fullmatch(folder.name) for folder in outer)
+    if named or (len(uses) > 1 and max(uses.values()) > 1):
         return True
     doubt = f"the folders in {top} hold further folders, so may be clients or classes"
     if partition.partition is None:
@@ -117,7 +132,7 @@ def _holds_clients(root: Path, partition: PartitionConfig, notices: list[str]) -
 
 
 def _inner_names(folder: Path) -> set[str]:
-    """The classes that `folder` would have as a client. None if it looks like a class itself."""
+    """The classes that `folder` would have as a client, or none if it looks like a class itself."""
     inner, files = _contents(folder)
     if classes := [one for item in inner if SPLIT_NAMES.get(item.name.lower()) for one in _contents(item)[0]]:
         inner = classes

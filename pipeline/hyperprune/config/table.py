@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hyperprune.config.federated import PartitionConfig
-from hyperprune.config.listing import SPLIT_NAMES, Listing, check_clients, check_count, is_image, no_clients
+from hyperprune.config.listing import (
+    CLIENT_WORDS,
+    SPLIT_NAMES,
+    Listing,
+    check_clients,
+    check_count,
+    is_image,
+    no_clients,
+)
 from hyperprune.config.text import decode
 from hyperprune.errors import InputError, some
 
@@ -22,8 +30,7 @@ MAX_TABLE_BYTES = 500_000_000
 _PATH = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagefile", "photo")
 _LABEL = ("label", "class", "classname", "labelname", "category", "target", "classid", "labelid", "y")
 _SPLIT = ("split", "set", "subset", "partition", "dataset", "usage", "phase")
-_OWNERS = ("client", "device", "site", "hospital", "institution", "centre", "center", "node", "user", "silo")
-_CLIENT = tuple(owner + end for owner in _OWNERS for end in ("", "id", "name", "no", "number", "index"))
+_CLIENT = tuple(word + end for word in CLIENT_WORDS for end in ("", "id", "name", "no", "number", "index"))
 _NO_VALUE = re.compile(r"|-+|[–—?]|NA|None|(?i:n/a|nan|null|\\n|<na>)|#[A-Z/0]+[!?]?")
 _NUMBER = re.compile(r"[-+−]?\d+([.,]\d+|[\s'’]\d{3})*([eE][-+]?\d+)?")
 # Not 1.000 or 1,000, which may be one or a thousand.
@@ -255,7 +262,7 @@ def _name(written: str, kind: str) -> str:
 
 
 def _misspelt(seen: dict[str, _Entry], kind: str) -> list[str]:
-    """Words that differ only in case would count as two classes or clients. Single letters may be just that."""
+    """Words that differ only in case would be two classes or clients. Single letters may be just that."""
     lines = {getattr(entry, kind): entry.line for entry in reversed(seen.values())}
     first: dict[str, str] = {}
     return [

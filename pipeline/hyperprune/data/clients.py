@@ -35,6 +35,7 @@ def divide(
     """Give every example to one client and one split, by the data's own clients if it names them."""
     random = np.random.default_rng([config.split_seed, _STREAM])
     owners = {name: split.clients for name, split in source.splits.items() if split.clients is not None}
+    kind = "own" if owners else partition.partition or "dirichlet"
     if owners:
         names = sorted(np.unique(np.concatenate(list(owners.values()))).tolist(), key=_natural)
         _check_count(len(names), classes, config)
@@ -42,14 +43,14 @@ def divide(
     else:
         names = [member_name(index) for index in range(partition.clients or DEFAULT_CLIENTS)]
         _check_count(len(names), classes, config)
-        parts = _simulated(len(names), labels, classes, config, partition, random)
+        parts = _simulated(len(names), labels, classes, config, replace(partition, partition=kind), random)
     mix = _mix(parts["train"], labels, classes)
     clients = [
         Client(name, {split: len(parts[split][index].indices) for split in SPLITS}, mix[index].tolist())
         for index, name in enumerate(names)
     ]
     sizes = mix.sum(1)
-    log.info("Clients: %d, with %d to %d training examples each.", len(names), sizes.min(), sizes.max())
+    log.info("Clients: %d (%s), with %d to %d training examples.", len(names), kind, sizes.min(), sizes.max())
     shuffled = {
         split: [Part(origin, random.permutation(indices)) for origin, indices in parts[split]]
         for split in SPLITS
@@ -72,7 +73,7 @@ def _simulated(
             + (f"Use {most:,} or fewer, or add images." if most else "Add images.")
         )
     values = labels["train"][pooled["train"].indices]
-    owners = RULES[rule.partition or "dirichlet"](values, count, rule, random)
+    owners = RULES[str(rule.partition)](values, count, rule, random)
     mix = np.bincount(owners * classes + values, minlength=count * classes).reshape(count, classes)
     dealt = _dealt(pooled["train"], topped_up(owners, values, mix, least["train"]))
 

@@ -51,8 +51,8 @@ def shards(labels: np.ndarray, clients: int, config: PartitionConfig, random: Ge
     pieces = clients * config.shards
     if pieces > len(labels):
         raise InputError(
-            f"federated.shards: {len(labels):,} examples cannot be cut into {config.shards:,} pieces for each "
-            f"of {clients:,} clients. Use {len(labels) // clients:,} or fewer, or lower federated.clients."
+            f"federated.shards: {len(labels):,} examples cannot be cut into {config.shards:,} pieces for "
+            f"each of {clients:,} clients. Use {len(labels) // clients:,} or fewer, or fewer clients."
         )
     owners = np.empty(len(labels), np.int64)
     dealt = random.permutation(pieces) % clients
