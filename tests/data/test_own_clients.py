@@ -139,6 +139,7 @@ def test_a_client_number_may_have_gained_decimals(table):
         (lambda text: text.replace(",Lima", ",", 1), "line 2: has no client"),
         (lambda text: text.replace(",Lima", ",LIMA", 1), "line 3: the client 'Lima' is 'LIMA' on line 2"),
         (lambda text: text + "Lima/cat/0.png,cat,oslo2", "line 32: .* line 2, with another client"),
+        (lambda text: "path,client\nLima/cat/0.png,Lima\n", "has no labels beside the clients"),
         (lambda text: text.replace("client", "notes"), "names no clients"),
         (lambda text: text.replace("client", "client,Client"), "two columns named 'client'"),
         (

@@ -75,6 +75,11 @@ def list_table(table: Path, partition: PartitionConfig | None = None) -> Listing
         raise no_clients(table)
     elif layout.header and layout.client is not None:
         _check_once(table, layout.header.cells, layout.client)
+        if layout.client == layout.label:
+            name = layout.header.cells[layout.client]
+            raise InputError(
+                f"{table}: has no labels beside the clients in {name!r}. Add a column named label."
+            )
     listing, problems, repeats = Listing(), [], []
     seen: dict[str, _Entry] = {}
     for row in _rows(table, text, delimiter):
@@ -193,7 +198,7 @@ def _layout(table: Path, rows: list[_Row]) -> _Layout:
         label = left[0]
     for column in (path, label) if header else ():
         _check_once(table, names, column)
-    client = None if client in (path, label) else client
+    client = None if client == path else client
     return _Layout(header, header.line + 1 if header else body[0].line, width, path, label, split, client)
 
 
