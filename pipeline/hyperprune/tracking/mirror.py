@@ -19,7 +19,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from hyperprune.config.jobs import Plan, Variant
 from hyperprune.tracking import artifacts
-from hyperprune.tracking.sources import FIGURES, Attempt, attempts_of, folder_id, params_of, rows_of
+from hyperprune.tracking.sources import Attempt, attempts_of, figures_of, folder_id, params_of, rows_of
 
 KIND = "kind"  # "variant", or the stage's name
 SUPERSEDED = "superseded"  # "true" once the run folder holds a newer result in its place
@@ -116,10 +116,7 @@ class Mirror:
         if run.data.tags.get(_DELIVERED):
             return
         rows, end = rows_of(self._run, variant), evaluation.events[-1]["time"]
-        figures = {
-            f"{row['member'] or ''}/{name}".lstrip("/"): row.get(name) for row in rows for name in FIGURES
-        }
-        self._log(run, _points(figures, end, 0))
+        self._log(run, _points(figures_of(rows), end, 0))
         with tempfile.TemporaryDirectory() as folder:
             artifacts.gather(self._run, self._plan, variant, self._run / rows[0]["model"], Path(folder))
             self._client.log_artifacts(run.info.run_id, folder)

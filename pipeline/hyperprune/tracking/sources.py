@@ -1,7 +1,8 @@
 """Reading from a run folder what MLflow should show. Imports no MLflow."""
 
+import statistics
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,11 @@ from hyperprune.files import read_json, write_text
 from hyperprune.tracking.events import Event, read_events
 
 FIGURES = ("top1", "top5", "val_top1", "macs", "params", "latency_ms")
+FEDERATED_FIGURES = (
+    *("mean_client_top1", "worst_client_top1", "pooled_client_top1", "val_mean_client_top1"),
+    *("bytes_sent", "communication_seconds"),
+)
+_CLIENT_FIGURES = ("top1", "macs")  # few, as there may be hundreds of clients
 _FAN_OUT = ("name", "output", "seeds", "search.methods", "search.budgets")
 
 
@@ -69,11 +75,34 @@ def rows_of(run: Path, variant: Variant) -> list[dict[str, Any]]:
     return read_json(run / variant.jobs[-1] / "metrics.json", 1)["rows"]
 
 
+def is_client(row: Mapping[str, Any]) -> bool:
+    """Whether the row is of a client's own network, scored on that client's share."""
+    return row.get("client") is not None
+
+
+def figures_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
+    """An evaluation as metrics. A member's are named like `device3/top1`."""
+    figures: dict[str, float | None] = {}
+    for row in rows:
+        prefix = f"{row['member']}/" if row["member"] else ""
+        names = _CLIENT_FIGURES if is_client(row) else FIGURES + FEDERATED_FIGURES
+        figures |= {prefix + name: row.get(name) for name in names}
+    if costs := [row["macs"] for row in rows if is_client(row)]:
+        figures["mean_client_macs"] = statistics.fmean(costs)
+    return figures
+
+
+def shown_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, less the `federated` of a run that is not."""
+    return {name: value for name, value in config.items() if name != "federated" or value}
+
+
 def params_of(plan: Plan, variant: Variant) -> dict[str, Any]:
     """What the variant is, and the settings that apply to it."""
     jobs = {plan.jobs[folder].stage: plan.jobs[folder] for folder in variant.jobs}
     unused = {"search", "retrain", "report"} - jobs.keys()
-    params = flatten({name: section for name, section in plan.config.items() if name not in unused})
+    config = shown_config(plan.config)
+    params = flatten({name: section for name, section in config.items() if name not in unused})
     if "search" in jobs:  # a method's own settings win over the section's
         params |= flatten({"search": jobs["search"].settings.get("search", {})})
     identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
