@@ -26,17 +26,19 @@ def choose(results: Results, tolerance: float) -> Choice | None:
     resource = resources.pop() if len(resources) == 1 else "macs"
     figure, name = _COSTS[resource]
 
-    dense = results.dense.mean("val_top1")
-    scored = [(entry, score) for entry in pruned if (score := entry.mean("val_top1")) is not None]
+    dense = results.dense.deployed_mean("val_top1")
+    scored = [(entry, score) for entry in pruned if (score := entry.deployed_mean("val_top1")) is not None]
     if dense is None or not scored:
         reason = "No variant is chosen, as there is no validation split. Set data.validation to get one."
         return Choice(None, resource, tolerance, reason)
     within = f"within {tolerance:g} point{'' if tolerance == 1 else 's'} of dense on the validation split"
+    if results.clients:
+        name, within = f"the devices' mean {name}", f"{within}, in mean client accuracy"
     good = [(entry, score) for entry, score in scored if dense - score <= tolerance + 1e-9]
     if not good:
         entry, score = max(scored, key=lambda pair: pair[1])
         reason = f"No variant is {within}. The closest is {entry.label}: {score:.2f}% against {dense:.2f}%."
         return Choice(None, resource, tolerance, reason)
-    entry, score = min(good, key=lambda pair: (pair[0].mean(figure) or float("inf"), -pair[1]))
+    entry, score = min(good, key=lambda pair: (pair[0].deployed_mean(figure) or float("inf"), -pair[1]))
     reason = f"{entry.label} is the cheapest in {name} of those {within}: {score:.2f}% against {dense:.2f}%."
     return Choice(entry, resource, tolerance, reason)

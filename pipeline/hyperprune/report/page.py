@@ -8,11 +8,11 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from hyperprune.report import table
+from hyperprune.report import federated_table, table
 from hyperprune.report.choice import Choice
 from hyperprune.report.plots import Plot
 from hyperprune.report.results import Results, Spread
-from hyperprune.tracking.sources import flatten
+from hyperprune.tracking.sources import flatten, shown_config
 
 
 def render(config: dict[str, Any], results: Results, choice: Choice | None, plots: Sequence[Plot]) -> str:
@@ -28,6 +28,8 @@ def render(config: dict[str, Any], results: Results, choice: Choice | None, plot
     templates.filters["channels"] = lambda kept: table.spread_cell(
         Spread.of(kept), lambda _: int(len(kept) > 1)
     )
+    layout = federated_table if results.clients else table
+    config = shown_config(config)
     general = {name: value for name, value in config.items() if not isinstance(value, dict)}
     sections = {name: flatten(value) for name, value in config.items() if isinstance(value, dict)}
     return templates.get_template("page.html").render(
@@ -36,8 +38,10 @@ def render(config: dict[str, Any], results: Results, choice: Choice | None, plot
         choice=choice,
         plots=plots,
         headings=table.HEADINGS,
-        caption=table.caption(results),
-        lines=[(entry, table.cells(entry, results.dense)) for entry in results.entries],
+        groups=federated_table.GROUPS,
+        caption=layout.caption(results),
+        lines=[(entry, layout.cells(entry, results.dense)) for entry in results.entries],
         pruned=[entry for entry in results.entries if entry.kept],
+        clients=federated_table.client_lines(results),
         settings={"run": general} | sections,
     )

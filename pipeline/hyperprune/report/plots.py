@@ -1,6 +1,7 @@
 """The report's plots. Each is a small PNG of its own, so that a narrow page can stack them."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from hyperprune.config.budget import short
+from hyperprune.report import heatmaps
 from hyperprune.report.results import Curve, Entry, Results
 from hyperprune.report.table import shorten
 
@@ -44,7 +46,16 @@ _COSTS = {"macs": "MACs", "params": "Parameters", "latency_ms": "Latency (ms)"}
 # A title, then the metrics that can fill the plot, best first, each with its axis label.
 _TRAINING = (
     ("loss", {"train/loss": "Training loss"}),
-    ("accuracy", {"val/top1": "Validation top-1 (%)", "train/top1": "Training top-1 (%)"}),
+    (
+        "accuracy",
+        {
+            "val/mean_top1": "Mean client validation top-1 (%)",
+            "val/top1": "Validation top-1 (%)",
+            "train/top1": "Training top-1 (%)",
+        },
+    ),
+    ("worst client", {"val/worst_top1": "Validation top-1 (%)"}),
+    ("averaging", {"federated/averaging_share": "Share of the time"}),
 )
 _CURVES = {
     "pretrain": _TRAINING,
@@ -52,6 +63,7 @@ _CURVES = {
         ("loss", {"search/loss": "Loss"}),
         ("accuracy", {"search/top1": "Top-1 (%)"}),
         ("cost", {"search/cost_ratio": "Share of the dense cost"}),
+        ("devices' cost", {"search/device_cost_ratio": "Share of the dense cost"}),
     ),
     "retrain": _TRAINING,
 }
@@ -59,7 +71,7 @@ _CURVES = {
 
 @dataclass(frozen=True)
 class Plot:
-    section: str  # "cost", "widths", "training" or "search"
+    section: str  # "cost", "widths", "clients", "devices", "training" or "search"
     title: str
     path: Path
 
@@ -76,17 +88,26 @@ def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plo
 
 def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axes]]:
     for figure in _COSTS:
-        if any(entry.spread(figure) and entry.spread("top1") for entry in results.entries):
+        if any(entry.deployed(figure) and entry.deployed("top1") for entry in results.entries):
             yield "cost", f"accuracy-{figure.removesuffix('_ms')}", _cost(results, figure, chosen)
     if results.widths:
-        yield "widths", "kept-widths", _widths(results)
+        yield "widths", "kept-widths", heatmaps.kept_widths(results)
+    if results.clients:
+        yield "clients", "client-labels", heatmaps.label_mix(results)
+        yield "clients", "client-accuracy", heatmaps.client_accuracy(results)
+        for number, entry in enumerate((e for e in results.entries if e.devices and e.kept), 1):
+            yield "devices", f"client-widths-{number}", heatmaps.device_widths(results, entry)
     logged = {key for entry in results.entries for key in entry.curves}
     for stage, panels in _CURVES.items():
         for title, metrics in panels:
             if metric := next((name for name in metrics if (stage, name) in logged), None):
                 axes = _axes(f"{stage.capitalize()}: {title}", "Step", metrics[metric])
                 _curves(axes, results, (stage, metric))
-                yield "search" if stage == "search" else "training", f"{stage}-{title}", axes
+                yield "search" if stage == "search" else "training", f"{stage}-{_slug(title)}", axes
+
+
+def _slug(title: str) -> str:
+    return "-".join(re.findall(r"\w+", title))
 
 
 def _axes(title: str, x: str, y: str) -> Axes:
@@ -135,14 +156,17 @@ def _looks(results: Results) -> dict[str, tuple[str, str]]:
 
 def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
     name = _COSTS[figure]
-    axes = _axes(name.removesuffix(" (ms)"), name, "Test top-1 (%)")
+    labels = (f"{name}, mean over the devices", "Mean client test top-1 (%)")
+    axes = _axes(name.removesuffix(" (ms)"), *(labels if results.clients else (name, "Test top-1 (%)")))
     handles: dict[str, Any] = {}
     looks = _looks(results)
     for method in dict.fromkeys(entry.method for entry in results.entries):
         points = sorted(
             (cost.mean, top1.mean, top1.deviation or 0)
             for entry in results.entries
-            if entry.method == method and (cost := entry.spread(figure)) and (top1 := entry.spread("top1"))
+            if entry.method == method
+            and (cost := entry.deployed(figure))
+            and (top1 := entry.deployed("top1"))
         )
         if points:
             x, y, error = zip(*points, strict=True)
@@ -150,9 +174,9 @@ def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
             size = 10 if method == "dense" else 5
             (handles[method],) = axes.plot(x, y, color=colour, marker=marker, markersize=size, linewidth=1.3)
             axes.errorbar(x, y, error, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5)
-    if results.dense and (level := results.dense.mean("top1")) is not None:
+    if results.dense and (level := results.dense.deployed_mean("top1")) is not None:
         axes.axhline(level, color=_UNPRUNED["dense"], linewidth=0.7, linestyle=":")
-    if chosen and (cost := chosen.spread(figure)) and (top1 := chosen.spread("top1")):
+    if chosen and (cost := chosen.deployed(figure)) and (top1 := chosen.deployed("top1")):
         ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "color": "#0b7a55"}
         (handles["(chosen)"],) = axes.plot(cost.mean, top1.mean, "o", **ring)
     axes.margins(0.08, 0.12)
@@ -161,38 +185,6 @@ def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
     if figure != "latency_ms":
         axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
     _legend(axes, handles)
-    return axes
-
-
-def _widths(results: Results) -> Axes:
-    """A heat map, which stays readable from one variant and group up to dozens and hundreds."""
-    entries = [entry for entry in results.entries if entry.kept]
-    names = list(results.widths)
-    kept = np.array([[np.mean(e.kept.get(name, results.widths[name])) for name in names] for e in entries])
-    shares = 100 * kept / np.array(list(results.widths.values()))
-    rows = [shorten(entry.label, 30) for entry in entries]
-    stride = math.ceil(len(names) / 50)
-    columns = [f"{shorten(name, 28)} ({results.widths[name]})" for name in names[::stride]]
-
-    width, body = 11.0, max(len(entries) * (0.34 if len(entries) <= 12 else 0.2), 0.7)
-    left, below = 0.3 + 0.08 * max(map(len, rows)), 0.3 + 0.056 * max(map(len, columns))
-    height = body + below + 0.4
-    figure = Figure(figsize=(width, height))
-    axes = figure.add_axes((left / width, below / height, (width - left - 0.9) / width, body / height))
-    axes.set_title("Channels kept in each group (its dense width in brackets)")
-    seams = 1.0 if len(names) <= 60 else 0.0
-    mesh = axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=100, edgecolors="white", linewidth=seams)
-    axes.set_yticks(np.arange(len(rows)) + 0.5, rows)
-    axes.set_xticks(np.arange(0, len(names), stride) + 0.5, columns, rotation=90, fontsize=7.5)
-    axes.invert_yaxis()
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
-    if len(names) <= 26 and kept.size <= 400:
-        for (row, column), count in np.ndenumerate(kept):
-            ink = "white" if shares[row, column] > 58 else "#1f2933"
-            axes.text(column + 0.5, row + 0.5, f"{count:.0f}", ha="center", va="center", color=ink, size=8)
-    scale = figure.add_axes((1 - 0.75 / width, below / height, 0.12 / width, body / height))
-    figure.colorbar(mesh, scale, ticks=[0, 50, 100], format="%d%%").outline.set_linewidth(0)
     return axes
 
 

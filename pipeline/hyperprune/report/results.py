@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.jobs import EVENTS, Plan
+from hyperprune.config.federated import member_name
+from hyperprune.config.jobs import EVENTS, PREPARE, Plan
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
 from hyperprune.tracking.events import read_events
-from hyperprune.tracking.sources import rows_of
+from hyperprune.tracking.sources import is_client, rows_of
 
 Row = dict[str, Any]
 Curve = dict[int, float]  # step → value
+_OVER_CLIENTS = {"top1": "mean_client_top1", "val_top1": "val_mean_client_top1"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Spread:
         return cls(statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None)
 
 
+@dataclass(frozen=True)
+class Client:
+    member: str
+    name: str
+    counts: dict[str, int]  # examples, by split
+    labels: list[int]  # training examples of each class
+
+
 @dataclass
 class Entry:
     """One method at one budget. Each list has an item for each seed."""
@@ -41,6 +51,7 @@ class Entry:
     rows: list[Row] = field(default_factory=list)
     kept: dict[str, list[int]] = field(default_factory=dict)  # by channel group
     curves: dict[tuple[str, str], list[Curve]] = field(default_factory=dict)  # by stage and metric
+    devices: dict[str, "Entry"] = field(default_factory=dict)  # the clients' own networks, by member
 
     @property
     def label(self) -> str:
@@ -53,12 +64,28 @@ class Entry:
         spread = self.spread(figure)
         return spread.mean if spread else None
 
+    def deployed(self, figure: str) -> Spread | None:
+        """The figure of the networks that are put to use: the mean over the devices, if there are any."""
+        if not self.devices:
+            return self.spread(figure)
+        if figure in _OVER_CLIENTS:
+            return self.spread(_OVER_CLIENTS[figure])
+        seeds = zip(*(device.rows for device in self.devices.values()), strict=True)
+        means = (Spread.of(row.get(figure) for row in rows) for rows in seeds)
+        return Spread.of(spread.mean for spread in means if spread)
+
+    def deployed_mean(self, figure: str) -> float | None:
+        spread = self.deployed(figure)
+        return spread.mean if spread else None
+
 
 @dataclass
 class Results:
     rows: list[tuple[str, Row]] = field(default_factory=list)  # each with its variant's folder
     entries: list[Entry] = field(default_factory=list)
     widths: dict[str, int] = field(default_factory=dict)  # the dense network's, by channel group
+    clients: list[Client] = field(default_factory=list)  # only a federated run has them
+    classes: list[str] = field(default_factory=list)  # of the clients' labels
 
     @property
     def dense(self) -> Entry | None:
@@ -74,14 +101,19 @@ def read_results(run: Path, plan: Plan) -> Results:
         if not (run / plan.jobs[variant.jobs[-1]].stamp).exists():
             raise InputError(f"{run / variant.jobs[-1]}: is not finished. Run the workflow to its end first.")
         identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
-        own = []
+        own: list[Entry] = []
         for measured in rows_of(run, variant):
             row = identity | {name: _finite(value) for name, value in measured.items()}
             if row.get("dense_latency_ms") and row.get("latency_ms"):
                 row["speedup"] = row["dense_latency_ms"] / row["latency_ms"]
             key = (variant.method, variant.budget, row["member"])
-            own.append(entries.setdefault(key, Entry(*key)))
+            if is_client(row):
+                own.append(own[0].devices.setdefault(row["member"], Entry(*key)))
+            else:
+                own.append(entries.setdefault(key, Entry(*key)))
             own[-1].rows.append(row)
+            for name, kept in (row.get("widths") or {}).items():
+                own[-1].kept.setdefault(name, []).append(kept)
             results.rows.append((variant.folder, row))
         for folder in variant.jobs[:-1]:
             stage = plan.jobs[folder].stage
@@ -90,8 +122,16 @@ def read_results(run: Path, plan: Plan) -> Results:
             if stage == "search":
                 for group in read_json(run / folder / "structure.json", 1)["groups"]:
                     results.widths[group["name"]] = group["width"]
-                    own[0].kept.setdefault(group["name"], []).append(group["kept"])
+                    if not own[0].rows[-1].get("widths"):  # those are final, so they win
+                        own[0].kept.setdefault(group["name"], []).append(group["kept"])
     results.entries = list(entries.values())
+    if plan.config.get("federated"):
+        data = read_json(run / PREPARE / "data" / "data.json", 1)
+        results.classes = data["classes"]
+        results.clients = [
+            Client(member_name(index), client["name"], client["counts"], client["labels"])
+            for index, client in enumerate(data["clients"])
+        ]
     return results
 
 

@@ -9,24 +9,28 @@ from typing import Any
 from hyperprune.files import write_json, write_text
 from hyperprune.report.choice import Choice
 from hyperprune.report.results import Results
+from hyperprune.tracking.sources import FEDERATED_FIGURES
 
 FORMAT = 1
 COLUMNS = (
     *("network", "method", "budget", "seed", "member", "top1", "top5", "val_top1", "examples"),
     *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms"),
 )
+# These follow, each only in a run that has it.
+_OPTIONAL = ("client", "member_budget", *FEDERATED_FIGURES)
 
 
 def write_summary(
     run: Path, results: Results, choice: Choice | None, run_ids: Mapping[str, str], store: str
 ) -> None:
     """`run_ids` is by variant folder, and `store` is the tracking URI without its credentials."""
+    columns = [*COLUMNS, *(name for name in _OPTIONAL if any(name in row for _, row in results.rows))]
     rows = [
-        {name: row.get(name) for name in COLUMNS} | {"run_id": run_ids.get(folder)}
+        {name: row.get(name) for name in columns} | {"run_id": run_ids.get(folder)}
         for folder, row in results.rows
     ]
     sheet = io.StringIO()
-    csv.writer(sheet).writerows([COLUMNS, *(map(_inert, row.values()) for row in rows)])
+    csv.writer(sheet).writerows([columns, *(map(_inert, row.values()) for row in rows)])
     write_text(run / "summary.csv", sheet.getvalue())
     write_json(run / "summary.json", {"rows": rows, "choice": _stored(choice), "tracking_uri": store}, FORMAT)
 

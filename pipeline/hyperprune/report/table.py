@@ -2,7 +2,7 @@
 
 import textwrap
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hyperprune.config.budget import short
@@ -28,9 +28,9 @@ def cells(entry: Entry, dense: Entry | None) -> list[Cell]:
     return [
         spread_cell(entry.spread("top1")),
         spread_cell(entry.spread("val_top1")),
-        _cost(entry, dense, "macs"),
-        _cost(entry, dense, "params"),
-        spread_cell(entry.spread("latency_ms"), _milliseconds),
+        cost_cell(entry, dense, "macs"),
+        cost_cell(entry, dense, "params"),
+        spread_cell(entry.spread("latency_ms"), milliseconds),
         Cell("-" if speedup is None else f"{speedup:.2f}x"),
     ]
 
@@ -45,18 +45,33 @@ def spread_cell(spread: Spread | None, decimals: Callable[[float], int] = lambda
 
 def caption(results: Results) -> str:
     """What the figures are."""
-    first = results.rows[0][1]
-    seeds = len({row["seed"] for _, row in results.rows})
-    pooled = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
     timed = " Speed-up is against dense, timed alongside." if len(results.entries) > 1 else ""
-    return f"Top-1 on {first['examples']:,} test examples; {pooled}.{timed}"
+    return f"Top-1 on {results.rows[0][1]['examples']:,} test examples; {over_seeds(results)}.{timed}"
+
+
+def over_seeds(results: Results) -> str:
+    seeds = len({row["seed"] for _, row in results.rows})
+    return f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
 
 
 def as_text(results: Results, choice: Choice | None) -> str:
-    chosen = choice.entry if choice else None
     figures = [HEADINGS[1:], *([str(c) for c in cells(entry, results.dense)] for entry in results.entries)]
-    sizes = [max(map(len, column)) for column in zip(*figures, strict=True)]
-    room = max(WIDTH - sum(sizes) - 2 * len(sizes) - 2, 20)
+    return (
+        "\n".join([*lay_out(results, choice, figures, WIDTH), *notes(caption(results), choice, WIDTH)]) + "\n"
+    )
+
+
+def column_sizes(figures: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(len, column)) for column in zip(*figures, strict=True)]
+
+
+def lay_out(
+    results: Results, choice: Choice | None, figures: Sequence[Sequence[str]], width: int
+) -> list[str]:
+    """`figures` has the headings, then a row for each entry. Each gets its label in front."""
+    chosen = choice.entry if choice else None
+    sizes = column_sizes(figures)
+    room = max(width - sum(sizes) - 2 * len(sizes) - 2, 20)
     labels = [HEADINGS[0], *(_fit(e.label, room) + (" *" if e is chosen else "") for e in results.entries)]
     widest = max(map(_columns, labels))
     lines = [
@@ -64,8 +79,13 @@ def as_text(results: Results, choice: Choice | None) -> str:
         for label, row in zip(labels, figures, strict=True)
     ]
     lines.insert(1, "-" * len(lines[0]))
-    notes = [caption(results), *([("* " if chosen else "") + _printable(choice.reason)] if choice else [])]
-    return "\n".join([*lines, "", *(textwrap.fill(note, WIDTH) for note in notes)]) + "\n"
+    return lines
+
+
+def notes(about: str, choice: Choice | None, width: int) -> list[str]:
+    """The lines under the table."""
+    texts = [about, *([("* " if choice.entry else "") + _printable(choice.reason)] if choice else [])]
+    return ["", *(textwrap.fill(text, width) for text in texts)]
 
 
 def shorten(text: str, most: int) -> str:
@@ -89,8 +109,12 @@ def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def _cost(entry: Entry, dense: Entry | None, figure: str) -> Cell:
-    cost, whole = entry.mean(figure), dense.mean(figure) if dense else None
+def cost_cell(entry: Entry, dense: Entry | None, figure: str) -> Cell:
+    cost, whole = entry.deployed_mean(figure), dense.mean(figure) if dense else None
+    return share_cell(cost, whole)
+
+
+def share_cell(cost: float | None, whole: float | None) -> Cell:
     if cost is None:
         return Cell("-")
     if not whole:
@@ -99,5 +123,5 @@ def _cost(entry: Entry, dense: Entry | None, figure: str) -> Cell:
     return Cell(short(cost), f"({share:.0f}%)" if share >= 9.95 else f"({share:.1f}%)")
 
 
-def _milliseconds(mean: float) -> int:
+def milliseconds(mean: float) -> int:
     return 3 if mean < 1 else 2 if mean < 100 else 1

@@ -10,12 +10,12 @@ from hyperprune.config.jobs import FORMAT, RECORD, Plan
 from hyperprune.config.plan import REPORT
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import replace_folder, write_json, write_text
+from hyperprune.report import federated_table, table
 from hyperprune.report.choice import choose
 from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
 from hyperprune.report.results import read_results
 from hyperprune.report.summary import write_summary
-from hyperprune.report.table import as_text
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.store import public, tracking_uri
 
@@ -30,7 +30,8 @@ def report(run: Path) -> None:
     staged = run / job.staged
     shutil.rmtree(staged, ignore_errors=True)
     plots = draw_plots(results, choice.entry if choice else None, staged)
-    write_text(staged / "table.txt", as_text(results, choice))
+    layout = federated_table if results.clients else table
+    write_text(staged / "table.txt", layout.as_text(results, choice))
     write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **asdict(job)}, FORMAT)
 
     receipt = deliver(run, plan, uri, [plot.path for plot in plots])

@@ -1,0 +1,117 @@
+"""The tables of a federated run: a line for each variant, and one for each client."""
+
+from collections.abc import Callable
+
+from hyperprune.config.budget import short
+from hyperprune.report import table
+from hyperprune.report.choice import Choice
+from hyperprune.report.results import Client, Entry, Results
+from hyperprune.report.table import Cell, share_cell, spread_cell
+
+WIDTH = 120
+GROUPS = {
+    "Clients' top-1 %": ("Mean", "Worst", "Pooled"),
+    "Devices' networks": ("MACs", "Params", "Latency ms"),
+    "Shared net": ("Top-1", "MACs"),
+    "Communication": ("Sent", "Time"),
+}
+# Columns in the order in which they lose their asides, when a terminal's line is too long.
+_SPARED = (4, 7, 6, 2, 5, 1, 3)
+_ALIKE = 1.1  # devices whose costs lie within this ratio are shown by their mean
+
+
+def cells(entry: Entry, dense: Entry | None) -> list[Cell]:
+    """The entry's figures, in the order of the headings."""
+    whole = {figure: dense.mean(figure) if dense else None for figure in ("macs", "params")}
+    return [
+        *(spread_cell(entry.spread(f"{kind}_client_top1")) for kind in ("mean", "worst", "pooled")),
+        *(
+            _range(entry, figure, short) or share_cell(entry.deployed_mean(figure), cost)
+            for figure, cost in whole.items()
+        ),
+        _latency(entry),
+        spread_cell(entry.spread("top1")),
+        share_cell(entry.mean("macs"), whole["macs"]),
+        Cell(_bytes(entry.mean("bytes_sent"))),
+        Cell(_duration(entry.mean("communication_seconds"))),
+    ]
+
+
+def caption(results: Results) -> str:
+    """What the figures are."""
+    count = len(results.clients)
+    return (
+        f"{count:,} client{'s' * (count > 1)}, each with its own network and test share; "
+        f"{table.over_seeds(results)}. Pooled is all correct over all examples. The shared network is scored "
+        f"on all {results.rows[0][1]['examples']:,} test examples. Devices' costs are their mean, or their "
+        f"range where they differ by over {_ALIKE - 1:.0%}. Communication covers every stage of a variant."
+    )
+
+
+def as_text(results: Results, choice: Choice | None) -> str:
+    rows = [cells(entry, results.dense) for entry in results.entries]
+    headings = [name for names in GROUPS.values() for name in names]
+    label = min(max(len(entry.label) for entry in results.entries), 30) + 2
+    for count in range(len(_SPARED) + 1):
+        bare = _SPARED[:count]
+        figures = [headings, *([c.value if i in bare else str(c) for i, c in enumerate(row)] for row in rows)]
+        sizes = table.column_sizes(figures)
+        if label + sum(sizes) + 2 * len(sizes) <= WIDTH:
+            break
+    lines = table.lay_out(results, choice, figures, WIDTH)
+    remaining = iter(sizes)
+    spans = {group: sum(next(remaining) + 2 for _ in names) - 2 for group, names in GROUPS.items()}
+    banner = "  ".join(_banner(group, span) for group, span in spans.items()).rjust(len(lines[0]))
+    return "\n".join([banner.rstrip(), *lines, *table.notes(caption(results), choice, WIDTH)]) + "\n"
+
+
+def client_lines(results: Results) -> list[tuple[Client, list[Cell]]]:
+    """Each client, with a cell for each variant that has devices."""
+    entries = [entry for entry in results.entries if entry.devices]
+    return [(client, [_device(e.devices[client.member]) for e in entries]) for client in results.clients]
+
+
+def _banner(group: str, span: int) -> str:
+    return f" {group} ".center(span, "-") if span >= len(group) + 4 else group[:span].center(span)
+
+
+def _device(device: Entry) -> Cell:
+    cost, budget = share_cell(device.mean("macs"), None), device.rows[0].get("member_budget")
+    return Cell(str(spread_cell(device.spread("top1"))), f"{cost} ({budget})" if budget else str(cost))
+
+
+def _range(entry: Entry, figure: str, form: Callable[[float], str]) -> Cell | None:
+    """From the cheapest device to the dearest, each as its mean over the seeds. None if they are alike."""
+    costs = [cost for device in entry.devices.values() if (cost := device.mean(figure)) is not None]
+    if not costs or max(costs) <= _ALIKE * min(costs):
+        return None
+    return Cell(f"{form(min(costs))}-{form(max(costs))}", f"(mean {form(sum(costs) / len(costs))})")
+
+
+def _latency(entry: Entry) -> Cell:
+    """Timings of networks that cost alike differ mostly by noise, so those get no range."""
+    if _range(entry, "macs", short) and (cell := _range(entry, "latency_ms", _milliseconds)):
+        return cell
+    latency, speedup = entry.deployed_mean("latency_ms"), entry.deployed_mean("speedup")
+    return Cell("-" if latency is None else _milliseconds(latency), f"({speedup:.2f}x)" if speedup else "")
+
+
+def _milliseconds(time: float) -> str:
+    return f"{time:.{table.milliseconds(time)}f}"
+
+
+def _bytes(count: float | None) -> str:
+    if count is None:
+        return "-"
+    for unit, size in (("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g} {unit}"
+    return f"{count:.0f} B"
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds >= 1000:
+        return f"{seconds / 3600:.2f} h"
+    return f"{seconds:.{2 if seconds < 10 else 1 if seconds < 100 else 0}f} s"

@@ -1,0 +1,104 @@
+"""Heat maps of kept widths and of clients, which stay readable from a few cells up to many thousands."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hyperprune.report.results import Entry, Results
+from hyperprune.report.table import shorten
+
+_WIDTH = 11.0  # inches, as are the next two
+_TALLEST = 6.5  # of a map whose rows need not all be named
+_LINE = 0.17  # that a row's name needs
+
+
+def kept_widths(results: Results) -> Axes:
+    entries = [entry for entry in results.entries if entry.kept]
+    title = "Channels kept in each group (its dense width in brackets)"
+    return _widths(results, title, [entry.label for entry in entries], entries, math.inf)
+
+
+def device_widths(results: Results, entry: Entry) -> Axes:
+    """One variant's shared network, and under it each client's."""
+    title = f"{shorten(entry.label, 40)}: channels that each client keeps"
+    names = ["(shared)", *(client.name for client in results.clients)]
+    networks = [entry, *(entry.devices[client.member] for client in results.clients)]
+    return _widths(results, title, names, networks, _TALLEST)
+
+
+def label_mix(results: Results) -> Axes:
+    counts = np.array([client.labels for client in results.clients], dtype=float).T
+    shares = 100 * counts / np.maximum(counts.sum(0), 1)
+    # Among many classes every share is small, and one large one would bleach the rest.
+    top = math.ceil(np.percentile(shares[shares > 0], 99, method="higher"))
+    title = "Label mix: each class's share of a client's training examples (%)"
+    rows = [shorten(str(name), 30) for name in results.classes]
+    return _heat_map(title, rows, _clients(results), shares, shares, "Oranges", (0, top), _TALLEST)
+
+
+def client_accuracy(results: Results) -> Axes:
+    entries = [entry for entry in results.entries if entry.devices]
+    scores = [[entry.devices[client.member].mean("top1") for client in results.clients] for entry in entries]
+    top1 = np.array(scores, dtype=float)
+    lowest = min(10 * math.floor(np.nanmin(top1, initial=100) / 10), 90)
+    rows = [shorten(entry.label, 30) for entry in entries]
+    title = "Test top-1 of each client (%)"
+    return _heat_map(
+        title, rows, _clients(results), top1, top1, "Greens", (lowest, 100), math.inf, decimals=1
+    )
+
+
+def _clients(results: Results) -> list[str]:
+    return [shorten(client.name, 28) for client in results.clients]
+
+
+def _widths(results: Results, title: str, names: list[str], networks: list[Entry], tallest: float) -> Axes:
+    groups = results.widths.items()
+    kept = np.array(
+        [[np.mean(network.kept.get(name, width)) for name, width in groups] for network in networks]
+    )
+    shares = 100 * kept / np.array(list(results.widths.values()))
+    rows = [shorten(name, 30) for name in names]
+    columns = [f"{shorten(name, 28)} ({width})" for name, width in groups]
+    return _heat_map(title, rows, columns, shares, kept, "Blues", (0, 100), tallest)
+
+
+def _heat_map(
+    title: str,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    shades: np.ndarray,
+    numbers: np.ndarray,
+    colours: str,
+    limits: tuple[float, float],
+    tallest: float,
+    decimals: int = 0,
+) -> Axes:
+    """`shades` are percentages, which colour the cells. `numbers` are written in them where they fit."""
+    body = min(max(len(rows) * (0.34 if len(rows) <= 12 else 0.2), 0.7), tallest)
+    down, across = math.ceil(_LINE * len(rows) / body), math.ceil(len(columns) / 50)
+    left, below = 0.3 + 0.08 * max(map(len, rows[::down])), 0.3 + 0.056 * max(map(len, columns[::across]))
+    height = body + below + 0.4
+    figure = Figure(figsize=(_WIDTH, height))
+    axes = figure.add_axes((left / _WIDTH, below / height, (_WIDTH - left - 0.9) / _WIDTH, body / height))
+    axes.set_title(title)
+    low, high = limits
+    seams = 1.0 if len(columns) <= 60 and down == 1 else 0.0
+    mesh = axes.pcolormesh(shades, cmap=colours, vmin=low, vmax=high, edgecolors="white", linewidth=seams)
+    axes.set_yticks(np.arange(0, len(rows), down) + 0.5, rows[::down])
+    axes.set_xticks(np.arange(0, len(columns), across) + 0.5, columns[::across], rotation=90, fontsize=7.5)
+    axes.invert_yaxis()
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    if len(columns) <= 26 and numbers.size <= 400 and down == 1:
+        for (row, column), number in np.ndenumerate(numbers):
+            ink = "white" if (shades[row, column] - low) / (high - low) > 0.58 else "#1f2933"
+            text = "-" if math.isnan(number) else f"{number:.{decimals}f}"
+            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=ink, size=8)
+    scale = figure.add_axes((1 - 0.75 / _WIDTH, below / height, 0.12 / _WIDTH, body / height))
+    ticks = [low, (low + high) / 2, high]
+    figure.colorbar(mesh, scale, ticks=ticks, format="%.3g%%").outline.set_linewidth(0)
+    return axes
