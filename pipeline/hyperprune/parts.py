@@ -1,6 +1,6 @@
 """The seams between data, tasks and the engine."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -24,6 +24,10 @@ class Replica(NamedTuple):
     count: int = 1  # type: ignore[assignment]
     device: torch.device = torch.device("cpu")
 
+    def hosted(self, clients: int) -> range:
+        """The clients whose data this process reads, and whose steps it takes."""
+        return range(self.rank, clients, self.count)
+
 
 class Source(Protocol):
     """Examples whose order depends on the seed, the stream and the position, never on the rank."""
@@ -31,6 +35,13 @@ class Source(Protocol):
     def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]: ...
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]: ...
+
+
+class Clients(NamedTuple):
+    """Data that is never pooled."""
+
+    sizes: Sequence[int]  # each client's training examples
+    source: Callable[[int], Source]
 
 
 @dataclass
@@ -44,25 +55,59 @@ class Optimiser:
     clip: float | None = None
 
 
+Loss = Callable[[Batch], Metrics]  # the metric named "loss" is descended
+
+
 class Step(Protocol):
     """The engine's side of a step: data, precision, accumulation, averaging, clipping and the rate."""
 
     index: int
+    client: int | None  # whose batch a loss is given; None on pooled data
+    clients: Sequence[int]  # those that take part in this round
 
-    def update(self, optimiser: str, loss: Callable[[Batch], Metrics]) -> None:
-        """Draw the optimiser's next batch, and descend the metric named "loss"."""
+    def update(self, optimiser: str, loss: Loss, also: Tensor | None = None) -> None:
+        """Descend `loss` on the optimiser's next batch. The leaf `also` collects its gradient as in `probe`."""
+
+    def probe(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
+        """Add to `leaf.grad` this process's part of the mean gradient, over one batch of every client."""
+
+    def descend(self, optimiser: str, output: Tensor, leaf: Tensor) -> None:
+        """Update the parameters behind `output` by the gradient that its stand-in `leaf` has collected.
+
+        Only that gradient is sent, and clients hold nothing of this optimiser.
+        """
 
     def generator(self, purpose: str) -> torch.Generator:
-        """Random numbers that all processes share, and that depend only on the seed and `purpose`."""
+        """Random numbers that depend only on the seed, the client and `purpose`."""
 
 
-class Task(Protocol):
-    """What is learnt. `module` holds all of its state."""
+class Task:
+    """What is learnt. `module` holds all of its state, and the optimiser "train" has the network's weights."""
 
     module: nn.Module
     optimisers: dict[str, Optimiser]
 
-    def step(self, step: Step) -> None: ...
+    @property
+    def network(self) -> nn.Module:
+        """The part of `module` that clients train."""
+        return self.module
+
+    def step(self, step: Step) -> None:
+        """What each replica or client does by itself."""
+
+    def confer(self, step: Step) -> None:
+        """What is done jointly, whenever all have the same weights: after each step, or each round."""
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         """Sums over the examples, their number being "examples". The engine adds up the processes."""
+        raise TypeError(f"{type(self).__name__} is not validated.")
+
+    def holding(self, client: int) -> "Holding | None":
+        """What a client trains, if that is only a part of the network. Clients may share one."""
+        return None
+
+
+@dataclass(eq=False)
+class Holding:
+    task: Task  # on a smaller network, with the same names
+    cuts: Mapping[str, Callable[[Tensor], Tensor]]  # by name: from the whole network's tensor to the held one

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from hyperprune.config.training import DistillConfig, EngineConfig, TrainConfig
-from hyperprune.engine.loop import Course, Engine, averaged
+from hyperprune.engine.loop import Course, Engine
 from hyperprune.engine.optimisers import schedule_for
+from hyperprune.engine.replicas import averaged
 from hyperprune.errors import HyperpruneError, Interrupted
 from hyperprune.parts import Replica
 from hyperprune.tasks.classify import Classify, distillation, score

@@ -13,6 +13,7 @@ RUN = Run(
     workflow.config_settings.configfiles, dict(workflow.config_settings.config), workflow.is_main_process
 )
 LAUNCH = RUN.config.launch
+EXPORTERS = LAUNCH.processes if RUN.config.federated else 1  # a client's data stays with its process
 PYTHON = sys.executable
 # A job must not outlive a Snakemake that was killed.
 EXEC = "exec setpriv --pdeathsig TERM" if shutil.which("setpriv") else "exec"

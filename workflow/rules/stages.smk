@@ -56,8 +56,8 @@ rule export:
         "{variant}/logs/export-{key}.benchmark.tsv"
     threads: training_threads()
     resources:
-        processes=1,
-        mem_mb=LAUNCH.memory_mb,
+        processes=EXPORTERS,
+        mem_mb=LAUNCH.memory_mb * EXPORTERS,
     params:
         settings=settings_of("export"),
     shell:

@@ -1,8 +1,12 @@
 """The `federated` section."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
-from hyperprune.config.fields import setting
+from hyperprune.config.budget import Budget
+from hyperprune.config.fields import SettingError, setting
+from hyperprune.errors import suggest
 
 PARTITIONS = ("iid", "dirichlet", "shards", "own")
 DEFAULT_CLIENTS = 10
@@ -27,9 +31,13 @@ class RoundConfig:
     local_steps: int = setting(5, "Steps that each client takes between two averages.", least=1)
     participation: float = setting(1.0, "Share of the clients that take part in a round.", above=0, most=1)
     weighting: str = setting(
-        "size", "Weigh clients by the `size` of their training data, or as `equal`.", choices=("size", "equal")
+        "size",
+        "Weigh clients by the `size` of their training data, or as `equal`.",
+        choices=("size", "equal"),
     )
-    average_optimizer: bool = setting(True, "Average the optimiser's state too; else each client keeps its own.")
+    average_optimizer: bool = setting(
+        True, "Average the optimiser's state too; else each client keeps its own."
+    )
 
 
 @dataclass
@@ -47,3 +55,34 @@ class FederatedConfig(RoundConfig, PartitionConfig):
 
 def member_name(client: int) -> str:
     return f"device{client}"
+
+
+def device_budgets(usual: str, exceptions: Mapping[str, str], names: Sequence[str]) -> list[Budget]:
+    """The budget of each of the clients called `names`. Of several patterns that match, the last counts."""
+    budgets = [usual] * len(names)
+    for pattern, budget in exceptions.items():
+        matched = [
+            client
+            for client, name in enumerate(names)
+            if any(each == pattern or fnmatchcase(each, pattern) for each in (name, member_name(client)))
+        ]
+        if not matched:
+            raise SettingError(
+                f"federated.device_budgets.{pattern}", f"names no client. {suggest(pattern, names)}"
+            )
+        for client in matched:
+            budgets[client] = budget
+    return [Budget.parse(budget) for budget in budgets]
+
+
+def require_inside(key: str, device: Budget, shared: Budget, dense: float | None = None) -> None:
+    """A share and an amount can be compared only once the `dense` network's cost is known."""
+    comparable = device.resource == shared.resource and (
+        dense or (device.unit == "%") == (shared.unit == "%")
+    )
+    if comparable and device.ceiling(dense or 1) > shared.ceiling(dense or 1):
+        raise SettingError(
+            key,
+            f"{device} is above federated.shared_budget, {shared}, and a device's network lies inside the "
+            "shared one. Lower this budget, or raise that one.",
+        )

@@ -12,6 +12,7 @@ PLAN = STATE / "plan.json"
 ERRORS = STATE / "errors"  # what failed jobs have to tell the user
 PREPARE, REPORT = "prepare", "report"
 RECORD = "stage.json"  # in every result: the settings and inputs that made it
+TRAFFIC = "traffic.json"  # in the result of federated training: bytes sent and seconds spent averaging
 EVENTS = "events.jsonl"  # in every result of the five stages: what is mirrored to MLflow
 
 

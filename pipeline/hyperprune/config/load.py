@@ -56,11 +56,6 @@ def load_config(files: Sequence[str | Path] = (), overrides: Iterable[dict[str, 
 def _expand(layer: _Layer, base: Path, seen: list[Path]) -> list[_Layer]:
     """The layers that `layer` extends, then itself."""
     values = anchored(layer.values, base)
-    # The contract's example config spells out that a run is not federated.
-    if values.pop("federated", None) is not None:
-        raise InputError(
-            f"{layer.place}: federated: this release trains on pooled data only. Remove the key."
-        )
     own = [_Layer(layer.place, values)]
     if (parent := values.pop("extends", None)) is None:
         return own

@@ -42,6 +42,12 @@ def _fit(value: Any, kind: Any, key: str) -> Any:
             raise SettingError(key, "has no value. Give a list; an empty one is [].")
         items = value if isinstance(value, list) else [value]
         return [_fit(item, get_args(kind)[0], f"{key}[{i}]") for i, item in enumerate(items)]
+    if get_origin(kind) is dict:
+        if not isinstance(value, dict | None):
+            raise SettingError(key, "is a mapping. Write it like {name: value}.")
+        return {
+            str(name): _fit(item, get_args(kind)[1], f"{key}.{name}") for name, item in (value or {}).items()
+        }
     if kind is Any:
         if isinstance(value, dict):
             return {name: _fit(item, Any, f"{key}.{name}") for name, item in value.items()}

@@ -6,10 +6,12 @@ from typing import Any
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.federated import PartitionConfig, RoundConfig
+from hyperprune.config.fields import restore
 from hyperprune.config.jobs import PREPARE, REPORT, Job, Plan, Variant
 from hyperprune.config.model import short_name
 from hyperprune.config.paths import fingerprint
-from hyperprune.config.rules import MethodEntry, budgets_of, methods_of
+from hyperprune.config.rules import MethodEntry, budgets_of, device_budgets_of, methods_of
 from hyperprune.config.schema import Config
 from hyperprune.config.search import CotrainConfig, LearntConfig
 from hyperprune.config.training import TrainConfig
@@ -32,17 +34,23 @@ class _Planner:
         self.holding = {name: data.pop(name) for name in ("root", "cache_mb", "workers")}
         own_copy = Path(config.data.root, f"{Path(config.data.source).name}.npz")
         source = str(own_copy) if config.data.source in NAMED_SETS and own_copy.is_file() else data["source"]
-        data_key = digest(data | {"source": fingerprint("data.source", source)})
+        federated = asdict(config.federated) if config.federated else {}
+        self.partition = restore(PartitionConfig, federated) if federated else None
+        data |= asdict(self.partition) if self.partition else {}
+        data_key = digest(data | {"source": fingerprint("data.source", source, self.partition)})
         named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
         self.origin = digest([data_key, model | named])
         self.timing = asdict(config.latency) | {"table": fingerprint("latency.table", config.latency.table)}
         self.numerics = {"precision": config.engine.precision, "sync_bn": config.engine.sync_bn}
+        self.fitting: dict[str, Any] = {"engine": self.numerics}  # what every job that trains reads
+        if federated:
+            self.fitting["rounds"] = asdict(restore(RoundConfig, federated))
 
     def plan(self, store: str) -> Plan:
         config = self.config
         methods = methods_of(config)
         budgets = budgets_of(config) if methods else []
-        self._prepare(methods, budgets)
+        self._prepare(methods)
         for seed in config.seeds:
             dense = self._pretrain(f"seed{seed}/dense", seed, config.pretrain)
             self._evaluate(f"seed{seed}/dense", "dense", None, seed, [dense], dense)
@@ -67,11 +75,11 @@ class _Planner:
         self.jobs[folder] = Job(stage, folder, inputs, settings, key)
         return folder
 
-    def _prepare(self, methods: list[MethodEntry], budgets: list[Budget]) -> None:
+    def _prepare(self, methods: list[MethodEntry]) -> None:
         """No other job has this one's key in its own, so a new budget to check reruns nothing else."""
         config = self.config
-        checked = {
-            "budgets": [str(budget) for budget in budgets],
+        checked: dict[str, Any] = {
+            "budgets": {key: str(budget) for key, budget in device_budgets_of(config).items() if methods},
             "exclude": config.search.exclude,
             "aligns": sorted({method.settings.align or 0 for method in methods}),
             "latency": self.timing,
@@ -79,6 +87,21 @@ class _Planner:
             "holding": self.holding,
             "origin": self.origin,
         }
+        if config.federated is not None and self.partition is not None:
+            if any(method.settings.per_device for method in methods):
+                checked["budgets"]["federated.shared_budget"] = config.federated.shared_budget
+            batches = {name: getattr(config, name) for name in ("pretrain", "retrain")}
+            batches |= {
+                "search": method.settings for method in methods if getattr(method.settings, "batch_size", 0)
+            }
+            checked["federated"] = {
+                "partition": asdict(self.partition),
+                "exceptions": config.federated.device_budgets if methods else {},
+                "processes": config.launch.processes * config.launch.nodes,
+                "batches": {
+                    k: [v.batch_size, getattr(v, "accumulate", 1)] for k, v in batches.items() if v.batch_size
+                },
+            }
         job = self.jobs[self._add("", PREPARE, {}, checked)]
         sources = {"data": asdict(config.data), "model": asdict(config.model), "table": config.latency.table}
         self.jobs[PREPARE] = replace(job, settings=checked | sources)
@@ -86,30 +109,33 @@ class _Planner:
     def _training(self, train: TrainConfig) -> dict[str, Any]:
         if not train.epochs:
             return {"train": {"epochs": 0}}
-        return {"train": {k: v for k, v in asdict(train).items() if k != "control"}, "engine": self.numerics}
+        settings = {"train": {k: v for k, v in asdict(train).items() if k != "control"}, **self.fitting}
+        return settings | ({"recalibrate": self.config.search.recalibrate} if self.partition else {})
 
     def _pretrain(self, parent: str, seed: int, train: TrainConfig, stop: int | None = None) -> str:
         return self._add(parent, "pretrain", {}, {"seed": seed, "stop_epoch": stop, **self._training(train)})
 
-    def _retrain(self, parent: str, seed: int, model: str, dense: str) -> str:
-        settings = {"seed": seed, **self._training(self.config.retrain)}
-        return self._add(parent, "retrain", {"model": model, "dense": dense}, settings)
+    def _retrain(self, parent: str, seed: int, model: str, dense: str, search: str | None = None) -> str:
+        settings, inputs = (
+            {"seed": seed, **self._training(self.config.retrain)},
+            {"model": model, "dense": dense},
+        )
+        if self.config.federated and search:
+            settings["recalibrate"] = (
+                self.config.search.recalibrate
+            )  # the devices are cut again, trained or not
+        if self.config.federated and search and "shared_budget" in (searched := self.jobs[search].settings):
+            settings["devices"] = self.config.federated.retrain
+            if settings["devices"] == "adaptive" and "engine" not in searched:
+                settings["devices"] = "device"  # a baseline has no generator to adapt
+            if settings["devices"] == "adaptive":
+                settings["searched"], inputs["search"] = searched, search
+        return self._add(parent, "retrain", inputs, settings)
 
     def _prune(self, seed: int, method: MethodEntry, budget: Budget, dense: str) -> None:
         config = self.config
         folder = f"seed{seed}/{method.slug}-{budget.slug}"
-        own, start = [], dense
-        settings = {
-            "seed": seed,
-            "method": method.name,
-            "budget": str(budget),
-            "exclude": config.search.exclude,
-            "search": asdict(method.settings),
-        }
-        if budget.resource == "latency":
-            settings["latency"] = self.timing
-        if isinstance(method.settings, LearntConfig):
-            settings["engine"] = self.numerics
+        own, start, settings = [], dense, {"seed": seed, **self._searching(method, budget)}
         if isinstance(method.settings, CotrainConfig):
             # One rate schedule spans the method's own short pretraining and its search.
             train = replace(config.pretrain, epochs=method.settings.epochs or 0, keep="last")
@@ -119,11 +145,28 @@ class _Planner:
             own += [start] if new else []
         search = self._add(folder, "search", {"model": start}, settings)
         cutting = {"seed": seed, "exclude": config.search.exclude, "recalibrate": config.search.recalibrate}
-        # Co-trained weights have already made up for the closed channels.
-        cutting["compensate"] = config.search.compensate and start == dense
+        # Co-trained weights have already made up for the closed channels, and clients share no activations.
+        cutting["compensate"] = config.search.compensate and start == dense and not config.federated
         export = self._add(folder, "export", {"model": start, "search": search}, cutting)
-        own += [search, export, self._retrain(folder, seed, export, dense)]
+        own += [search, export, self._retrain(folder, seed, export, dense, search)]
         self._evaluate(folder, method.label, str(budget), seed, own, dense)
+
+    def _searching(self, method: MethodEntry, budget: Budget) -> dict[str, Any]:
+        federated, resources = self.config.federated, {budget.resource}
+        settings: dict[str, Any] = {
+            "method": method.name,
+            "budget": str(budget),
+            "exclude": self.config.search.exclude,
+            "search": {k: v for k, v in asdict(method.settings).items() if federated or k != "per_device"},
+        }
+        if federated:
+            settings["exceptions"] = federated.device_budgets
+            if method.settings.per_device:
+                settings["shared_budget"] = federated.shared_budget
+                resources.add(Budget.parse(federated.shared_budget).resource)
+        if "latency" in resources:
+            settings["latency"] = self.timing
+        return settings | (self.fitting if isinstance(method.settings, LearntConfig) else {})
 
     def _evaluate(
         self, folder: str, method: str, budget: str | None, seed: int, jobs: list[str], dense: str

@@ -7,6 +7,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from hyperprune.config.federated import FederatedConfig
 from hyperprune.config.schema import Config
 from hyperprune.config.training import TrainConfig
 
@@ -16,7 +17,7 @@ _SHARED = {entry.name for entry in fields(TrainConfig)}
 
 def _rows(section: Any, prefix: str = "") -> Iterator[str]:
     for entry in fields(section):
-        value = getattr(section, entry.name)
+        value = FederatedConfig() if entry.name == "federated" else getattr(section, entry.name)
         if is_dataclass(value):
             yield from _rows(value, f"{prefix}{entry.name}.")
         elif not (prefix == "retrain." and entry.name in _SHARED):
@@ -25,7 +26,8 @@ def _rows(section: Any, prefix: str = "") -> Iterator[str]:
 
 
 def reference() -> str:
-    head = [HEADING, "", "`retrain` also has every key of `pretrain`, with the same defaults.", ""]
+    head = [HEADING, "", "`retrain` also has every key of `pretrain`, with the same defaults."]
+    head += ["`federated` is null until one of its keys is set.", ""]
     return "\n".join([*head, "| Key | Default | Meaning |", "|---|---|---|", *_rows(Config()), ""])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.federated import FederatedConfig, require_inside
 from hyperprune.config.fields import SettingError
 from hyperprune.config.merge import merge
 from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, ModelConfig
@@ -43,6 +44,8 @@ def check_combinations(config: Config) -> None:
     budgets, methods = budgets_of(config), methods_of(config)
     if methods and not budgets:
         raise SettingError("search.budgets", "is empty. Give a budget, or set search.methods to [].")
+    if config.federated is not None:
+        _check_federation(config, config.federated, methods)
 
 
 def _check_model(model: ModelConfig) -> None:
@@ -92,16 +95,52 @@ def _check_batches(config: Config) -> None:
             )
 
 
+def _check_federation(config: Config, federated: FederatedConfig, methods: list[MethodEntry]) -> None:
+    if config.engine.sync_bn:
+        raise SettingError(
+            "engine.sync_bn", "would pool the clients' batches in a federated run. Turn it off."
+        )
+    shared = _budget("federated.shared_budget", federated.shared_budget)
+    devices, usual = device_budgets_of(config), budgets_of(config)
+    for key, budget in devices.items() if methods else ():
+        if any(method.settings.per_device for method in methods):
+            require_inside(key, budget, shared)
+        if key.startswith("federated") and any(other.resource != budget.resource for other in usual):
+            raise SettingError(key, f"{budget} limits another resource than search.budgets. Use one kind.")
+        if budget.resource == "latency" and federated.retrain == "adaptive":
+            raise SettingError(key, "cannot be timed in adaptive retraining. Set federated.retrain=device.")
+    for method in methods:
+        interval = getattr(method.settings, "hyper_interval", None)
+        if interval and interval % federated.local_steps:
+            raise SettingError(
+                "search.hyper_interval",
+                f"is {interval}, but generator steps follow an average. "
+                f"Use a multiple of federated.local_steps, {federated.local_steps}.",
+            )
+
+
+def _budget(key: str, text: str) -> Budget:
+    try:
+        return Budget.parse(text)
+    except InputError as error:
+        raise SettingError(key, str(error)) from None
+
+
 def budgets_of(config: Config) -> list[Budget]:
     budgets: list[Budget] = []
     for i, text in enumerate(config.search.budgets):
-        try:
-            budgets.append(Budget.parse(text))
-        except InputError as error:
-            raise SettingError(f"search.budgets[{i}]", str(error)) from None
+        budgets.append(_budget(f"search.budgets[{i}]", text))
         if budgets[-1] in budgets[:-1]:
             raise SettingError(f"search.budgets[{i}]", f"{text} is listed twice. Remove one.")
     return budgets
+
+
+def device_budgets_of(config: Config) -> dict[str, Budget]:
+    """Every budget that a deployed network may get, by its key."""
+    exceptions = config.federated.device_budgets if config.federated else {}
+    texts = {f"search.budgets[{i}]": text for i, text in enumerate(config.search.budgets)}
+    texts |= {f"federated.device_budgets.{name}": text for name, text in exceptions.items()}
+    return {key: _budget(key, text) for key, text in texts.items()}
 
 
 def methods_of(config: Config) -> list[MethodEntry]:

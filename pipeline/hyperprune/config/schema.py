@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from hyperprune.config.data import DataConfig
+from hyperprune.config.federated import FederatedConfig
 from hyperprune.config.fields import setting
 from hyperprune.config.model import ModelConfig
 from hyperprune.config.search import SearchConfig
@@ -47,6 +48,7 @@ class Config:
     pretrain: TrainConfig = field(default_factory=TrainConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
     retrain: RetrainConfig = field(default_factory=RetrainConfig)
+    federated: FederatedConfig | None = None
     engine: EngineConfig = field(default_factory=EngineConfig)
     latency: LatencyConfig = field(default_factory=LatencyConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)

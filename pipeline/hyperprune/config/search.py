@@ -11,6 +11,9 @@ class BaselineConfig:
     align: int | None = setting(
         None, "Keep widths at multiples of this. Default: 4, 8 or 16, by the group's width.", least=1
     )
+    per_device: bool = setting(
+        True, "In a federated run, give each device its own structure. If false, all get the same one."
+    )
 
 
 @dataclass
@@ -59,6 +62,7 @@ METHODS: dict[str, type[BaselineConfig]] = {
     "cotrain": CotrainConfig,
     "magnitude": BaselineConfig,
     "uniform": BaselineConfig,
+    "nested": BaselineConfig,
 }
 
 

@@ -6,13 +6,16 @@ from typing import Self
 from hyperprune.config.fields import setting
 
 _SMALL_DATA = 10_000  # training examples
+CLIENT_BATCH = 16  # fewer examples give poor batch statistics
 
 
 @dataclass
 class TrainConfig:
     epochs: int = setting(10, "Passes over the training split. 0 takes the weights as they are.", least=0)
     batch_size: int | None = setting(
-        None, "Global batch. Default: 128, or 32 under 10,000 training examples.", least=2
+        None,
+        "Global batch. Default: 128, or 32 under 10,000 training examples; at least 16 for each client.",
+        least=2,
     )
     optimizer: str | None = setting(
         None,
@@ -42,19 +45,20 @@ class TrainConfig:
     clip: float | None = setting(None, "Largest gradient norm.", above=0)
     keep: str = setting("best", "`best` epoch by validation top-1, or the `last`.", choices=("best", "last"))
 
-    def resolved(self, examples: int, trained: float | None = None) -> Self:
+    def resolved(self, examples: int, trained: float | None = None, clients: int = 0) -> Self:
         """A copy without nulls, for a training split of this size.
 
         `trained` is the typical size of the weights, if they are already trained. Published weights differ
         tenfold in it, and the same rate moves large ones too little and small ones too much.
         """
         small = examples < _SMALL_DATA
-        batch = min(self.batch_size or (32 if small else 128), examples)
+        batch = min(self.batch_size or max(32 if small else 128, CLIENT_BATCH * clients), examples)
+        scale = (min(batch, 128) if clients else batch) / 128  # more clients make no local step safer
         optimizer = self.optimizer or ("adamw" if trained and small else "sgd")
         if optimizer == "sgd":
-            rate, decay = (0.02 if trained else 0.1) * batch / 128, 5e-4
+            rate, decay = (0.02 if trained else 0.1) * scale, 5e-4
         else:
-            rate, decay = (0.01 * trained if trained else 2e-3) * (batch / 128) ** 0.5, 0.01
+            rate, decay = (0.01 * trained if trained else 2e-3) * scale**0.5, 0.01
         return replace(
             self,
             batch_size=batch,

@@ -7,7 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,23 @@ from tqdm.auto import tqdm
 
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.checkpoints import load_state, save_state
-from hyperprune.engine.hardware import compute_dtype
-from hyperprune.engine.replicas import add_up, share_buffers
-from hyperprune.engine.step import Stepper
+from hyperprune.engine.federation import Federation, Rounds
+from hyperprune.engine.replicas import add_up
+from hyperprune.engine.step import Stepper, seed_of
 from hyperprune.errors import HyperpruneError, Interrupted
-from hyperprune.parts import Metrics, Replica, Source, Task
+from hyperprune.parts import Replica, Source, Task
 
 log = logging.getLogger("hyperprune")
 _GPU_STEPS_BETWEEN_CHECKS = 25  # a check waits for the device
-_SHOWN = ("train/loss", "search/loss", "search/cost_ratio", "val/top1", "images_per_second")
+_SHOWN = (
+    "train/loss",
+    "search/loss",
+    "search/cost_ratio",
+    "search/device_cost_ratio",
+    "val/top1",
+    "val/worst_top1",
+    "images_per_second",
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,11 @@ class Engine:
     config: EngineConfig = field(default_factory=EngineConfig)
     resume: Path | None = None
     record: Callable[[dict[str, float], int], None] = lambda values, step: None
+    federation: Federation | None = None
+
+    def phase(self, name: str) -> "Engine":
+        """For a job that fits more than once: the same engine, with other batches and its own resume state."""
+        return replace(self, seed=seed_of(self.seed, name), resume=self.resume and self.resume / name)
 
     def fit(self, task: Task, data: Source, course: Course) -> None:
         """Train `task` in place."""
@@ -57,19 +71,12 @@ class Engine:
             loop.run()
 
 
-def averaged(sums: Metrics, replica: Replica) -> dict[str, float]:
-    """The means over all processes' examples, from each one's sums, and their number."""
-    totals = add_up(sums, replica)
-    examples = totals.pop("examples")
-    return {name: total / examples for name, total in totals.items()} | {"examples": examples}
-
-
 class _Loop:
     def __init__(self, engine: Engine, task: Task, data: Source, course: Course) -> None:
-        self.engine, self.task, self.data, self.course = engine, task, data, course
+        self.engine, self.task, self.course = engine, task, course
         self.replica = replica = engine.replica
-        dtype = compute_dtype(engine.config.precision, replica.device)
-        self.stepper = Stepper(task.optimisers, data, replica, dtype, engine.config.sync_bn, engine.seed)
+        strategy = Stepper if engine.federation is None else partial(Rounds, engine.federation)
+        self.stepper = strategy(task, data, replica, engine.config, engine.seed)
         self.best: dict[str, Any] = {}
         self.signalled = False
         self.saved_at = self.reported_at = time.perf_counter()
@@ -78,24 +85,24 @@ class _Loop:
         course = self.course
         stop = course.total if course.stop is None else course.stop
         interval = _GPU_STEPS_BETWEEN_CHECKS if self.replica.device.type == "cuda" else 1
-        start = self.restore()
-        with self.progress_bar(start, stop) as bar:
-            for index in range(start, stop):
-                self.stepper.begin(index, index / course.total)
-                self.task.step(self.stepper)
-                bar.update()
-                done = index + 1
-                reports = done % course.period == 0 or done == stop
-                if reports or done % interval == 0:
-                    loss = self.stepper.running_loss()
-                    bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-                    signalled, due = self.agree(loss, done)
-                    if reports:
-                        self.report(done, stop)
-                    if signalled or due:
-                        self.save(done)
-                    if signalled:
-                        raise Interrupted(f"stopped at step {done}. Run the same command again to go on.")
+        done = checked = self.restore()
+        with self.progress_bar(done, stop) as bar:
+            while done < stop:
+                report_at = min(stop, (done // course.period + 1) * course.period)
+                steps = self.stepper.advance(range(done, report_at), course.total)
+                bar.update(steps)
+                done += steps
+                if done < report_at and done - checked < interval:
+                    continue
+                checked, loss = done, self.stepper.running_loss()
+                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                signalled, due = self.agree(loss, done)
+                if done == report_at:
+                    self.report(done, stop)
+                if signalled or due or done == stop:
+                    self.save(done)
+                if signalled:
+                    raise Interrupted(f"stopped at step {done}. Run the same command again to go on.")
         self.finish(stop)
 
     def progress_bar(self, start: int, stop: int) -> tqdm:
@@ -121,9 +128,7 @@ class _Loop:
         return counts["signalled"] > 0, counts["due"] > 0
 
     def report(self, done: int, stop: int) -> None:
-        values = self.stepper.take_means()
-        values["images_per_second"] = self.stepper.examples / (time.perf_counter() - self.reported_at)
-        values["lr"] = next(iter(self.task.optimisers.values())).core.param_groups[0]["lr"]
+        values = self.stepper.take_means(time.perf_counter() - self.reported_at)
         position = f"step {done}/{stop}"
         if "train" in self.task.optimisers:
             values["epoch"] = done / self.course.period
@@ -132,14 +137,11 @@ class _Loop:
             values |= self.validate(done)
         self.engine.record(values, done)
         log.info("%s  %s", position, "  ".join(f"{k} {values[k]:.4g}" for k in _SHOWN if k in values))
-        self.stepper.examples, self.reported_at = 0, time.perf_counter()
+        self.reported_at = time.perf_counter()
 
     def validate(self, done: int) -> dict[str, float]:
-        share_buffers(self.task.module, self.replica)
         with torch.no_grad():
-            scores = averaged(
-                self.task.validate(self.data.batches("val", self.course.validate)), self.replica
-            )
+            scores = self.stepper.validate(self.course.validate)
         if self.course.keep_best and scores["top1"] >= self.best.get("top1", 0):
             weights = {k: v.to("cpu", copy=True) for k, v in self.task.module.state_dict().items()}
             self.best = {"top1": scores["top1"], "step": done, "weights": weights}
@@ -147,7 +149,7 @@ class _Loop:
 
     def finish(self, stop: int) -> None:
         module = self.task.module
-        share_buffers(module, self.replica)
+        self.stepper.finish()
         if not all(parameter.isfinite().all() for parameter in module.parameters()):
             raise _diverged(stop)
         if self.best:

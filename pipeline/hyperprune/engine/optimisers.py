@@ -50,6 +50,13 @@ def for_weights(module: nn.Module, config: TrainConfig, steps: int) -> Optimiser
     return Optimiser(core, schedule_for(config, steps), config.batch_size, config.accumulate, config.clip)
 
 
+def moments_of(core: torch.optim.Optimizer) -> tuple[str, ...]:
+    """The names of the state that `for_weights`' optimisers keep for each weight. All start at zero."""
+    if isinstance(core, torch.optim.AdamW):
+        return "exp_avg", "exp_avg_sq"
+    return ("momentum_buffer",) if core.defaults["momentum"] else ()
+
+
 def typical_size(module: nn.Module) -> float:
     """The median, over the kernels and matrices, of their root mean square, to two digits."""
     sizes = [float(p.detach().float().square().mean().sqrt()) for p in module.parameters() if p.ndim > 1]

@@ -1,7 +1,8 @@
 """How the processes of a job agree: gradients, sums, buffers and batch statistics."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hyperprune.parts import Metrics, Replica
+
+K = TypeVar("K")
+T = TypeVar("T")
 
 
 class Objective(nn.Module):
@@ -32,6 +36,27 @@ def add_up(sums: Metrics, replica: Replica) -> dict[str, float]:
     if replica.count > 1:
         dist.all_reduce(flat)
     return dict(zip(names, flat.tolist(), strict=True))
+
+
+def averaged(sums: Metrics, replica: Replica) -> dict[str, float]:
+    """The means over all processes' examples, from each one's sums, and their number."""
+    totals = add_up(sums, replica)
+    examples = totals.pop("examples")
+    return {name: total / examples for name, total in totals.items()} | {"examples": examples}
+
+
+def everyone(own: T, replica: Replica) -> list[T]:
+    """What each process gives, by rank. For small things that differ in kind, and are needed seldom."""
+    if replica.count == 1:
+        return [own]
+    gathered: list[Any] = [None] * replica.count
+    dist.all_gather_object(gathered, own)
+    return gathered
+
+
+def merged(own: dict[K, T], replica: Replica) -> dict[K, T]:
+    """The entries of all processes, in the order of their keys."""
+    return dict(sorted((item for each in everyone(own, replica) for item in each.items()), key=itemgetter(0)))
 
 
 def share_buffers(module: nn.Module, replica: Replica) -> None:

@@ -1,18 +1,22 @@
-"""The engine's side of a training step."""
+"""The engine's side of a training step, and the strategy for pooled data."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hyperprune.engine.replicas import Objective, SyncBatchNorm, add_up
+from hyperprune.config.training import EngineConfig
+from hyperprune.engine.hardware import compute_dtype
+from hyperprune.engine.replicas import Objective, SyncBatchNorm, averaged, everyone, share_buffers
 from hyperprune.errors import InputError
 from hyperprune.files import digest
-from hyperprune.parts import Batch, Metrics, Optimiser, Replica, Source
+from hyperprune.parts import Batch, Loss, Metrics, Optimiser, Replica, Source, Task
 
 
 def seed_of(*keys: object) -> int:
@@ -20,73 +24,103 @@ def seed_of(*keys: object) -> int:
 
 
 class Stepper:
-    """Implements `Step` for data that all processes share."""
+    """Implements `Step`. All processes share each batch, and agree on its gradient."""
 
-    def __init__(
-        self,
-        optimisers: dict[str, Optimiser],
-        data: Source,
-        replica: Replica,
-        dtype: torch.dtype,
-        sync_bn: bool,
-        seed: int,
-    ) -> None:
+    def __init__(self, task: Task, data: Source, replica: Replica, config: EngineConfig, seed: int) -> None:
         self.index = 0
-        self.progress = 0.0
-        self.examples = 0  # drawn by all processes since this one started
-        self._optimisers, self._data, self._replica = optimisers, data, replica
-        self._dtype, self._seed = dtype, seed
-        self._statistics = SyncBatchNorm if sync_bn and replica.count > 1 else nullcontext
-        self._drawn = dict.fromkeys(optimisers, 0)
+        self.client: int | None = None
+        self.clients: Sequence[int] = ()
+        self._task, self._data, self._replica, self._seed = task, data, replica, seed
+        self._optimisers = dict(task.optimisers)
+        self._sharing = replica.count  # processes that share a batch
+        self._weight = 1.0  # of the batch at hand, in the mean over clients
+        self._progress = 0.0
+        self._dtype, self._sync_bn = compute_dtype(config.precision, replica.device), config.sync_bn
+        self._examples = 0  # drawn by this process since `take_means`
+        self._drawn = dict.fromkeys(task.optimisers, 0)
         self._feeds: dict[str, Iterator[Batch]] = {}
-        self._sums: dict[str, Metrics] = {name: {} for name in optimisers}
-        self._peaks = {name: [g["lr"] for g in each.core.param_groups] for name, each in optimisers.items()}
-        self._scalers = {
-            name: torch.GradScaler(replica.device.type, enabled=dtype == torch.float16) for name in optimisers
+        self._replicated: dict[str, DistributedDataParallel] = {}
+        self._sums: dict[str, Metrics] = {name: {} for name in task.optimisers}
+        self._peaks = {
+            name: [group["lr"] for group in each.core.param_groups] for name, each in task.optimisers.items()
         }
-        self._objectives = {name: self._replicate(each) for name, each in optimisers.items()}
+        self._scalers = {
+            name: torch.GradScaler(replica.device.type, enabled=self._dtype == torch.float16)
+            for name in task.optimisers
+        }
 
-    def _replicate(self, optimiser: Optimiser) -> nn.Module:
-        if optimiser.batch_size < self._replica.count * optimiser.accumulate:
-            raise InputError(
-                f"batch_size: {optimiser.batch_size} examples cannot be shared by {self._replica.count} "
-                f"processes in {optimiser.accumulate} passes each. Raise it, or use fewer processes."
-            )
-        objective = Objective([p for group in optimiser.core.param_groups for p in group["params"]])
-        if self._replica.count == 1:
-            return objective
-        return DistributedDataParallel(objective, find_unused_parameters=True)
+    def advance(self, steps: range, total: int) -> int:
+        """Take the first of `steps`, until all have the same weights again. Returns how many that was."""
+        self._begin(steps[0], total, self._replica.rank)
+        self._task.step(self)
+        self._task.confer(self)
+        return 1
 
-    def begin(self, index: int, progress: float) -> None:
+    def _begin(self, index: int, total: int, who: object) -> None:
+        self.index, self._progress = index, index / total
+        self._reseed("step", index, who)
+
+    def _reseed(self, *keys: object) -> None:
         """Dropout is seeded anew at each step, so there is no random state to save."""
-        self.index, self.progress = index, progress
-        seed = seed_of(self._seed, "step", index, self._replica.rank)
+        seed = seed_of(self._seed, *keys)
         torch.default_generator.manual_seed(seed)
         if self._replica.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
     def generator(self, purpose: str) -> torch.Generator:
-        return torch.Generator(self._replica.device).manual_seed(seed_of(self._seed, purpose))
+        keys = (purpose,) if self.client is None else (purpose, self.client)
+        return torch.Generator(self._replica.device).manual_seed(seed_of(self._seed, *keys))
 
-    def update(self, optimiser: str, loss: Callable[[Batch], Metrics]) -> None:
-        chosen, scaler = self._optimisers[optimiser], self._scalers[optimiser]
-        objective = self._objectives[optimiser]
-        parameters = list(objective.parameters())
-        parts = _split(self._draw(optimiser), chosen.accumulate)
+    def update(self, optimiser: str, loss: Loss, also: Tensor | None = None) -> None:
+        parameters = _parameters(self._optimisers[optimiser])
+        if self._sharing > 1 and optimiser not in self._replicated:
+            objective = Objective(parameters)
+            self._replicated[optimiser] = DistributedDataParallel(objective, find_unused_parameters=True)
+        self._differentiate(optimiser, loss, parameters, also)
+        self._apply(optimiser)
+
+    def probe(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
+        self._differentiate(optimiser, loss, [], leaf)
+
+    def descend(self, optimiser: str, output: Tensor, leaf: Tensor) -> None:
+        gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+        self._add_up(gradient)
+        self._scalers[optimiser].scale((output * gradient).sum()).backward()
+        self._apply(optimiser)
+
+    def _add_up(self, tensor: Tensor) -> None:
+        if self._replica.count > 1:
+            dist.all_reduce(tensor)
+
+    def _differentiate(
+        self, name: str, loss: Loss, parameters: list[nn.Parameter], leaf: Tensor | None
+    ) -> None:
+        scaler, replicated = self._scalers[name], self._replicated.get(name) if parameters else None
+        statistics = SyncBatchNorm if self._sync_bn and self._sharing > 1 else nullcontext
+        inputs: list[Tensor] = [*parameters]
+        if leaf is not None:
+            inputs.append(leaf)
+            earlier, leaf.grad = leaf.grad, None
+        parts = _split(self._draw(name), self._optimisers[name].accumulate)
         for part in parts:
-            waits = isinstance(objective, DistributedDataParallel) and part is not parts[-1]
-            with objective.no_sync() if waits else nullcontext():  # type: ignore[operator]
-                with self._statistics(), self._autocast():
-                    metrics = objective(partial(loss, part))
+            with replicated.no_sync() if replicated and part is not parts[-1] else nullcontext():
+                with statistics(), self._autocast():
+                    metrics = replicated(partial(loss, part)) if replicated else loss(part)
                 # DDP takes the plain mean of the processes, whose shares may differ in size.
-                share = len(part.labels) * self._replica.count / part.total
-                scaler.scale(metrics["loss"] * share).backward(inputs=parameters)
-            self._record(optimiser, metrics, len(part.labels))
+                share = len(part.labels) * self._sharing / part.total
+                scaler.scale(metrics["loss"] * share).backward(inputs=inputs)
+            self._record(name, metrics, len(part.labels))
+        if leaf is not None and leaf.grad is not None:
+            leaf.grad *= self._weight / self._sharing / scaler.scale(leaf.new_ones(()))
+            leaf.grad += 0 if earlier is None else earlier
+
+    def _apply(self, name: str) -> None:
+        chosen, scaler = self._optimisers[name], self._scalers[name]
         if chosen.clip is not None:
             scaler.unscale_(chosen.core)
-            nn.utils.clip_grad_norm_(parameters, chosen.clip, foreach=True)
-        for group, peak in zip(chosen.core.param_groups, self._peaks[optimiser], strict=True):
-            group["lr"] = peak * chosen.schedule(self.progress)
+            nn.utils.clip_grad_norm_(_parameters(chosen), chosen.clip, foreach=True)
+        for group, peak in zip(chosen.core.param_groups, self._peaks[name], strict=True):
+            group["lr"] = peak * (1 if group.get("steady") else chosen.schedule(self._progress))
         scaler.step(chosen.core)
         scaler.update()
         chosen.core.zero_grad()
@@ -94,13 +128,20 @@ class Stepper:
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._replica.device.type, self._dtype, enabled=self._dtype != torch.float32)
 
+    def _feed(self, name: str) -> Iterator[Batch]:
+        return self._data.feed(self._optimisers[name].batch_size, self._seed, name, self._drawn[name])
+
     def _draw(self, name: str) -> Batch:
         if name not in self._feeds:
-            size = self._optimisers[name].batch_size
-            self._feeds[name] = self._data.feed(size, self._seed, name, self._drawn[name])
-        batch = next(self._feeds[name])
+            self._feeds[name] = self._feed(name)
+        batch, passes = next(self._feeds[name]), self._optimisers[name].accumulate
+        if batch.total < self._sharing * passes:
+            raise InputError(
+                f"batch_size: {batch.total} examples cannot be shared by {self._sharing} "
+                f"processes in {passes} passes each. Raise it, or use fewer processes."
+            )
         self._drawn[name] += 1
-        self.examples += batch.total
+        self._examples += len(batch.labels)
         return batch
 
     def _record(self, name: str, metrics: Metrics, examples: int) -> None:
@@ -112,14 +153,31 @@ class Stepper:
         """This process's mean loss since `take_means`. It waits for the device."""
         return sum(float(sums["loss"] / sums["examples"]) for sums in self._sums.values() if sums)
 
-    def take_means(self) -> dict[str, float]:
-        """The metrics as `optimiser/name`, over all processes and since the last call."""
+    def _totals(self, name: str) -> dict[str, float]:
+        totals: Any = Counter()
+        for sums in everyone({key: float(total) for key, total in self._sums[name].items()}, self._replica):
+            totals.update(sums)
+        return dict(totals)
+
+    def take_means(self, seconds: float) -> dict[str, float]:
+        """The metrics as `optimiser/name`, over all processes and the `seconds` since the last call."""
         means: dict[str, float] = {}
         for name, sums in self._sums.items():
-            totals = add_up(sums, self._replica)
+            totals = self._totals(name)
             means |= {f"{name}/{k}": v / totals["examples"] for k, v in totals.items() if k != "examples"}
             sums.clear()
+        name, first = next(iter(self._optimisers.items()))
+        means["lr"] = self._peaks[name][0] * first.schedule(self._progress)
+        means["images_per_second"] = sum(everyone(self._examples, self._replica)) / seconds
+        self._examples = 0
         return means
+
+    def validate(self, batch_size: int) -> dict[str, float]:
+        share_buffers(self._task.module, self._replica)
+        return averaged(self._task.validate(self._data.batches("val", batch_size)), self._replica)
+
+    def finish(self) -> None:
+        share_buffers(self._task.module, self._replica)
 
     def state_dict(self) -> dict[str, Any]:
         """Every process must call it, and gets the same answer."""
@@ -128,14 +186,15 @@ class Stepper:
                 "core": optimiser.core.state_dict(),
                 "scaler": self._scalers[name].state_dict(),
                 "drawn": self._drawn[name],
-                "sums": add_up(self._sums[name], self._replica),
+                "sums": self._totals(name),
             }
-            for name, optimiser in self._optimisers.items()
+            for name, optimiser in self._task.optimisers.items()
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, saved in state.items():
-            self._optimisers[name].core.load_state_dict(saved["core"])
+        for name, optimiser in self._task.optimisers.items():
+            saved = state[name]
+            optimiser.core.load_state_dict(saved["core"])
             if saved["scaler"]:
                 self._scalers[name].load_state_dict(saved["scaler"])
             self._drawn[name] = saved["drawn"]
@@ -143,6 +202,10 @@ class Stepper:
                 key: torch.tensor(total / self._replica.count, dtype=torch.float64)
                 for key, total in saved["sums"].items()
             }
+
+
+def _parameters(optimiser: Optimiser) -> list[nn.Parameter]:
+    return [parameter for group in optimiser.core.param_groups for parameter in group["params"]]
 
 
 def _split(batch: Batch, passes: int) -> list[Batch]:

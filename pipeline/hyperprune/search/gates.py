@@ -14,27 +14,50 @@ THRESHOLD = math.log(math.log(2))  # where a hard gate is open half of the time
 _CODE, _HIDDEN = 64, 128
 
 
-class Hypernetwork(nn.Module):
-    """A GRU runs along a fixed code for each group; a weight-normalised head for each gives its logits."""
+class _Recurrent(nn.Module):
+    """A GRU runs along a code for each group, and a head for each gives its logits."""
 
     RATE, DECAY = 1e-3, 1e-2
-    code: Tensor
 
-    def __init__(self, units: Sequence[int]) -> None:
-        super().__init__()
-        self.register_buffer("code", nn.init.orthogonal_(torch.empty(len(units), _CODE)))
+    def _build(self, units: Sequence[int]) -> None:
         self.gru = nn.GRU(_CODE, _HIDDEN, bidirectional=True)
         self.norm = nn.LayerNorm(2 * _HIDDEN)
         # All the heads are rows of one matrix.
         self.units = list(units)
         self.direction = nn.Linear(2 * _HIDDEN, sum(units), bias=False).weight
+
+    def _logits(self, code: Tensor) -> Tensor:
+        """From [groups, ..., code] to [..., units]."""
+        features = self.norm(self.gru(code)[0]).relu()
+        heads = zip(self.direction.split(self.units), features, strict=True)
+        return torch.cat([feature @ head.T for head, feature in heads], -1)
+
+
+class Hypernetwork(_Recurrent):
+    """The code is fixed, and the heads are weight-normalised."""
+
+    code: Tensor
+
+    def __init__(self, units: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("code", nn.init.orthogonal_(torch.empty(len(units), _CODE)))
+        self._build(units)
         self.length = nn.Parameter(self.direction.detach().norm(dim=1))
 
     def forward(self) -> Tensor:
-        features = self.norm(self.gru(self.code)[0]).relu()
-        heads = zip(self.direction.split(self.units), features, strict=True)
-        raw = torch.cat([head @ feature for head, feature in heads])
-        return raw * self.length / self.direction.norm(dim=1) + OPEN
+        return self._logits(self.code) * self.length / self.direction.norm(dim=1) + OPEN
+
+
+class DeviceHypernetwork(_Recurrent):
+    """Each client has a code of its own: a separate parameter, so that it rests while its owner does."""
+
+    def __init__(self, units: Sequence[int], clients: int) -> None:
+        super().__init__()
+        self.codes = nn.ParameterList(torch.randn(len(units), _CODE) for _ in range(clients))
+        self._build(units)
+
+    def forward(self, clients: Sequence[int]) -> Tensor:
+        return self._logits(torch.stack([self.codes[client] for client in clients], 1)) + OPEN
 
 
 class PlainLogits(nn.Module):
@@ -50,10 +73,20 @@ class PlainLogits(nn.Module):
         return self.logits + OPEN
 
 
+class DeviceLogits(nn.Module):
+    def __init__(self, units: Sequence[int], clients: int) -> None:
+        super().__init__()
+        self.rows = nn.ModuleList(PlainLogits(units) for _ in range(clients))
+
+    def forward(self, clients: Sequence[int]) -> Tensor:
+        return torch.stack([self.rows[client]() for client in clients])
+
+
 GENERATORS: dict[str, type[Hypernetwork] | type[PlainLogits]] = {
     "hypernet": Hypernetwork,
     "logits": PlainLogits,
 }
+DEVICE_GENERATORS = {"hypernet": DeviceHypernetwork, "logits": DeviceLogits}
 
 
 def soft_gates(z: Tensor, temperature: float, generator: torch.Generator) -> Tensor:

@@ -1,7 +1,7 @@
 """The tasks that learn gates: on a frozen network, or while its weights are trained."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,15 @@ from torch import Tensor, nn
 from hyperprune.config.search import CotrainConfig, LearntConfig
 from hyperprune.engine.loop import Course
 from hyperprune.engine.optimisers import drops
-from hyperprune.parts import Batch, Metrics, Optimiser, Step
-from hyperprune.search.gates import GENERATORS, THRESHOLD, harden, resource_loss, soft_gates
+from hyperprune.parts import Batch, Metrics, Optimiser, Step, Task
+from hyperprune.search.gates import (
+    DEVICE_GENERATORS,
+    GENERATORS,
+    THRESHOLD,
+    harden,
+    resource_loss,
+    soft_gates,
+)
 from hyperprune.search.repair import Ranking, Target
 from hyperprune.structure import ChannelSpace
 from hyperprune.tasks.statistics import frozen
@@ -19,84 +26,133 @@ from hyperprune.tasks.statistics import frozen
 Loss = Callable[[Callable[..., Any], Batch], Metrics]  # of a stand-in for the network, on a batch
 
 
-class LearnGates:
-    """Trains a generator of gates. The caller freezes the network."""
+class Gates(nn.Module):
+    """The generator of the shared structure, and that of the devices if they have `targets`."""
 
     def __init__(
         self,
         space: ChannelSpace,
-        target: Target,
-        loss: Loss,
-        generator: str,
+        kind: str,
         config: LearntConfig,
-        batch_size: int,
-        drop_at: float,
+        target: Target,
+        targets: Sequence[Target] = (),
     ) -> None:
-        self.space, self.target, self.loss, self.config = space, target, loss, config
+        super().__init__()
+        self.space, self.config, self.target, self.targets = space, config, target, targets
         self.units = [group.units for group in space.groups]
-        kind = GENERATORS[generator]
-        self.module: nn.Module = kind(self.units).to(next(space.model.parameters()).device)
-        core = torch.optim.AdamW(
-            self.module.parameters(), config.lr or kind.RATE, weight_decay=kind.DECAY, foreach=True
-        )
-        self.optimisers = {"search": Optimiser(core, drops([drop_at]), batch_size)}
+        self.shared = GENERATORS[kind](self.units)
+        self.devices = DEVICE_GENERATORS[kind](self.units, len(targets)) if targets else None
+        self.to(next(space.model.parameters()).device)
 
-    def step(self, step: Step, repeat: int = 0) -> None:
-        step.update("search", lambda batch: self._loss(batch, step.generator(f"gates {step.index} {repeat}")))
+    def optimiser(self, batch_size: int, drop_at: float) -> Optimiser:
+        groups: list[dict[str, Any]] = [{"params": self.shared.parameters()}]
+        if self.devices is not None:
+            groups.append({"params": self.devices.parameters(), "steady": True})
+        rate = self.config.lr or self.shared.RATE
+        core = torch.optim.AdamW(groups, rate, weight_decay=self.shared.DECAY, foreach=True)
+        return Optimiser(core, drops([drop_at]), batch_size)
 
-    def _loss(self, batch: Batch, noise: torch.Generator) -> Metrics:
-        with torch.autocast(noise.device.type, enabled=False):
-            z = self.module()
-            soft = soft_gates(z, self.config.temperature, noise)
-            hard = harden(soft_gates(z, self.config.temperature, noise))
-            counts = torch.stack([gates.sum() for gates in hard.split(self.units)])
-            cost = self.target.price(counts + (counts.clamp_min(1) - counts).detach())
-            resource = resource_loss(cost, self.target.ceiling).float()
-        metrics = self.loss(self.space.gated(soft.split(self.units)), batch)
-        return metrics | {
-            "loss": metrics["loss"] + self.config.resource_weight * resource,
-            "task_loss": metrics["loss"],
-            "resource_loss": resource,
-            "cost_ratio": cost / self.target.dense,
-        }
+    def forward(self, clients: Sequence[int]) -> Tensor:
+        """Logits: the shared ones, then a row for each of `clients` if devices have their own."""
+        shared = self.shared()[None]
+        return shared if self.devices is None else torch.cat([shared, self.devices(clients)])
 
-    @torch.no_grad()
-    def draw(self, noise: torch.Generator) -> list[Tensor]:
-        """Hard gates with each group's best unit open."""
-        soft = soft_gates(self.module(), self.config.temperature, noise).split(self.units)
-        return [((gates >= 0.5) | (gates == gates.max())).float() for gates in soft]
+    def soft(self, z: Tensor, noise: torch.Generator) -> Tensor:
+        return soft_gates(z, self.config.temperature, noise)
+
+    def resource(self, hard: Tensor, target: Target, prefix: str = "") -> Metrics:
+        counts = torch.stack([gates.sum() for gates in hard.split(self.units)])
+        cost = target.price(counts + (counts.clamp_min(1) - counts).detach())
+        loss = resource_loss(cost, target.ceiling).float()
+        return {f"{prefix}resource_loss": loss, f"{prefix}cost_ratio": cost / target.dense}
+
+    def penalised(self, metrics: Metrics, resources: Metrics) -> Metrics:
+        penalty = sum(value for name, value in resources.items() if name.endswith("resource_loss"))
+        total = metrics["loss"] + self.config.resource_weight * penalty
+        return metrics | resources | {"loss": total, "task_loss": metrics["loss"]}
+
+    def ranked(self, z: Tensor) -> Ranking:
+        return Ranking(list(z.split(self.units)), THRESHOLD)
 
     @torch.no_grad()
     def ranking(self) -> Ranking:
-        return Ranking(list(self.module().split(self.units)), THRESHOLD)
+        shared, *devices = map(self.ranked, self(range(len(self.targets))))
+        state = None if self.devices is None else self.devices.state_dict()
+        return Ranking(shared.scores, THRESHOLD, devices, state)
 
-    def validate(self, batches: Iterable[Batch]) -> Metrics:
-        raise TypeError("Gates are not validated: export measures the network that they lead to.")
+
+class LearnGates(Task):
+    """Trains the generators. The caller freezes the network."""
+
+    def __init__(self, gates: Gates, loss: Loss, batch_size: int, drop_at: float) -> None:
+        self.module = self.gates = gates
+        self.loss = loss
+        self.optimisers = {"search": gates.optimiser(batch_size, drop_at)}
+
+    def confer(self, step: Step, repeat: int = 0) -> None:
+        logits = self.gates(step.clients)
+        z = logits.detach().requires_grad_()
+        step.probe("search", lambda batch: self._loss(batch, z, step, f"gates {step.index} {repeat}"), z)
+        step.descend("search", logits, z)
+
+    def _loss(self, batch: Batch, z: Tensor, step: Step, purpose: str) -> Metrics:
+        gates, noise = self.gates, step.generator(purpose)
+        with torch.autocast(noise.device.type, enabled=False):
+            soft, hard = gates.soft(z[0], noise), harden(gates.soft(z[0], noise))
+            resources = gates.resource(hard, gates.target)
+            if gates.devices is not None and step.client is not None:
+                # A device has no say on closed channels, and its budget does not pull on the shared structure.
+                own = z[1 + step.clients.index(step.client)]
+                soft = soft * torch.where(soft < 0.5, 1.0, gates.soft(own, noise))
+                held = hard.detach() * harden(gates.soft(own, noise))
+                resources |= gates.resource(held, gates.targets[step.client], "device_")
+        return gates.penalised(self.loss(gates.space.gated(soft.split(gates.units)), batch), resources)
 
 
-class Cotrain:
+class Cotrain(Task):
     """Weight steps under hard gates, with blocks of generator steps between them."""
 
     def __init__(
-        self, gates: LearnGates, weights: Optimiser, loss: Loss, config: CotrainConfig, course: Course
+        self,
+        learning: LearnGates,
+        weights: Optimiser,
+        loss: Loss,
+        config: CotrainConfig,
+        course: Course,
+        local_steps: int = 1,
     ) -> None:
-        self.gates, self.loss, self.net = gates, loss, gates.space.model.train()
-        self.module: nn.Module = nn.ModuleList([self.net, gates.module])
-        self.optimisers = {"train": weights, **gates.optimisers}
+        self.learning, self.gates, self.loss = learning, learning.gates, loss
+        self.module = nn.ModuleList([self.network.train(), self.gates])
+        self.optimisers = {"train": weights, **learning.optimisers}
         length = course.total - course.first
         self.hold = course.period if config.alternate else 1  # weight steps under one draw
-        self.interval = (
-            self.hold if config.alternate else config.hyper_interval or max(1, length // config.steps)
-        )
+        even = max(1, length // config.steps // local_steps) * local_steps
+        self.interval = self.hold if config.alternate else config.hyper_interval or even
         self.repeats = config.hyper_steps or math.ceil(config.steps / max(1, length // self.interval))
+        self._logits: Tensor | None = None  # they stand still between two blocks
+
+    @property
+    def network(self) -> nn.Module:
+        return self.gates.space.model
 
     def step(self, step: Step) -> None:
-        network = self.gates.space.gated(self.gates.draw(step.generator(f"draw {step.index // self.hold}")))
+        network = self.gates.space.gated(self._draw(step))
         step.update("train", lambda batch: self.loss(network, batch))
-        if (step.index + 1) % self.interval == 0:
-            with frozen(self.net, batch_statistics=False):
-                for repeat in range(self.repeats):
-                    self.gates.step(step, repeat)
 
-    def validate(self, batches: Iterable[Batch]) -> Metrics:
-        return self.gates.validate(batches)
+    @torch.no_grad()
+    def _draw(self, step: Step) -> list[Tensor]:
+        """Hard gates with each group's best unit open."""
+        gates, noise = self.gates, step.generator(f"draw {step.index // self.hold}")
+        if self._logits is None:
+            self._logits = gates(range(len(gates.targets)))
+        soft = gates.soft(self._logits[0], noise)
+        if gates.devices is not None and step.client is not None:
+            soft = torch.minimum(soft, gates.soft(self._logits[1 + step.client], noise))
+        return [((each >= 0.5) | (each == each.max())).float() for each in soft.split(gates.units)]
+
+    def confer(self, step: Step) -> None:
+        if (step.index + 1) % self.interval == 0:
+            self._logits = None
+            with frozen(self.network, batch_statistics=False):
+                for repeat in range(self.repeats):
+                    self.learning.confer(step, repeat)

@@ -1,7 +1,7 @@
 """The search methods, by name. Each ranks the units; `repair.choose` then makes the structure."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from hyperprune.config.search import BaselineConfig, CotrainConfig, FrozenConfig, LearntConfig
-from hyperprune.config.training import TrainConfig
+from hyperprune.config.training import CLIENT_BATCH, TrainConfig
 from hyperprune.engine.loop import Course, Engine
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.parts import Source
-from hyperprune.search.learnt import Cotrain, LearnGates, Loss
+from hyperprune.search.learnt import Cotrain, Gates, LearnGates, Loss
 from hyperprune.search.repair import Ranking, Target
 from hyperprune.structure import ChannelSpace
 from hyperprune.tasks.classify import course_of
@@ -32,6 +32,7 @@ class Problem:
     engine: Engine
     train: TrainConfig | None = None  # resolved; for a method that trains the weights
     keep_mode: bool = False  # leave a frozen network in training mode
+    devices: Sequence[Target] = ()  # for each client, where each gets a structure inside `target`'s
 
 
 def magnitude(problem: Problem, config: BaselineConfig) -> Ranking:
@@ -45,11 +46,16 @@ def uniform(problem: Problem, config: BaselineConfig) -> Ranking:
     return Ranking([-(rank + 0.5) / len(rank) for rank in ranks])
 
 
+def nested(problem: Problem, config: BaselineConfig) -> Ranking:
+    """The same share of every group, and within it the first units."""
+    return Ranking([-(torch.arange(group.units) + 0.5) / group.units for group in problem.space.groups])
+
+
 def on_frozen(generator: str, problem: Problem, config: FrozenConfig) -> Ranking:
-    gates = _gates(problem, generator, config, drop_at=0.8)
+    learning = _learning(problem, generator, config, drop_at=0.8)
     with frozen(problem.space.model, config.batch_statistics, problem.keep_mode):
-        problem.engine.fit(gates, problem.data, Course(config.steps, period=max(1, config.steps // 20)))
-    return gates.ranking()
+        problem.engine.fit(learning, problem.data, Course(config.steps, period=max(1, config.steps // 20)))
+    return learning.gates.ranking()
 
 
 def cotrain(problem: Problem, config: CotrainConfig) -> Ranking:
@@ -57,11 +63,15 @@ def cotrain(problem: Problem, config: CotrainConfig) -> Ranking:
     assert problem.train is not None and config.start_epoch is not None
     course = course_of(problem.train, {"train": problem.examples, "val": 0})
     course = replace(course, first=config.start_epoch * course.period)
-    gates = _gates(problem, config.generator, config, drop_at=(1 + course.first / course.total) / 2)
+    learning = _learning(problem, config.generator, config, drop_at=(1 + course.first / course.total) / 2)
     weights = for_weights(problem.space.model, problem.train, course.total)
     loss: Loss = partial(problem.loss, smoothing=problem.train.label_smoothing)
-    problem.engine.fit(Cotrain(gates, weights, loss, config, course), problem.data, course)
-    return gates.ranking()
+    federation = problem.engine.federation
+    task = Cotrain(
+        learning, weights, loss, config, course, federation.config.local_steps if federation else 1
+    )
+    problem.engine.fit(task, problem.data, course)
+    return learning.gates.ranking()
 
 
 METHODS: dict[str, Callable[[Problem, Any], Ranking]] = {
@@ -70,6 +80,7 @@ METHODS: dict[str, Callable[[Problem, Any], Ranking]] = {
     "cotrain": cotrain,
     "magnitude": magnitude,
     "uniform": uniform,
+    "nested": nested,
 }
 
 
@@ -89,10 +100,10 @@ def rank(method: str, problem: Problem, config: BaselineConfig) -> Ranking:
     return ranking
 
 
-def _gates(problem: Problem, generator: str, config: LearntConfig, drop_at: float) -> LearnGates:
-    least = max(8, 2 * problem.engine.replica.count)
-    batch = config.batch_size or max(least, min(64, 3 * problem.examples // config.steps))
+def _learning(problem: Problem, generator: str, config: LearntConfig, drop_at: float) -> LearnGates:
+    federation = problem.engine.federation
+    least = CLIENT_BATCH * len(federation.clients.sizes) if federation else 2 * problem.engine.replica.count
+    batch = config.batch_size or max(8, least, min(64, 3 * problem.examples // config.steps))
     torch.manual_seed(problem.engine.seed)
-    return LearnGates(
-        problem.space, problem.target, problem.loss, generator, config, min(batch, problem.examples), drop_at
-    )
+    gates = Gates(problem.space, generator, config, problem.target, problem.devices)
+    return LearnGates(gates, problem.loss, min(batch, problem.examples), drop_at)

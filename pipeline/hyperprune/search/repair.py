@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +31,8 @@ class Ranking:
 
     scores: list[Tensor]
     threshold: float = -math.inf
+    devices: Sequence["Ranking"] = ()  # where each client has a view of its own
+    generator: Mapping[str, Tensor] | None = None  # the state of what gave those
 
     def wanted(self) -> list[int]:
         return [max(1, int((scores >= self.threshold).sum())) for scores in self.scores]
@@ -52,11 +54,18 @@ def floor_of(groups: Sequence[Group], align: int | None) -> list[int]:
     return [min(group.units, stride_of(group, align or 1)) for group in groups]
 
 
-def choose(groups: Sequence[Group], ranking: Ranking, target: Target) -> Structure:
+def choose(
+    groups: Sequence[Group], ranking: Ranking, target: Target, within: Structure | None = None
+) -> Structure:
     """Keep the wanted units, drop the worst while over budget, then restore the best that fit.
 
     A group always keeps its best. Ties go to the lower index. The target must be within reach.
     """
+    if within is not None:
+        offered = {group.name: within.kept[group.name] for group in groups}
+        scores = [each[list(units)] for each, units in zip(ranking.scores, offered.values(), strict=True)]
+        chosen = choose(groups, Ranking(scores, ranking.threshold), target).kept
+        return Structure({name: [units[i] for i in chosen[name]] for name, units in offered.items()})
     ranked = [scores.detach().double().cpu().sort(descending=True, stable=True) for scores in ranking.scores]
     values = [each.values for each in ranked]
     strides = [stride_of(group, target.align) for group in groups]

@@ -40,17 +40,22 @@ class _Trial:
 
 
 def settle(
-    space: ChannelSpace, ranking: Ranking, target: Target, budget: Budget, bench: Bench | None
+    space: ChannelSpace,
+    ranking: Ranking,
+    target: Target,
+    budget: Budget,
+    bench: Bench | None,
+    within: Structure | None = None,
 ) -> Structure:
     """The structure for `ranking`. With a `bench`, the real network is timed and the target moved to suit."""
     # A table that the user gave is of another machine, so timing here would correct nothing.
-    if bench is None or bench.config.table or target.ceiling >= target.dense:
-        return choose(space.groups, ranking, target)
+    if bench is None or budget.resource != "latency" or bench.config.table or target.ceiling >= target.dense:
+        return choose(space.groups, ranking, target, within)
     floor = target.of(floor_of(space.groups, target.align))
     trials: list[_Trial] = []
     ceiling = _AIM * target.ceiling
     for attempt in range(2 * _TRIES):
-        structure = choose(space.groups, ranking, replace(target, ceiling=max(floor, ceiling)))
+        structure = choose(space.groups, ranking, replace(target, ceiling=max(floor, ceiling)), within)
         predicted = target.of([len(structure.kept[group.name]) for group in space.groups])
         ms, dense_ms = bench.beside_dense(space.extract(structure), seconds=2)
         trials.append(_Trial(structure, share := ms / budget.ceiling(dense_ms)))

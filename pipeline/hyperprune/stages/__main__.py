@@ -25,6 +25,7 @@ def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
     context = Context(plan, job, join(plan.config["engine"]["device"]), events)
     context.note(job.settings | {"processes": context.replica.count})
     getattr(import_module(f"hyperprune.stages.{job.stage}"), job.stage)(context)
+    context.close()
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """What a stage is given: its settings, its inputs, an engine, and somewhere to write."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -9,21 +10,21 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from hyperprune.config.federated import RoundConfig
 from hyperprune.config.fields import restore
-from hyperprune.config.jobs import PREPARE, Job, Plan
+from hyperprune.config.jobs import FORMAT, PREPARE, TRAFFIC, Job, Plan
 from hyperprune.config.paths import split_function
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.data import Data
+from hyperprune.engine.federation import Federation
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.step import seed_of
-from hyperprune.errors import HyperpruneError
-from hyperprune.files import replacing
+from hyperprune.files import write_json
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import Build, build_network
-from hyperprune.parts import Replica
-from hyperprune.store.folder import ONNX, WEIGHTS, fresh_network, load_classifier, save_model
-from hyperprune.store.onnx_file import to_onnx
+from hyperprune.parts import Batch, Clients, Replica
+from hyperprune.store.folder import WEIGHTS, fresh_network, load_classifier
 from hyperprune.tracking.events import EventLog
 
 log = logging.getLogger("hyperprune")
@@ -32,7 +33,7 @@ T = TypeVar("T", bound=TrainConfig)
 
 class Context:
     def __init__(self, plan: Plan, job: Job, replica: Replica, events: EventLog | None) -> None:
-        self.job, self.replica, self._events = job, replica, events
+        self.plan, self.job, self.replica, self._events = plan, job, replica, events
         self.settings = job.settings
         self.output = job.staged
         self.leads = replica.rank == 0  # only one process writes
@@ -60,7 +61,29 @@ class Context:
     @cached_property
     def engine(self) -> Engine:
         config = EngineConfig(**self.settings.get("engine", {}), checkpoint_seconds=self._checkpoint_seconds)
-        return Engine(self.seed, self.job.folder, self.replica, config, self.job.work, self.record)
+        federation = None
+        if clients := self.data.info.clients:
+            sizes = [client.counts["train"] for client in clients]
+            federation = Federation(
+                RoundConfig(**self.settings.get("rounds", {})), Clients(sizes, self.data.client)
+            )
+        return Engine(
+            self.seed, self.job.folder, self.replica, config, self.job.work, self.record, federation
+        )
+
+    @property
+    def hosted(self) -> range:
+        """This process's clients."""
+        return self.replica.hosted(len(self.data.info.clients))
+
+    def batches(self, split: str) -> Iterator[Batch]:
+        """This process's part of a split."""
+        sources = map(self.data.client, self.hosted) if self.data.info.clients else [self.data]
+        return (batch for source in sources for batch in source.batches(split, self.inference_batch))
+
+    def close(self) -> None:
+        if self.leads and "rounds" in self.settings and self.engine.federation:
+            write_json(self.output / TRAFFIC, asdict(self.engine.federation.traffic), FORMAT)
 
     def record(self, values: dict[str, float], step: int = 0) -> None:
         if self._events is not None:
@@ -73,9 +96,8 @@ class Context:
     def training(self, cls: type[T], trained: nn.Module | None) -> T:
         """The training settings, with their defaults worked out for the data and any `trained` model."""
         given = restore(cls, self.settings["train"])
-        config = given.resolved(
-            self.data.info.counts["train"], None if trained is None else typical_size(trained)
-        )
+        info, size = self.data.info, None if trained is None else typical_size(trained)
+        config = given.resolved(info.counts["train"], size, len(info.clients))
         if config.epochs:
             self.note({"resolved": {k: v for k, v in asdict(config).items() if getattr(given, k) is None}})
         return config
@@ -85,21 +107,8 @@ class Context:
         torch.manual_seed(self.seed)
         return fresh_network(card, self._build)
 
-    def model(self, role: str) -> Classifier:
-        return load_classifier(self.input(role), self._build).place(self.replica.device)
-
-    def deliver(self, model: Classifier) -> None:
-        """Write a model folder that the summary will name, and so with its ONNX file."""
-        if not self.leads:
-            return
-        save_model(model, self.output)
-        try:
-            onnx = to_onnx(model, model.example())
-        except HyperpruneError as error:  # no reason to lose the training
-            log.warning("%s The folder has no %s; time it with latency.runtime=pytorch.", error, ONNX)
-            return
-        with replacing(self.output / ONNX) as scratch:
-            scratch.write_bytes(onnx)
+    def model(self, role: str, member: str | None = None) -> Classifier:
+        return load_classifier(self.input(role) / (member or ""), self._build).place(self.replica.device)
 
     @property
     def _build(self) -> Build | None:

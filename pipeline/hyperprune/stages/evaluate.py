@@ -1,54 +1,115 @@
-"""Accuracy, cost and latency of a finished network. No other stage reads the test split."""
+"""Accuracy, cost and latency of finished networks. No other stage reads the test split."""
 
 import logging
+from pathlib import Path
+from typing import Any
 
-from hyperprune.config.jobs import FORMAT
+from hyperprune.config.jobs import FORMAT, TRAFFIC, Job, Plan
 from hyperprune.config.schema import LatencyConfig
-from hyperprune.engine.loop import averaged
-from hyperprune.files import write_json
-from hyperprune.latency.measure import interleaved, timed_call
+from hyperprune.engine.federation import over_clients
+from hyperprune.engine.replicas import averaged, merged
+from hyperprune.files import digest, read_json, write_json
+from hyperprune.latency.measure import Call, interleaved, timed_call
 from hyperprune.stages.context import Context
 from hyperprune.store.folder import ONNX
+from hyperprune.store.members import Member, read_members
 from hyperprune.structure import count_cost
 from hyperprune.tasks.classify import score
 
 log = logging.getLogger("hyperprune")
+Scores = dict[str, dict[str, float]]  # by split
+_TIMED_TOGETHER = 10
 
 
 def evaluate(context: Context) -> None:
-    model, data = context.model("model"), context.data
-    scores = {
-        split: averaged(score(model, data.batches(split, context.inference_batch)), context.replica)
-        for split in ("val", "test")
-        if data.info.counts[split]
-    }
+    members = read_members(context.input("model"))
+    splits = [split for split in ("val", "test") if context.data.info.counts[split]]
+    scores: dict[str | None, Scores] = {}
+    sums: dict[int, Scores] = {}  # by client
+    for member in members:
+        if member.client is None:
+            model = context.model("model", member.name)
+            scores[member.name] = {
+                s: averaged(score(model, context.batches(s)), context.replica) for s in splits
+            }
+        elif member.client in context.hosted:
+            model, own = context.model("model", member.name), context.data.client(member.client)
+            totals = {split: score(model, own.batches(split, context.inference_batch)) for split in splits}
+            sums[member.client] = {s: {name: float(x) for name, x in totals[s].items()} for s in splits}
+    sums = merged(sums, context.replica)
     if not context.leads:
         return
 
-    cost = count_cost(model, model.example())
-    latency, dense_latency = _latencies(context)
-    figures = {
+    for member in members:
+        if member.client is not None:
+            scores[member.name] = {split: over_clients({0: sums[member.client][split]}) for split in splits}
+    costs = _costs(context, members)
+    rows = [_row(context, member, scores[member.name]) | costs[digest(member.cut)] for member in members]
+    if sums:
+        _add_federation(context, rows, {s: over_clients({i: sums[i][s] for i in sums}) for s in splits})
+    context.record({name: value for name, value in rows[0].items() if isinstance(value, int | float)})
+    log.info("top-1 %.2f, %.3g ms", rows[0]["top1"], rows[0]["latency_ms"])
+    write_json(context.output / "metrics.json", {"rows": rows}, FORMAT)
+
+
+def _row(context: Context, member: Member, scores: Scores) -> dict[str, Any]:
+    row = {
+        "member": member.name,
         "top1": scores["test"]["top1"],
         "top5": scores["test"]["top5"],
         "val_top1": scores["val"]["top1"] if "val" in scores else None,
         "examples": int(scores["test"]["examples"]),
-        "macs": cost.macs,
-        "params": cost.params,
-        "latency_ms": latency,
-        "dense_latency_ms": dense_latency,
+        "model": str(context.input("model") / (member.name or "")),
     }
-    context.record({name: value for name, value in figures.items() if value is not None})
-    log.info("top-1 %.2f, %.3g ms", figures["top1"], latency)
-    row = {"member": None, **figures, "model": str(context.input("model"))}
-    write_json(context.output / "metrics.json", {"rows": [row]}, FORMAT)
+    if context.data.info.clients:
+        row["member_budget"] = member.budget
+    return row | ({"widths": member.widths} if member.widths else {})
 
 
-def _latencies(context: Context) -> tuple[float, float]:
-    """Of the network and of the dense one, timed in turns."""
+def _costs(context: Context, members: list[Member]) -> dict[str, dict[str, float]]:
+    """For each distinct cut, the network's size, and its latency timed in turns with the dense one's."""
     config = LatencyConfig(**context.settings["latency"])
-    calls = []
-    for role in ["model"] if context.input("model") == context.input("dense") else ["model", "dense"]:
-        model, onnx = context.model(role), context.input(role) / ONNX
-        calls.append(timed_call(model, model.example(), config, onnx.read_bytes() if onnx.exists() else None))
-    times = interleaved(calls, config.threads)
-    return times[0], times[-1]
+
+    def call(role: str, name: str | None) -> Call:
+        model, onnx = context.model(role, name), context.input(role) / (name or "") / ONNX
+        return timed_call(model, model.example(), config, onnx.read_bytes() if onnx.exists() else None)
+
+    names = list({digest(member.cut): member.name for member in reversed(members)}.items())
+    is_dense = context.input("model") == context.input("dense") and len(names) == 1
+    dense, costs = [] if is_dense else [call("dense", None)], {}
+    for start in range(0, len(names), _TIMED_TOGETHER):
+        some = names[start : start + _TIMED_TOGETHER]
+        times = interleaved([*(call("model", name) for _, name in some), *dense], config.threads)
+        for (key, name), ms in zip(some, times, strict=False):
+            model = context.model("model", name)
+            cost = count_cost(model, model.example())
+            costs[key] = {
+                "macs": cost.macs,
+                "params": cost.params,
+                "latency_ms": ms,
+                "dense_latency_ms": times[-1],
+            }
+    return costs
+
+
+def _add_federation(context: Context, rows: list[dict[str, Any]], scores: Scores) -> None:
+    shared, *devices = rows
+    paths = [Path(folder, TRAFFIC) for folder in _ancestors(context.plan, context.job)]
+    traffic = [read_json(path, FORMAT) for path in paths if path.exists()]
+    for i, (row, client) in enumerate(zip(devices, context.data.info.clients, strict=True)):
+        row |= {"client": client.name, "bytes_sent": sum(each["bytes"][i] for each in traffic)}
+    shared |= {
+        "mean_client_top1": scores["test"]["mean_top1"],
+        "worst_client_top1": scores["test"]["worst_top1"],
+        "pooled_client_top1": scores["test"]["top1"],
+        "val_mean_client_top1": scores["val"]["mean_top1"] if "val" in scores else None,
+        "bytes_sent": sum(row["bytes_sent"] for row in devices),
+        "communication_seconds": sum(each["seconds"] for each in traffic),
+    }
+    log.info("clients' top-1: mean %.2f, worst %.2f", shared["mean_client_top1"], shared["worst_client_top1"])
+
+
+def _ancestors(plan: Plan, job: Job) -> set[str]:
+    """The jobs that the weights and the structure came through."""
+    parents = {job.inputs[role] for role in ("model", "search") if role in job.inputs}
+    return parents.union(*(_ancestors(plan, plan.jobs[parent]) for parent in parents))

@@ -8,12 +8,13 @@ from itertools import islice
 
 from torch import Tensor
 
-from hyperprune.engine.loop import averaged
+from hyperprune.engine.replicas import averaged
 from hyperprune.models.classifier import Classifier
 from hyperprune.parts import Batch
 from hyperprune.stages.context import Context
+from hyperprune.stages.members import cut_devices, deliver
 from hyperprune.store.folder import WEIGHTS, restore_weights, save_model
-from hyperprune.store.structures import read_structure
+from hyperprune.store.structures import read_structures
 from hyperprune.structure import trace
 from hyperprune.tasks.classify import score
 from hyperprune.tasks.compensate import compensate
@@ -28,13 +29,20 @@ def export(context: Context) -> None:
     space = trace(dense.net, dense.normalise(dense.example()), context.settings["exclude"])
     if (trained := context.input("search") / WEIGHTS).exists():
         restore_weights(space.model, trained)
-    structure = read_structure(context.input("search"))
+    shared, *devices = read_structures(context.input("search"))
+    structure = shared.structure
 
-    gap = space.verify(structure, dense.normalise(next(data.batches("train", _CHECKED_EXAMPLES)).inputs))
+    checked = next(context.batches("train")).inputs[:_CHECKED_EXAMPLES]
+    structures = {structure, *(devices[client].structure for client in context.hosted if devices)}
+    gap = max(space.verify(each, dense.normalise(checked)) for each in structures)
     context.record({"masked_gap": gap})
     log.info("masked and cut logits differ by at most %.1e", gap)
     cut = space.cut(structure)
     card = replace(dense.card, cuts=[*dense.card.cuts, cut.to_json()])
+    if data.info.clients:
+        model = Classifier(space.extract(structure), card).place(context.replica.device)
+        deliver(context, model, cut_devices(context, space, shared, devices), onnx=False)
+        return
 
     def batches(count: int) -> Iterator[Batch]:
         return islice(data.feed(min(context.inference_batch, data.info.counts["train"]), context.seed), count)
@@ -62,9 +70,7 @@ def _best(models: dict[str, Classifier], context: Context) -> Classifier:
     if not context.data.info.counts["val"]:
         return list(models.values())[-1]
     scores = {
-        kind: averaged(
-            score(model.eval(), context.data.batches("val", context.inference_batch)), context.replica
-        )
+        kind: averaged(score(model.eval(), context.batches("val")), context.replica)
         for kind, model in models.items()
     }
     best = min(scores, key=lambda kind: scores[kind]["loss"])

@@ -6,12 +6,14 @@ import os
 import shutil
 from contextlib import chdir
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hyperprune.config.budget import Budget, short
 from hyperprune.config.data import DataConfig
-from hyperprune.config.fields import restore
+from hyperprune.config.federated import PartitionConfig, device_budgets, require_inside
+from hyperprune.config.fields import SettingError, restore
 from hyperprune.config.jobs import FORMAT, PREPARE, RECORD, Job, Plan
 from hyperprune.config.model import ModelConfig
 from hyperprune.config.paths import split_function
@@ -39,6 +41,8 @@ log = logging.getLogger("hyperprune")
 def prepare(job: Job) -> None:
     settings = job.settings
     model, weights = _data_and_model(job)
+    if "federated" in settings:
+        _check_clients(DataInfo.load(job.staged / "data"), settings["federated"])
     untrained = [name for name, _ in model.net.named_parameters() if name not in weights]
     if weights and untrained and not settings["pretrains"]:
         log.warning("the new head stays untrained, so the network only guesses; set pretrain.epochs above 0")
@@ -59,12 +63,14 @@ def _data_and_model(job: Job) -> tuple[Classifier, Weights]:
     data, folder = restore(DataConfig, job.settings["data"]), job.staged.absolute() / "data"
     origin = Origin(restore(ModelConfig, job.settings["model"]))
     size, fixed = origin.input_size()
+    federated = job.settings.get("federated")
+    partition = PartitionConfig(**federated["partition"]) if federated else None
 
     def read(fixed_size: bool) -> DataInfo:
         # A function's datasets open their files only as they are read.
         function = split_function(data.source)
         with chdir(Path(function[0]).parent if function else "."):
-            return prepare_data(data, folder, size, fixed_size)
+            return prepare_data(data, folder, size, fixed_size, partition)
 
     info = _earlier_data(job, folder) or read(fixed)
     try:
@@ -113,14 +119,34 @@ def _check_budgets(model: Classifier, job: Job) -> None:
         "%s has %s MACs, %s parameters and %d prunable groups",
         *(model.card.name, short(dense.macs), short(dense.params), len(space.groups)),
     )
-    budgets = [Budget.parse(text) for text in settings["budgets"]]
-    table = _latency_table(model, space, job) if any(b.resource == "latency" for b in budgets) else None
-    for i, budget in enumerate(budgets):
+    budgets = {key: Budget.parse(text) for key, text in settings["budgets"].items()}
+    timed = any(budget.resource == "latency" for budget in budgets.values())
+    table = _latency_table(model, space, job) if timed else None
+    for key, budget in budgets.items():
         try:
-            for align in settings["aligns"]:
-                target_for(space, budget, model.card.name, align or None, table)
+            targets = [
+                target_for(space, budget, model.card.name, n or None, table) for n in settings["aligns"]
+            ]
         except InputError as error:
-            raise InputError(f"search.budgets[{i}]: {error}") from None
+            raise SettingError(key, str(error)) from None
+        if shared := budgets.get("federated.shared_budget"):
+            require_inside(key, budget, shared, targets[0].dense)
+
+
+def _check_clients(info: DataInfo, settings: dict[str, Any]) -> None:
+    count = len(info.clients)
+    device_budgets("macs=100%", settings["exceptions"], [client.name for client in info.clients])
+    if settings["processes"] > count:
+        raise SettingError(
+            "launch.processes", f"{settings['processes']} in all are too many for {count} clients. Use fewer."
+        )
+    for section, (batch, passes) in settings["batches"].items():
+        if batch < 2 * passes * count:
+            raise SettingError(
+                f"{section}.batch_size",
+                f"is global, and {batch} leaves each of {count} clients fewer than 2 examples in a pass. "
+                f"Use at least {2 * passes * count}.",
+            )
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from hyperprune.config.training import TrainConfig
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.weights import read_weights
 from hyperprune.stages.context import Context
+from hyperprune.stages.members import deliver, whole_devices
 from hyperprune.store.folder import WEIGHTS, apply_cuts, read_card
 from hyperprune.tasks.classify import Classify, course_of
 
@@ -33,4 +34,4 @@ def pretrain(context: Context) -> None:
             "pretrain.epochs is 0 and there are no model.weights, so the network stays as it is built"
         )
 
-    context.deliver(model)
+    deliver(context, model, whole_devices(context))

@@ -1,25 +1,78 @@
 """Retrain an exported network, or the dense one as a control."""
 
+from dataclasses import replace
+from typing import Any
+
+from hyperprune.config.fields import restore
+from hyperprune.config.search import METHODS, LearntConfig
 from hyperprune.config.training import RetrainConfig
+from hyperprune.engine.loop import Course
+from hyperprune.engine.replicas import everyone
 from hyperprune.models.classifier import Classifier
+from hyperprune.search.adaptive import SHARE, Adapt
+from hyperprune.search.learnt import Gates
+from hyperprune.search.targets import target_for
 from hyperprune.stages.context import Context
-from hyperprune.store.folder import apply_cuts
+from hyperprune.stages.members import budgets_in, cut_devices, deliver
+from hyperprune.store.folder import apply_cuts, restore_weights
+from hyperprune.store.members import Member, read_members
+from hyperprune.store.structures import GENERATOR, Chosen, read_structures, save_structure
+from hyperprune.structure import ChannelSpace, Cut, Structure, trace
 from hyperprune.tasks.classify import Classify, course_of
+from hyperprune.tasks.devices import ClassifyParts
 
 
 def retrain(context: Context) -> None:
-    model = context.model("model")
+    model, members = context.model("model"), read_members(context.input("model"))
     from_scratch = context.settings["train"].get("mode") == "scratch"
     config = context.training(RetrainConfig, None if from_scratch else model)
+    if not config.epochs:
+        deliver(context, model, members)
+        return
 
-    if config.epochs:
-        if from_scratch:
-            model = _reinitialised(model, context)
-        teacher = (context.model("dense"), config.distill) if config.distill.alpha else None
-        course = course_of(config, context.data.info.counts)
-        context.engine.fit(Classify(model, config, course.total, teacher), context.data, course)
+    if from_scratch:
+        model = _reinitialised(model, context)
+    teacher = (context.model("dense"), config.distill) if config.distill.alpha else None
+    course, mode = course_of(config, context.data.info.counts), context.settings.get("devices", "shared")
+    if mode == "adaptive":
+        inner = _space_of(model, context.settings["searched"])
+        model = Classifier(inner.model, model.card).place(context.replica.device)
+    task = Classify(model, config, course.total, teacher)
+    if mode == "adaptive":
+        course = replace(course, first=int(SHARE * course.total))
+        members = _adapt(context, task, inner, Course(course.total, course.period, stop=course.first))
+    if mode != "shared":
+        task = ClassifyParts(task, [Cut.from_json(member.cut) for member in members if member.cut])
+    context.engine.fit(task, context.data, course)
 
-    context.deliver(model)
+    deliver(context, model, members)
+
+
+def _space_of(model: Classifier, searched: dict[str, Any]) -> ChannelSpace:
+    return trace(model.net, model.normalise(model.example()), searched["exclude"])
+
+
+def _adapt(context: Context, weights: Classify, inner: ChannelSpace, course: Course) -> list[Member]:
+    """Train weights and the devices' gates together, then fix the devices' structures."""
+    searched, dense = context.settings["searched"], context.model("dense")
+    space, config = _space_of(dense, searched), restore(METHODS[searched["method"]], searched["search"])
+    assert isinstance(config, LearntConfig)
+    budgets = budgets_in(searched, context.data.info)[1]
+    targets = [target_for(space, budget, dense.card.name, config.align) for budget in budgets]
+    gates = Gates(space, getattr(config, "generator", searched["method"]), config, targets[0], targets)
+    shared = read_structures(context.input("search"))[0]
+    task = Adapt(weights, gates, shared.structure, inner)
+    restore_weights(task.generator, context.input("search") / GENERATOR)
+    context.engine.phase("adaptive").fit(task, context.data, course)
+
+    # Machines may round differently, so the first process decides.
+    kept = everyone([structure.to_json() for structure in task.structures()], context.replica)[0]
+    devices = [
+        Chosen(Structure.from_json(each), str(budget)) for each, budget in zip(kept, budgets, strict=True)
+    ]
+    if context.leads:
+        save_structure(space, context.output, shared, devices)
+    return cut_devices(context, space, shared, devices)
 
 
 def _reinitialised(model: Classifier, context: Context) -> Classifier:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from hyperprune.parts import Batch, Metrics
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.targets import settle, target_for
 from hyperprune.stages.context import Context
+from hyperprune.stages.members import budgets_in
 from hyperprune.store.folder import WEIGHTS, save_weights
-from hyperprune.store.structures import save_structure
+from hyperprune.store.structures import GENERATOR, Chosen, save_structure
 from hyperprune.structure import trace
 from hyperprune.tasks.classify import supervised
 
@@ -30,26 +32,44 @@ def search(context: Context) -> None:
     model = context.model("model")
     space = trace(model.net, model.normalise(model.example()), settings["exclude"])
     config = restore(METHODS[settings["method"]], settings["search"])
-    budget = Budget.parse(settings["budget"])
+    budget, devices = budgets_in(settings, context.data.info)
     table = Table.load(Path(PREPARE, TABLE)) if "latency" in settings else None
-    target = target_for(space, budget, model.card.name, config.align, table)
+    targets = {
+        each: target_for(space, each, model.card.name, config.align, table) for each in {budget, *devices}
+    }
+    if devices and "shared_budget" not in settings:  # one structure has to suit them all
+        budget, devices = min(devices, key=lambda each: targets[each].ceiling), []
     trained = model if context.weights_given else None
     train = context.training(TrainConfig, trained) if "train" in settings else None
 
     def loss(net: Callable[..., Any], batch: Batch, smoothing: float = 0.0) -> Metrics:
         return supervised(model.through(net, batch.inputs), batch.labels, smoothing)
 
+    examples, wanted = context.data.info.counts["train"], [targets[each] for each in devices]
     problem = Problem(
-        space, target, context.data, context.data.info.counts["train"], loss, context.engine, train
+        space, targets[budget], context.data, examples, loss, context.engine, train, devices=wanted
     )
     ranking = rank(settings["method"], problem, config)
 
     if context.leads:
         bench = bench_for(model, LatencyConfig(**settings["latency"])) if table else None
-        structure = settle(space, ranking, target, budget, bench)
-        cost = space.cost(structure)
+        shared = settle(space, ranking, targets[budget], budget, bench)
+
+        @cache
+        def for_device(view: int | None, each: Budget) -> Chosen:
+            own = ranking if view is None else ranking.devices[view]
+            return Chosen(settle(space, own, targets[each], each, bench, within=shared), str(each))
+
+        chosen = [
+            for_device(client if ranking.devices else None, each) for client, each in enumerate(devices)
+        ]
+        cost = space.cost(shared)
         context.record({"macs": cost.macs, "params": cost.params})
         log.info("chose %s MACs and %s parameters", short(cost.macs), short(cost.params))
-        save_structure(space, structure, context.output, budget=str(budget))
+        if macs := [space.cost(each.structure).macs for each in chosen]:
+            log.info("inside it, the devices get %s to %s MACs", short(min(macs)), short(max(macs)))
+        save_structure(space, context.output, Chosen(shared, str(budget)), chosen)
+        if ranking.generator is not None:
+            save_weights(ranking.generator, context.output / GENERATOR)
         if train is not None:
             save_weights(space.model.state_dict(), context.output / WEIGHTS)

@@ -1,24 +1,51 @@
 """Structure files: what a search hands to export."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hyperprune.files import read_json, write_json
 from hyperprune.structure import ChannelSpace, Structure
 
 FORMAT = 1
 STRUCTURE = "structure.json"
+GENERATOR = "devices.safetensors"  # beside it: the state of the devices' generator
 
 
-def save_structure(space: ChannelSpace, structure: Structure, folder: Path, **notes: Any) -> None:
+class Chosen(NamedTuple):
+    structure: Structure
+    budget: str
+
+
+def _described(space: ChannelSpace, structure: Structure, budget: str) -> dict[str, Any]:
     """`kept` is the structure; the rest is for people and reports."""
     widths, cost = space.widths(structure), space.cost(structure)
     groups = [
         {"name": group.name, "width": group.width, "kept": widths[group.name]} for group in space.groups
     ]
-    content = {"macs": cost.macs, "params": cost.params, **notes, "groups": groups}
-    write_json(folder / STRUCTURE, content | {"kept": dict(structure.kept)}, FORMAT)
+    return {
+        "macs": cost.macs,
+        "params": cost.params,
+        "budget": budget,
+        "groups": groups,
+        **structure.to_json(),
+    }
+
+
+def save_structure(space: ChannelSpace, folder: Path, shared: Chosen, devices: Sequence[Chosen] = ()) -> None:
+    content = _described(space, *shared)
+    if devices:
+        content["devices"] = [_described(space, *device) for device in devices]
+    write_json(folder / STRUCTURE, content, FORMAT)
 
 
 def read_structure(folder: Path) -> Structure:
-    return Structure(read_json(folder / STRUCTURE, FORMAT)["kept"])
+    return read_structures(folder)[0].structure
+
+
+def read_structures(folder: Path) -> list[Chosen]:
+    """The one or shared structure, then each device's."""
+    content = read_json(folder / STRUCTURE, FORMAT)
+    return [
+        Chosen(Structure(each["kept"]), each["budget"]) for each in (content, *content.get("devices", ()))
+    ]

@@ -64,6 +64,20 @@ class Cut:
                 held[name] = tuple(value) if isinstance(held[name], tuple) else _plain(value)
         return model
 
+    def within(self, outer: "Cut") -> "Cut":
+        """The cut that leads to the same network from what `outer` leaves, which must hold all of it."""
+        tensors = {}
+        for name, cut in self.tensors.items():
+            before = outer.tensors.get(name, TensorCut(cut.dense, {}))
+            kept = {}
+            for axis, indices in cut.kept.items():
+                places = {index: i for i, index in enumerate(before.kept.get(axis, range(cut.dense[axis])))}
+                if len(indices) < len(places):
+                    kept[axis] = tuple(places[index] for index in indices)
+            if kept:
+                tensors[name] = TensorCut(before.shape, kept)
+        return Cut(tensors, self.attributes)
+
     def _misfits(self, modules: Mapping[str, nn.Module], tensors: Mapping[str, Tensor]) -> list[str]:
         misfits = []
         for name, cut in self.tensors.items():

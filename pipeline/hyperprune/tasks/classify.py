@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hyperprune.config.training import DistillConfig, TrainConfig
 from hyperprune.engine.loop import Course
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.parts import Batch, Metrics, Step
+from hyperprune.parts import Batch, Metrics, Step, Task
 
 
 def supervised(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Metrics:
@@ -45,7 +45,7 @@ def course_of(config: TrainConfig, counts: dict[str, int]) -> Course:
     return Course(config.epochs * period, period, validate=validate, keep_best=config.keep == "best")
 
 
-class Classify:
+class Classify(Task):
     def __init__(
         self,
         model: nn.Module,
@@ -53,19 +53,20 @@ class Classify:
         steps: int,
         teacher: tuple[nn.Module, DistillConfig] | None = None,
     ) -> None:
-        self.module, self.config, self.teacher = model.train(), config, teacher
+        self.module, self.config, self.steps, self.teacher = model.train(), config, steps, teacher
         self.optimisers = {"train": for_weights(model, config, steps)}
 
     def step(self, step: Step) -> None:
         step.update("train", self.loss)
 
-    def loss(self, batch: Batch) -> Metrics:
+    def loss(self, batch: Batch, stand_in: Callable[[Tensor], Tensor] | None = None) -> Metrics:
+        model = self.module if stand_in is None else stand_in
         if self.teacher is None:
-            return supervised(self.module(batch.inputs), batch.labels, self.config.label_smoothing)
+            return supervised(model(batch.inputs), batch.labels, self.config.label_smoothing)
         teacher, distill = self.teacher
         with torch.no_grad():
             target = teacher(batch.inputs)
-        logits = self.module(batch.inputs)
+        logits = model(batch.inputs)
         metrics = supervised(logits, batch.labels, self.config.label_smoothing)
         soft = distillation(logits, target, distill.temperature)
         return metrics | {"loss": distill.alpha * soft + (1 - distill.alpha) * metrics["loss"]}
