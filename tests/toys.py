@@ -5,7 +5,9 @@ import itertools
 import torch
 from torch import nn
 
-from hyperprune.parts import Batch, Replica
+from hyperprune.config.federated import RoundConfig
+from hyperprune.engine.federation import Federation
+from hyperprune.parts import Batch, Clients, Replica
 
 
 def convnet(classes=4, norm=True, dropout=0.0, widths=(12, 20)):
@@ -42,3 +44,13 @@ class Blobs:
     def batches(self, split, batch_size):
         for own in torch.arange(len(self.labels)).split(batch_size)[self.replica.rank :: self.replica.count]:
             yield Batch(self.images[own], self.labels[own], len(own))
+
+
+def federation(sizes, **settings):
+    """Clients that each have a stretch of one `Blobs`."""
+    whole, sources = Blobs(sum(sizes)), [Blobs() for _ in sizes]
+    for source, images, labels in zip(
+        sources, whole.images.split(sizes), whole.labels.split(sizes), strict=True
+    ):
+        source.images, source.labels = images, labels
+    return Federation(RoundConfig(**settings), Clients(sizes, sources.__getitem__))

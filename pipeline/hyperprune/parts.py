@@ -66,7 +66,7 @@ class Step(Protocol):
     clients: Sequence[int]  # those that take part in this round
 
     def update(self, optimiser: str, loss: Loss, also: Tensor | None = None) -> None:
-        """Descend `loss` on the optimiser's next batch. The leaf `also` collects its gradient as in `probe`."""
+        """Descend `loss` on the optimiser's next batch. The leaf `also` gets a gradient as in `probe`."""
 
     def probe(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
         """Add to `leaf.grad` this process's part of the mean gradient, over one batch of every client."""
@@ -82,7 +82,7 @@ class Step(Protocol):
 
 
 class Task:
-    """What is learnt. `module` holds all of its state, and the optimiser "train" has the network's weights."""
+    """What is learnt. `module` holds all of its state, and the optimiser "train" its network's weights."""
 
     module: nn.Module
     optimisers: dict[str, Optimiser]

@@ -3,13 +3,28 @@ import math
 import pytest
 import torch
 
-from hyperprune.search.gates import THRESHOLD, Hypernetwork, harden, resource_loss, soft_gates
+from hyperprune.search.gates import (
+    THRESHOLD,
+    DeviceHypernetwork,
+    Hypernetwork,
+    harden,
+    resource_loss,
+    soft_gates,
+)
 
 
 def test_the_hypernetwork_of_resnet56_has_the_published_size():
     generator = Hypernetwork([16] * 9 + [32] * 9 + [64] * 9)
     assert sum(parameter.numel() for parameter in generator.parameters()) == 408_560
     assert (generator() > THRESHOLD).all()
+
+
+def test_the_device_generator_has_the_published_size_and_a_code_for_each_client():
+    generator = DeviceHypernetwork([16] * 9 + [32] * 9 + [64] * 9, clients=10)
+    assert sum(parameter.numel() for parameter in generator.parameters()) == 424_832
+    generator([2, 7]).sum().backward()
+    assert [client for client, code in enumerate(generator.codes) if code.grad is not None] == [2, 7]
+    torch.testing.assert_close(generator([2, 7])[1], generator([7])[0])
 
 
 def test_the_heads_are_weight_normalised_linear_layers():

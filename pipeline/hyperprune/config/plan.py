@@ -11,7 +11,7 @@ from hyperprune.config.fields import restore
 from hyperprune.config.jobs import PREPARE, REPORT, Job, Plan, Variant
 from hyperprune.config.model import short_name
 from hyperprune.config.paths import fingerprint
-from hyperprune.config.rules import MethodEntry, budgets_of, device_budgets_of, methods_of
+from hyperprune.config.rules import MethodEntry, batches_of, budgets_of, device_budgets_of, methods_of
 from hyperprune.config.schema import Config
 from hyperprune.config.search import CotrainConfig, LearntConfig
 from hyperprune.config.training import TrainConfig
@@ -90,17 +90,11 @@ class _Planner:
         if config.federated is not None and self.partition is not None:
             if any(method.settings.per_device for method in methods):
                 checked["budgets"]["federated.shared_budget"] = config.federated.shared_budget
-            batches = {name: getattr(config, name) for name in ("pretrain", "retrain")}
-            batches |= {
-                "search": method.settings for method in methods if getattr(method.settings, "batch_size", 0)
-            }
             checked["federated"] = {
                 "partition": asdict(self.partition),
                 "exceptions": config.federated.device_budgets if methods else {},
                 "processes": config.launch.processes * config.launch.nodes,
-                "batches": {
-                    k: [v.batch_size, getattr(v, "accumulate", 1)] for k, v in batches.items() if v.batch_size
-                },
+                "batches": batches_of(config),
             }
         job = self.jobs[self._add("", PREPARE, {}, checked)]
         sources = {"data": asdict(config.data), "model": asdict(config.model), "table": config.latency.table}
@@ -116,14 +110,11 @@ class _Planner:
         return self._add(parent, "pretrain", {}, {"seed": seed, "stop_epoch": stop, **self._training(train)})
 
     def _retrain(self, parent: str, seed: int, model: str, dense: str, search: str | None = None) -> str:
-        settings, inputs = (
-            {"seed": seed, **self._training(self.config.retrain)},
-            {"model": model, "dense": dense},
-        )
-        if self.config.federated and search:
-            settings["recalibrate"] = (
-                self.config.search.recalibrate
-            )  # the devices are cut again, trained or not
+        settings = {"seed": seed, **self._training(self.config.retrain)}
+        inputs = {"model": model, "dense": dense}
+        if self.config.federated and (search or self.config.pretrain.epochs):
+            # The devices are made again from the shared network, whether that is trained or not.
+            settings["recalibrate"] = self.config.search.recalibrate
         if self.config.federated and search and "shared_budget" in (searched := self.jobs[search].settings):
             settings["devices"] = self.config.federated.retrain
             if settings["devices"] == "adaptive" and "engine" not in searched:

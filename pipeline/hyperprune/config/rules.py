@@ -80,14 +80,21 @@ def _check_files(config: Config) -> None:
         )
 
 
+def batches_of(config: Config) -> list[tuple[str, int, int]]:
+    """Each batch size that is set: its section, the size, and the passes that it is split into."""
+    searches = [getattr(method.settings, "batch_size", None) for method in methods_of(config)]
+    batches = [
+        ("pretrain", config.pretrain.batch_size, config.pretrain.accumulate),
+        *(("search", size, 1) for size in searches),
+        ("retrain", config.retrain.batch_size, config.retrain.accumulate),
+    ]
+    return [(section, size, passes) for section, size, passes in batches if size is not None]
+
+
 def _check_batches(config: Config) -> None:
     processes = config.launch.processes * config.launch.nodes
-    for key, batch, passes in (
-        ("pretrain", config.pretrain.batch_size, config.pretrain.accumulate),
-        ("search", config.search.batch_size, 1),
-        ("retrain", config.retrain.batch_size, config.retrain.accumulate),
-    ):
-        if batch is not None and batch < processes * passes:
+    for key, batch, passes in batches_of(config):
+        if batch < processes * passes:
             raise SettingError(
                 f"{key}.batch_size",
                 f"{batch} examples cannot be shared by {processes} processes in {passes} passes each. "

@@ -122,7 +122,7 @@ class Rounds(Stepper):
         return len(steps)
 
     def _train(self, shared: Packed, steps: range, total: int) -> None:
-        """Every entry moves by the weighted mean change of those that hold it, and stays if there are none."""
+        """Every entry moves by the weighted mean change of its holders, and stays if it has none."""
         rows = self._averaged
         with self._lent(shared):
             # With masks, one more row adds up the holders' weights.
@@ -163,7 +163,7 @@ class Rounds(Stepper):
             shared.counts.fill_(self._count)
 
     def _turns(self, name: str, batches: int) -> Iterator[int]:
-        """This process's participants. All draw the same `batches` numbers, so none has a position to save."""
+        """This process's participants. All draw the same batch numbers, so none has a position to save."""
         first = self._drawn[name]
         for client in filter(self._weights.__contains__, self._hosted):
             self.client, self._weight, self._drawn[name] = client, self._weights[client], first
@@ -246,6 +246,7 @@ class Rounds(Stepper):
                 batches = self._federation.clients.source(client).batches("val", batch_size)
                 scores = self._seats[client].packed.task.validate(batches)
                 sums[client] = {name: float(total) for name, total in scores.items()}
+        self.finish()  # these weights may be the ones that are kept
         return over_clients(merged(sums, self._replica))
 
     def finish(self) -> None:

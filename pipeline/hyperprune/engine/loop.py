@@ -61,7 +61,7 @@ class Engine:
     federation: Federation | None = None
 
     def phase(self, name: str) -> "Engine":
-        """For a job that fits more than once: the same engine, with other batches and its own resume state."""
+        """For a job that fits twice: the same engine, with other batches and its own resume state."""
         return replace(self, seed=seed_of(self.seed, name), resume=self.resume and self.resume / name)
 
     def fit(self, task: Task, data: Source, course: Course) -> None:

@@ -1,4 +1,4 @@
-"""A network and its optimiser's state as views of one matrix, so that a client's turn starts with one copy."""
+"""A network and its optimiser's state as views of one matrix, so that a turn starts with one copy."""
 
 import torch
 from torch import Tensor

@@ -18,7 +18,7 @@ SHARE = 0.8  # of the steps; then the devices' structures are fixed
 
 
 class Adapt(Task):
-    """`gates` are those of the search, on the dense space. `inner` is the space of what `shared` left of it."""
+    """`gates` are the search's, on the dense space. `inner` is the space of what `shared` left of that."""
 
     def __init__(self, weights: Classify, gates: Gates, shared: Structure, inner: ChannelSpace) -> None:
         assert gates.devices is not None and isinstance(weights.module, Classifier)

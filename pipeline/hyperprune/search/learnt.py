@@ -101,7 +101,7 @@ class LearnGates(Task):
             soft, hard = gates.soft(z[0], noise), harden(gates.soft(z[0], noise))
             resources = gates.resource(hard, gates.target)
             if gates.devices is not None and step.client is not None:
-                # A device has no say on closed channels, and its budget does not pull on the shared structure.
+                # A device has no say on closed channels, and its budget no pull on the shared ones.
                 own = z[1 + step.clients.index(step.client)]
                 soft = soft * torch.where(soft < 0.5, 1.0, gates.soft(own, noise))
                 held = hard.detach() * harden(gates.soft(own, noise))

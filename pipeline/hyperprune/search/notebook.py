@@ -31,7 +31,7 @@ from hyperprune.structure import Cost, Cut, Structure, trace
 from hyperprune.structure.copying import duplicate
 from hyperprune.tasks.statistics import frozen, recalibrate
 
-_METHODS = ("hypernet", "logits", "magnitude", "uniform")
+_METHODS = ("hypernet", "logits", "magnitude", "uniform", "nested")
 
 
 @dataclass(frozen=True)

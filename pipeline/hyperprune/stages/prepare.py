@@ -140,7 +140,7 @@ def _check_clients(info: DataInfo, settings: dict[str, Any]) -> None:
         raise SettingError(
             "launch.processes", f"{settings['processes']} in all are too many for {count} clients. Use fewer."
         )
-    for section, (batch, passes) in settings["batches"].items():
+    for section, batch, passes in settings["batches"]:
         if batch < 2 * passes * count:
             raise SettingError(
                 f"{section}.batch_size",
