@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.checkpoints import load_state, save_state
 from hyperprune.engine.federation import Federation, Rounds
-from hyperprune.engine.replicas import add_up
+from hyperprune.engine.replicas import add_up, everyone
 from hyperprune.engine.step import Stepper, seed_of
 from hyperprune.errors import HyperpruneError, Interrupted
 from hyperprune.parts import Replica, Source, Task
@@ -102,8 +102,11 @@ class _Loop:
                 if signalled or due or done == stop:
                     self.save(done)
                 if signalled:
-                    raise Interrupted(f"stopped at step {done}. Run the same command again to go on.")
+                    everyone(None, self.replica)  # a process that ends takes with it the one that is saving
+                    raise _stopped(done)
         self.finish(stop)
+        if self.signalled:  # after the last vote; the state is saved already
+            raise _stopped(stop)
 
     def progress_bar(self, start: int, stop: int) -> tqdm:
         shown = self.replica.rank == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
@@ -182,6 +185,10 @@ class _Loop:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+def _stopped(step: int) -> Interrupted:
+    return Interrupted(f"stopped at step {step}. Run the same command again to go on.")
 
 
 def _diverged(step: int) -> HyperpruneError:

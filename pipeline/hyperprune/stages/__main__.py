@@ -9,7 +9,7 @@ from pathlib import Path
 from hyperprune.config.jobs import EVENTS, Job, Plan
 from hyperprune.errors import Interrupted
 from hyperprune.files import lock
-from hyperprune.processes import die_with_parent
+from hyperprune.processes import collect_less, die_with_parent
 from hyperprune.stages.job import publish, reporting_failure, start_logging
 from hyperprune.stages.lineage import lineage
 from hyperprune.tracking.events import EventLog
@@ -38,7 +38,7 @@ def lead(plan: Plan, job: Job, threads: int) -> None:
         tags = lineage(plan, job)
         # A forced rerun upstream can change this job's input without changing its key.
         parent = job.work / f"parent-{tags.get('parent_checkpoint_sha256')}"
-        if not parent.exists():
+        if not (parent.exists() and job.staged.exists()):  # or the state outlived its published result
             shutil.rmtree(job.work, ignore_errors=True)
         job.staged.mkdir(parents=True, exist_ok=True)
         parent.touch()
@@ -57,6 +57,7 @@ def lead(plan: Plan, job: Job, threads: int) -> None:
 
 def main() -> None:
     die_with_parent()
+    collect_less()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="the job's folder in the plan")
     parser.add_argument("threads", type=int)

@@ -2,20 +2,20 @@
 
 import shutil
 import sys
-from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 
-from hyperprune.config.jobs import FORMAT, RECORD, Plan
+from hyperprune.config.jobs import Plan
 from hyperprune.config.plan import REPORT
 from hyperprune.errors import HyperpruneError, InputError, gist
-from hyperprune.files import replace_folder, write_json, write_text
+from hyperprune.files import write_text
+from hyperprune.processes import collect_less
 from hyperprune.report import federated_table, table
 from hyperprune.report.choice import choose
 from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
 from hyperprune.report.results import read_results
 from hyperprune.report.summary import write_summary
+from hyperprune.stages.job import publish
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.store import public, tracking_uri
 
@@ -32,7 +32,6 @@ def report(run: Path) -> None:
     plots = draw_plots(results, choice.entry if choice else None, staged)
     layout = federated_table if results.clients else table
     write_text(staged / "table.txt", layout.as_text(results, choice))
-    write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **asdict(job)}, FORMAT)
 
     receipt = deliver(run, plan, uri, [plot.path for plot in plots])
     if receipt.problem:
@@ -41,9 +40,7 @@ def report(run: Path) -> None:
 
     write_summary(run, results, choice, receipt.run_ids, public(uri))
     write_text(run / "report.html", render(plan.config, results, choice, plots))
-    replace_folder(staged, run / job.folder)
-    shutil.rmtree(run / job.work.parent, ignore_errors=True)
-    (run / job.stamp).touch()
+    publish(job, run)
 
 
 def main(arguments: list[str]) -> int:
@@ -61,4 +58,5 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    collect_less()
     sys.exit(main(sys.argv[1:]))

@@ -1,5 +1,6 @@
 """Opening an MLflow store so that one which is down, locked or half made costs seconds."""
 
+import glob
 import logging
 import os
 import socket
@@ -42,6 +43,8 @@ def connect(uri: str) -> "MlflowClient":
         # MLflow's own creation survives neither a second creator nor a kill.
         with lock(path.with_name(f".{path.name}.lock"), wait=True):
             if not path.exists():
+                for left in path.parent.glob(f".{glob.escape(path.name)}.*.partial*"):  # by a killed creator
+                    left.unlink()
                 with replacing(path) as scratch:
                     MlflowClient(openable(sibling(uri, scratch.name))).search_experiments()
     return MlflowClient(openable(uri))

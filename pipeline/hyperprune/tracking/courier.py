@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hyperprune.config.jobs import Plan
 from hyperprune.config.plan import REPORT
+from hyperprune.processes import collect_less
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.sources import activity
 from hyperprune.tracking.store import tracking_uri
@@ -79,6 +80,7 @@ def _modified(path: Path) -> int | None:
 
 def _serve(run: Path, parent: int) -> None:
     os.nice(10)  # not the lowest priority: the report may have to wait for a pass to end
+    collect_less()
     over = threading.Event()
     threading.Thread(target=_watch, args=(parent, over), daemon=True).start()
     plan, uri = Plan.load(run), tracking_uri(None, run.parent)
