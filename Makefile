@@ -9,7 +9,7 @@ run: .venv/.run  ## the demo
 test: .venv/.test
 	$(BIN)/pytest
 
-test-slow: .venv/.test  ## the tests that start a server or a browser
+test-slow: .venv/.test  ## the tests that start Slurm, a server or a browser, or kill or install a run
 	$(BIN)/pytest -m slow
 
 lint: .venv/.lint

@@ -142,7 +142,8 @@ def test_two_processes_train_as_one(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, *torchrun, jobs.__file__, tmp_path / "two"], env=environment, check=True)
     one, two = jobs.run_all(Replica()), torch.load(tmp_path / "two")
-    for results in (one, two):  # under Adam, the biases ahead of BatchNorm follow rounding noise
+    # Under Adam, the biases ahead of BatchNorm follow rounding noise.
+    for results in (one, two):
         for participation, layer in itertools.product(
             (1, 0.3), ("0.bias", "3.bias", "1.running_mean", "4.running_mean")
         ):

@@ -9,9 +9,10 @@ rule prepare:
         "logs/prepare.log",
     benchmark:
         "logs/prepare.benchmark.tsv"
-    threads: all_cores()
+    retries: 0  # bad input stays bad
+    threads: need("prepare", "threads")
     resources:
-        mem_mb=LAUNCH.memory_mb,
+        **resources_of("prepare"),
     shell:
         "{EXEC} {PYTHON:q} -m hyperprune.stages.prepare {threads} {log:q}"
 

@@ -7,13 +7,11 @@ import json
 import shutil
 import sys
 
+from hyperprune.cli.resources import SLURM_RESOURCES
 from hyperprune.cli.workflow import CHECKED, Run
 
-RUN = Run(
-    workflow.config_settings.configfiles, dict(workflow.config_settings.config), workflow.is_main_process
-)
-LAUNCH = RUN.config.launch
-EXPORTERS = LAUNCH.processes if RUN.config.federated else 1  # a client's data stays with its process
+RUN = Run(workflow)
+DEVICE = RUN.config.engine.device
 PYTHON = sys.executable
 # A job must not outlive a Snakemake that was killed.
 EXEC = "exec setpriv --pdeathsig TERM" if shutil.which("setpriv") else "exec"
@@ -32,23 +30,18 @@ def settings_of(stage):
     return lambda wildcards: json.dumps(RUN.job(stage, wildcards).settings, sort_keys=True)
 
 
-def all_cores():
-    """A job that measures latency takes them all, so that it runs alone."""
-    return workflow.cores
+def need(stage, name):
+    return lambda wildcards: RUN.needs(RUN.job(stage, wildcards)).get(name)
 
 
-def training_threads():
-    return LAUNCH.threads or workflow.cores
-
-
-def search_threads(wildcards):
-    return all_cores() if "latency" in RUN.job("search", wildcards).settings else training_threads()
+def resources_of(stage):
+    """Those of Slurm are None elsewhere, which leaves them out."""
+    return {name: need(stage, name) for name in ("processes", "nodes", "mem_mb", *SLURM_RESOURCES)}
 
 
 def torchrun(stage):
-    """The stage writes the first log and draws its progress on standard output."""
+    """`launch` becomes torchrun. The stage writes the first log and draws its progress on standard output."""
     return (
-        "{EXEC} {PYTHON:q} -m torch.distributed.run --standalone --local-addr 127.0.0.1 "
-        "--nproc-per-node {resources.processes} -m hyperprune.stages {wildcards.variant:q}/" + stage + " "
-        "{threads} {log[0]:q} 2> {log[1]:q}"
+        "{EXEC} {PYTHON:q} -m hyperprune.stages.launch {resources.nodes} {resources.processes} {DEVICE} "
+        "{wildcards.variant:q}/" + stage + " {threads} {log[0]:q} 2> {log[1]:q}"
     )

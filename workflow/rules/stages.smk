@@ -12,10 +12,9 @@ rule pretrain:
         "{variant}/logs/pretrain-{key}.stderr",
     benchmark:
         "{variant}/logs/pretrain-{key}.benchmark.tsv"
-    threads: training_threads()
+    threads: need("pretrain", "threads")
     resources:
-        processes=LAUNCH.processes,
-        mem_mb=LAUNCH.memory_mb * LAUNCH.processes,
+        **resources_of("pretrain"),
     params:
         settings=settings_of("pretrain"),
     shell:
@@ -33,10 +32,9 @@ rule search:
         "{variant}/logs/search-{key}.stderr",
     benchmark:
         "{variant}/logs/search-{key}.benchmark.tsv"
-    threads: search_threads
+    threads: need("search", "threads")
     resources:
-        processes=LAUNCH.processes,
-        mem_mb=LAUNCH.memory_mb * LAUNCH.processes,
+        **resources_of("search"),
     params:
         settings=settings_of("search"),
     shell:
@@ -54,10 +52,9 @@ rule export:
         "{variant}/logs/export-{key}.stderr",
     benchmark:
         "{variant}/logs/export-{key}.benchmark.tsv"
-    threads: training_threads()
+    threads: need("export", "threads")
     resources:
-        processes=EXPORTERS,
-        mem_mb=LAUNCH.memory_mb * EXPORTERS,
+        **resources_of("export"),
     params:
         settings=settings_of("export"),
     shell:
@@ -75,10 +72,9 @@ rule retrain:
         "{variant}/logs/retrain-{key}.stderr",
     benchmark:
         "{variant}/logs/retrain-{key}.benchmark.tsv"
-    threads: training_threads()
+    threads: need("retrain", "threads")
     resources:
-        processes=LAUNCH.processes,
-        mem_mb=LAUNCH.memory_mb * LAUNCH.processes,
+        **resources_of("retrain"),
     params:
         settings=settings_of("retrain"),
     shell:
@@ -96,10 +92,9 @@ rule evaluate:
         "{variant}/logs/evaluate-{key}.stderr",
     benchmark:
         "{variant}/logs/evaluate-{key}.benchmark.tsv"
-    threads: all_cores()
+    threads: need("evaluate", "threads")
     resources:
-        processes=LAUNCH.processes,
-        mem_mb=LAUNCH.memory_mb * LAUNCH.processes,
+        **resources_of("evaluate"),
     params:
         settings=settings_of("evaluate"),
     shell:

@@ -31,7 +31,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     chain.epilog = f"Options after -- go to Snakemake. Recipes: {', '.join(recipes())}."
     chain.add_argument("config", nargs="*", metavar="RECIPE | FILE.yaml | key=value")
     chain.add_argument("--cores", type=_positive, help="default: all")
-    chain.add_argument("--profile", metavar="DIR", help="a Snakemake profile")
+    chain.add_argument("--profile", metavar="slurm | DIR", help="submit to Slurm, or use a Snakemake profile")
 
     inspect = command("inspect", "Show a model's channel groups and costs, and what stays whole.")
     profile = command("profile", "Measure a latency table on this machine, for latency.table elsewhere.")

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from hyperprune.cli.workflow import run_folder, show_results
+from hyperprune.cli.slurm import cancel_jobs
+from hyperprune.cli.workflow import REQUESTS, run_folder, show_results
 from hyperprune.config.jobs import ERRORS, REPORT, STATE
 from hyperprune.config.load import load_config
 from hyperprune.config.paths import HOME
 from hyperprune.config.schema import Config
-from hyperprune.config.text import read_override
+from hyperprune.config.text import read_override, read_yaml
 from hyperprune.errors import InputError
 from hyperprune.files import digest, write_text
 from hyperprune.processes import die_with_parent
@@ -31,8 +32,10 @@ def config_from(arguments: list[str]) -> Config:
 
 def run(arguments: list[str], cores: int | None, profile: str | None, extra: list[str]) -> int:
     config = config_from(arguments)
+    if profile == "slurm" and not any(Path(profile).glob("*.yaml")):
+        profile = str(HOME / "workflow" / "profiles" / "slurm")
     if profile and not Path(profile).is_dir():
-        raise InputError(f"--profile: {profile} is not a folder. Give one that holds a Snakemake profile.")
+        raise InputError(f"--profile: {profile} is not a folder. Give `slurm`, or a Snakemake profile's.")
     store = environment(tracking_uri(config.tracking.uri, Path(config.output)))
     folder = run_folder(config)
     # The URI may hold a password, so it travels in the environment.
@@ -40,14 +43,20 @@ def run(arguments: list[str], cores: int | None, profile: str | None, extra: lis
     frozen = folder / STATE / f"config-{digest(values)}.json"
     write_text(frozen, json.dumps(values, indent=1, ensure_ascii=False))
 
-    command = [sys.executable, "-m", "snakemake", "--cores", str(cores or "all"), *extra]
+    command = [sys.executable, "-m", "snakemake"]
+    if cores or not (profile and any("cores" in read_yaml(file) for file in Path(profile).glob("*.yaml"))):
+        command += ["--cores", str(cores or "all")]
+    command += extra
     command += ["--snakefile", str(HOME / "Snakefile")]
     command += ["--configfile", str(frozen), "--workflow-profile", str(HOME / "profiles" / "default")]
     command += ["--profile", str(Path(profile).resolve())] if profile else []
-    command += [] if extra else ["--quiet", "all"]
+    # On a cluster the stages' own lines go to their logs, so Snakemake says what has been submitted.
+    command += [] if extra else ["--quiet", *(["rules", "reason", "host"] if profile else ["all"])]
     report = folder / REPORT / "table.txt"
     before = report.stat().st_mtime_ns if report.exists() else None
-    status = _wait(subprocess.Popen(command, cwd=folder, env=os.environ | store, preexec_fn=die_with_parent))
+    status = _wait(
+        subprocess.Popen(command, cwd=folder, env=os.environ | store, preexec_fn=die_with_parent), folder
+    )
     if status == 0 and not extra and report.stat().st_mtime_ns == before:
         show_results(folder)  # there was nothing to do, so the workflow has not
     if status == 1 and not extra and not any((folder / ERRORS).glob("*.json")):
@@ -58,13 +67,15 @@ def run(arguments: list[str], cores: int | None, profile: str | None, extra: lis
     return status
 
 
-def _wait(snakemake: subprocess.Popen[bytes]) -> int:
+def _wait(snakemake: subprocess.Popen[bytes], folder: Path) -> int:
     def stop(*_: object) -> None:
         """Snakemake does not pass SIGTERM on to its jobs, which save their state when they get it."""
         with suppress(psutil.Error):
             parent = psutil.Process(snakemake.pid)
             for process in (parent, *parent.children()):
                 process.terminate()
+        if (folder / REQUESTS).exists():
+            cancel_jobs(folder)
 
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends Ctrl-C to all of them

@@ -6,17 +6,21 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from hyperprune.config.jobs import ERRORS, FORMAT, PREPARE, REPORT, STATE, Job
+from hyperprune.cli.resources import Needs, kind, local_needs, slurm_needs
+from hyperprune.cli.slurm import cancel_jobs
+from hyperprune.config.jobs import ERRORS, FORMAT, PREPARE, REPORT, STATE, Job, Plan
 from hyperprune.config.load import load_config
+from hyperprune.config.merge import merge
 from hyperprune.config.plan import make_plan
 from hyperprune.config.schema import Config
 from hyperprune.errors import HyperpruneError, InputError
-from hyperprune.files import lock, read_json
+from hyperprune.files import lock, read_json, write_json
 from hyperprune.processes import print_any_text
 from hyperprune.stages.job import is_whole
 from hyperprune.tracking.courier import Courier
@@ -24,6 +28,8 @@ from hyperprune.tracking.store import environment, public, sqlite_path, tracking
 
 # Jobs wait for this file, whose name never changes, rather than for the stamp of `prepare`, whose name does.
 CHECKED = STATE / "checked"
+REQUESTS = STATE / "slurm.json"  # what the jobs ask for, if the last run was on Slurm
+_RUN = "HYPERPRUNE_RUN"  # tells a job its run folder
 SUMMARY_FILES = ("summary.json", "summary.csv", "report.html")
 
 
@@ -60,23 +66,50 @@ def show_results(folder: Path) -> None:
 
 
 class Run:
-    def __init__(self, files: Sequence[Path], overrides: dict[str, Any], leads: bool) -> None:
-        """`leads` is false where Snakemake reads the Snakefile again for one job."""
+    def __init__(self, workflow: Any) -> None:
+        """`workflow` is Snakemake's."""
+        self._workflow = workflow
         with plain_errors():
-            self.config = load_config(files, [overrides])
-            store = environment(tracking_uri(self.config.tracking.uri, Path(self.config.output)))
-            self.plan = make_plan(self.config, public(store["MLFLOW_TRACKING_URI"]))
-            self.folder = run_folder(self.config)
-        os.environ.update(store)
+            if not workflow.is_main_process and _RUN in os.environ:
+                # A job on another node reads the Snakefile again. The user's files may have changed since.
+                self.folder = Path(os.environ[_RUN])
+                self.plan = Plan.load(self.folder)
+                self.config = merge(Config, [self.plan.config])
+            else:
+                settings = workflow.config_settings
+                self.config = load_config(settings.configfiles, [dict(settings.config)])
+                store = environment(tracking_uri(self.config.tracking.uri, Path(self.config.output)))
+                self.plan = make_plan(self.config, public(store["MLFLOW_TRACKING_URI"]))
+                self.folder = run_folder(self.config)
+                os.environ.update(store | {_RUN: str(self.folder)})
         self.prepare, self.report = self.plan.jobs[PREPARE], self.plan.jobs[REPORT]
         self._courier: Courier | None = None
         self._lock: IO[str] | None = None
-        if leads:
+        if workflow.is_main_process:
             (self.folder / CHECKED).touch()  # a failed `prepare` takes it away, which would rerun every job
             self._forget_damaged()
 
+    @cached_property
+    def _requests(self) -> dict[str, Needs]:
+        """Empty off Slurm. Snakemake knows its executor only after it has read the Snakefile."""
+        with plain_errors():
+            if not self._workflow.is_main_process:
+                return (
+                    read_json(self.folder / REQUESTS, FORMAT)["jobs"]
+                    if (self.folder / REQUESTS).exists()
+                    else {}
+                )
+            on_slurm = "slurm" in type(self._workflow.executor_settings).__module__
+            paths = [self.folder, self._workflow.workdir_init, *self._workflow.config_settings.configfiles]
+            return slurm_needs(self.config, paths) if on_slurm else {}
+
+    def needs(self, job: Job) -> Needs:
+        if self._requests:
+            return self._requests[kind(job.stage, job.timed)]
+        return local_needs(self.config, job.stage, job.timed, self._workflow.cores)
+
     def job(self, stage: str, wildcards: Any) -> Job:
-        return self.plan.jobs[f"{wildcards.variant}/{stage}"]
+        return self.prepare if stage == PREPARE else self.plan.jobs[f"{wildcards.variant}/{stage}"]
 
     def inputs(self, job: Job) -> list[str]:
         return sorted({str(self.plan.jobs[folder].stamp) for folder in job.inputs.values()})
@@ -105,7 +138,7 @@ class Run:
             try:
                 self._lock = lock(self.folder / STATE / "run.lock", wait=False)
                 shutil.rmtree(self.folder / ERRORS, ignore_errors=True)
-                self.plan.save(self.folder)
+                self._take_over()
             except BlockingIOError:
                 raise InputError(
                     f"{self.folder}: another run is working here. Wait for it, or use another `name`."
@@ -114,6 +147,18 @@ class Run:
                 raise HyperpruneError(f"{self.folder}: cannot be written ({error.strerror}).") from None
         self._courier = Courier(self.folder)
         self._courier.start()
+
+    def _take_over(self) -> None:
+        if self.config.launch.nodes > 1 and not self._requests:
+            raise InputError("launch.nodes: more than one needs Slurm. Add --profile slurm, or set it to 1.")
+        if (self.folder / REQUESTS).exists() and shutil.which("squeue"):
+            cancel_jobs(self.folder)  # they outlive a Snakemake that was killed
+            shutil.rmtree(self.folder / ERRORS, ignore_errors=True)
+        self.plan.save(self.folder)
+        if self._requests:
+            write_json(self.folder / REQUESTS, {"jobs": self._requests}, FORMAT)
+        else:
+            (self.folder / REQUESTS).unlink(missing_ok=True)
 
     def succeed(self) -> None:
         self._stop_courier()
@@ -126,7 +171,8 @@ class Run:
         # Of a job's processes, the first to fail knows the cause; the others only lost contact with it.
         files = sorted((self.folder / ERRORS).glob("*.json"), key=os.path.getmtime, reverse=True)
         first_of_job = {path.name.split("-")[0]: path for path in files}
-        notes = [read_json(path, FORMAT) for path in first_of_job.values()]
+        retried = {job.key for job in self.plan.jobs.values() if (self.folder / job.stamp).exists()}
+        notes = [read_json(path, FORMAT) for key, path in first_of_job.items() if key not in retried]
         if self._summary_is_behind():
             print("\nSome results are newer than the summary and report, until a run ends.", file=sys.stderr)
         for note in notes:

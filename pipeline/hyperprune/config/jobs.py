@@ -27,6 +27,13 @@ class Job:
     key: str  # changes with the settings, the user's files and the inputs' keys
 
     @property
+    def timed(self) -> bool:
+        """Whether it measures latency, and so must have a machine to itself."""
+        if self.stage == PREPARE:
+            return any(budget.startswith("latency") for budget in self.settings["budgets"].values())
+        return "latency" in self.settings
+
+    @property
     def stamp(self) -> Path:
         """Exists only inside a finished result with this key. It is the rule's output."""
         return Path(self.folder, f".done-{self.key}")

@@ -41,6 +41,7 @@ def check_combinations(config: Config) -> None:
     _check_model(config.model)
     _check_files(config)
     _check_batches(config)
+    config.slurm.check()
     budgets, methods = budgets_of(config), methods_of(config)
     if methods and not budgets:
         raise SettingError("search.budgets", "is empty. Give a budget, or set search.methods to [].")

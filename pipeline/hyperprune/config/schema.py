@@ -7,6 +7,7 @@ from hyperprune.config.federated import FederatedConfig
 from hyperprune.config.fields import setting
 from hyperprune.config.model import ModelConfig
 from hyperprune.config.search import SearchConfig
+from hyperprune.config.slurm import SlurmConfig
 from hyperprune.config.training import EngineConfig, RetrainConfig, TrainConfig
 
 
@@ -21,7 +22,7 @@ class LatencyConfig:
 @dataclass
 class LaunchConfig:
     processes: int = setting(1, "Processes of a training job on each node: one for each GPU.", least=1)
-    nodes: int = setting(1, "Nodes of a training job.", least=1, most=1)
+    nodes: int = setting(1, "Nodes of a training job. More than one needs Slurm.", least=1)
     threads: int | None = setting(None, "Cores of a training job. Default: all of `--cores`.", least=1)
     memory_mb: int = setting(4000, "Memory that each process declares to the scheduler.", least=1)
 
@@ -52,5 +53,6 @@ class Config:
     engine: EngineConfig = field(default_factory=EngineConfig)
     latency: LatencyConfig = field(default_factory=LatencyConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     report: ReportConfig = field(default_factory=ReportConfig)
