@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -59,7 +60,12 @@ def run(arguments: list[str], cores: int | None, profile: str | None, extra: lis
     )
     if status == 0 and not extra and report.stat().st_mtime_ns == before:
         show_results(folder)  # there was nothing to do, so the workflow has not
-    if status == 1 and not extra and not any((folder / ERRORS).glob("*.json")):
+    if status != 0 and shutil.disk_usage(folder).free < 2**20:  # Snakemake then fails too, without a word
+        print(
+            f"error: {folder}: No space left on the disk. Free some, and run the same command again.",
+            file=sys.stderr,
+        )
+    elif status == 1 and not extra and not any((folder / ERRORS).glob("*.json")):
         print(
             "error: the workflow failed. Add `-- --printshellcmds` to see Snakemake's messages.",
             file=sys.stderr,
