@@ -37,6 +37,10 @@ def cells(entry: Entry, dense: Entry | None) -> list[Cell]:
     ]
 
 
+def body(results: Results) -> list[list[Cell]]:
+    return [cells(entry, results.dense) for entry in results.entries]
+
+
 def caption(results: Results) -> str:
     """What the figures are."""
     count = len(results.clients)
@@ -49,7 +53,7 @@ def caption(results: Results) -> str:
 
 
 def as_text(results: Results, choice: Choice | None) -> str:
-    rows = [cells(entry, results.dense) for entry in results.entries]
+    rows = body(results)
     headings = [name for names in GROUPS.values() for name in names]
     label = min(max(len(entry.label) for entry in results.entries), 30) + 2
     for count in range(len(_SPARED) + 1):

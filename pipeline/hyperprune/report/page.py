@@ -12,6 +12,7 @@ from hyperprune.report import federated_table, table
 from hyperprune.report.choice import Choice
 from hyperprune.report.plots import Plot
 from hyperprune.report.results import Results, Spread
+from hyperprune.report.searches import by_network
 from hyperprune.tracking.sources import flatten, shown_config
 
 
@@ -28,6 +29,7 @@ def render(config: dict[str, Any], results: Results, choice: Choice | None, plot
     templates.filters["channels"] = lambda kept: table.spread_cell(
         Spread.of(kept), lambda _: int(len(kept) > 1)
     )
+    templates.filters["by_network"] = by_network
     layout = federated_table if results.clients else table
     config = shown_config(config)
     general = {name: value for name, value in config.items() if not isinstance(value, dict)}
@@ -37,10 +39,10 @@ def render(config: dict[str, Any], results: Results, choice: Choice | None, plot
         results=results,
         choice=choice,
         plots=plots,
-        headings=table.HEADINGS,
+        headings=table.headings(results),
         groups=federated_table.GROUPS,
         caption=layout.caption(results),
-        lines=[(entry, layout.cells(entry, results.dense)) for entry in results.entries],
+        lines=list(zip(results.entries, layout.body(results), strict=True)),
         pruned=[entry for entry in results.entries if entry.kept],
         clients=federated_table.client_lines(results),
         settings={"run": general} | sections,

@@ -15,8 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from hyperprune.config.budget import short
-from hyperprune.report import heatmaps
+from hyperprune.report import genotypes, heatmaps, histories
+from hyperprune.report.canvas import colours_of
 from hyperprune.report.results import Curve, Entry, Results
+from hyperprune.report.searches import by_network, seeds_of
 from hyperprune.report.table import shorten
 
 _STYLE: dict[Any, Any] = {
@@ -67,13 +69,26 @@ _CURVES = {
     ),
     "retrain": _TRAINING,
 }
+_ARCHITECTURE_CURVES = _CURVES | {
+    "search": (
+        ("supernet loss", {"train/loss": "Training loss"}),
+        ("supernet accuracy", {"val/top1": "Validation top-1 (%)"}),
+        ("loss", {"search/loss": "Loss"}),
+        ("accuracy", {"search/top1": "Top-1 (%)"}),
+        ("best candidate", {"search/best_top1": "Validation top-1 (%)"}),
+        ("cost", {"search/cost_ratio": "Share of the costliest network"}),
+        ("skips", {"search/skips": "Skip connections"}),
+    )
+}
+Owner = tuple[str, int]  # an entry's label, and a seed
 
 
 @dataclass(frozen=True)
 class Plot:
-    section: str  # "cost", "widths", "clients", "devices", "training" or "search"
+    section: str  # the part of the page, such as "cost", "widths" or "training"
     title: str
     path: Path
+    owner: Owner | None = None  # of a plot that shows one architecture search
 
 
 def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plot]:
@@ -82,6 +97,9 @@ def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plo
     with matplotlib.rc_context(matplotlib.rcParamsDefault), matplotlib.rc_context(_STYLE):
         for section, name, axes in _all(results, chosen):
             plots.append(Plot(section, axes.get_title("left"), folder / f"{name}.png"))
+            _save(axes, plots[-1].path)
+        for section, name, axes, owner in _architectures(results):
+            plots.append(Plot(section, axes.get_title("left"), folder / f"{name}.png", owner))
             _save(axes, plots[-1].path)
     return plots
 
@@ -98,12 +116,32 @@ def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axe
         for number, entry in enumerate((e for e in results.entries if e.devices and e.kept), 1):
             yield "devices", f"client-widths-{number}", heatmaps.device_widths(results, entry)
     logged = {key for entry in results.entries for key in entry.curves}
-    for stage, panels in _CURVES.items():
+    for stage, panels in (_ARCHITECTURE_CURVES if results.space else _CURVES).items():
         for title, metrics in panels:
             if metric := next((name for name in metrics if (stage, name) in logged), None):
                 axes = _axes(f"{stage.capitalize()}: {title}", "Step", metrics[metric])
                 _curves(axes, results, (stage, metric))
                 yield "search" if stage == "search" else "training", f"{stage}-{_slug(title)}", axes
+
+
+def _architectures(results: Results) -> Iterator[tuple[str, str, Axes, Owner]]:
+    colours = colours_of(name for e in results.entries for search in e.searches for name in search.operations)
+    for number, entry in enumerate(results.entries, 1):
+        for alike in by_network(entry.searches):
+            search = alike[0]
+            cost = f"{short(search.cost['macs'])} MACs, {short(search.cost['params'])} parameters"
+            title = f"{shorten(entry.label, 40)}, {shorten(seeds_of(alike), 40)}: {cost}"
+            axes = genotypes.network(title, search, colours)
+            yield "network", f"network-{number}-seed{search.seed}", axes, (entry.label, search.seed)
+        for search in entry.searches:
+            name, owner = f"{number}-seed{search.seed}", (entry.label, search.seed)
+            title = f"{shorten(entry.label, 26)}, seed {search.seed}"
+            if search.weights:
+                yield "weights", f"weights-{name}", histories.operation_weights(title, search, colours), owner
+            if search.candidates:
+                axes = _axes(title, _COSTS[histories.resource_of(search)], "Validation top-1 (%)")
+                _legend(axes, histories.candidates(axes, search))
+                yield "candidates", f"candidates-{name}", axes, owner
 
 
 def _slug(title: str) -> str:
@@ -162,20 +200,23 @@ def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
     looks = _looks(results)
     for method in dict.fromkeys(entry.method for entry in results.entries):
         points = sorted(
-            (cost.mean, top1.mean, top1.deviation or 0)
+            (cost.mean, top1.mean, top1.deviation or 0, cost.deviation or 0)
             for entry in results.entries
             if entry.method == method
             and (cost := entry.deployed(figure))
             and (top1 := entry.deployed("top1"))
         )
         if points:
-            x, y, error = zip(*points, strict=True)
+            x, y, error, cost_error = zip(*points, strict=True)
             colour, marker = looks[method]
             size = 10 if method == "dense" else 5
             (handles[method],) = axes.plot(x, y, color=colour, marker=marker, markersize=size, linewidth=1.3)
-            axes.errorbar(x, y, error, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5)
+            across = cost_error if results.space else None  # its seeds find networks of unlike cost
+            axes.errorbar(x, y, error, across, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5)
     if results.dense and (level := results.dense.deployed_mean("top1")) is not None:
         axes.axhline(level, color=_UNPRUNED["dense"], linewidth=0.7, linestyle=":")
+    if results.costliest and (most := results.costliest.mean(figure)):
+        handles["(costliest)"] = axes.axvline(most, color=_UNPRUNED["dense"], linewidth=0.7, linestyle=":")
     if chosen and (cost := chosen.deployed(figure)) and (top1 := chosen.deployed("top1")):
         ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "color": "#0b7a55"}
         (handles["(chosen)"],) = axes.plot(cost.mean, top1.mean, "o", **ring)
@@ -209,6 +250,8 @@ def _curves(axes: Axes, results: Results, key: tuple[str, str]) -> None:
         if few and len(values) > 1:
             axes.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=0.12, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    if key[1] == "search/skips":
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     _legend(axes, handles)
 
 

@@ -12,6 +12,7 @@ from hyperprune.config.federated import member_name
 from hyperprune.config.jobs import EVENTS, PREPARE, Plan
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
+from hyperprune.report.searches import Search, read_search
 from hyperprune.tracking.events import read_events
 from hyperprune.tracking.sources import is_client, rows_of
 
@@ -52,6 +53,7 @@ class Entry:
     kept: dict[str, list[int]] = field(default_factory=dict)  # by channel group
     curves: dict[tuple[str, str], list[Curve]] = field(default_factory=dict)  # by stage and metric
     devices: dict[str, "Entry"] = field(default_factory=dict)  # the clients' own networks, by member
+    searches: list[Search] = field(default_factory=list)  # only an architecture search has them
 
     @property
     def label(self) -> str:
@@ -86,6 +88,8 @@ class Results:
     widths: dict[str, int] = field(default_factory=dict)  # the dense network's, by channel group
     clients: list[Client] = field(default_factory=list)  # only a federated run has them
     classes: list[str] = field(default_factory=list)  # of the clients' labels
+    space: str | None = None  # only an architecture search has one
+    costliest: Entry | None = None  # that space's costliest network, of which only the costs are known
 
     @property
     def dense(self) -> Entry | None:
@@ -120,7 +124,12 @@ def read_results(run: Path, plan: Plan) -> Results:
             for metric, curve in _curves(run / folder / EVENTS).items():
                 own[0].curves.setdefault((stage, metric), []).append(curve)
             if stage == "search":
-                for group in read_json(run / folder / "structure.json", 1)["groups"]:
+                structure = read_json(run / folder / "structure.json", 1)
+                if structure.get("space"):
+                    results.space = structure["space"]
+                    results.costliest = Entry("costliest", None, None, [structure["costliest"]])
+                    own[0].searches.append(read_search(run / folder, structure, variant.seed))
+                for group in structure["groups"]:
                     results.widths[group["name"]] = group["width"]
                     if not own[0].rows[-1].get("widths"):  # those are final, so they win
                         own[0].kept.setdefault(group["name"], []).append(group["kept"])

@@ -16,7 +16,7 @@ HEADINGS = ("Variant", "Top-1 %", "Val top-1 %", "MACs", "Params", "Latency ms",
 @dataclass(frozen=True)
 class Cell:
     value: str
-    aside: str = ""  # the spread, or the share of dense
+    aside: str = ""  # the spread, or the share of the whole cost
 
     def __str__(self) -> str:
         return f"{self.value} {self.aside}".strip()
@@ -35,6 +35,17 @@ def cells(entry: Entry, dense: Entry | None) -> list[Cell]:
     ]
 
 
+def headings(results: Results) -> tuple[str, ...]:
+    """An architecture search has no dense network to be faster than."""
+    return HEADINGS[:-1] if results.space else HEADINGS
+
+
+def body(results: Results) -> list[list[Cell]]:
+    """Each entry's figures, under the headings that this run has."""
+    whole, count = results.dense or results.costliest, len(headings(results)) - 1
+    return [cells(entry, whole)[:count] for entry in results.entries]
+
+
 def spread_cell(spread: Spread | None, decimals: Callable[[float], int] = lambda mean: 2) -> Cell:
     if spread is None:
         return Cell("-")
@@ -45,8 +56,14 @@ def spread_cell(spread: Spread | None, decimals: Callable[[float], int] = lambda
 
 def caption(results: Results) -> str:
     """What the figures are."""
-    timed = " Speed-up is against dense, timed alongside." if len(results.entries) > 1 else ""
-    return f"Top-1 on {results.rows[0][1]['examples']:,} test examples; {over_seeds(results)}.{timed}"
+    against = " Speed-up is against dense, timed alongside." if len(results.entries) > 1 else ""
+    if results.costliest:
+        macs, params = (share_cell(results.costliest.mean(figure), None) for figure in ("macs", "params"))
+        against = (
+            f" Cost shares are of the {results.space} space's costliest network ({macs} MACs, {params} "
+            "parameters). There is no dense network, so no speed-up."
+        )
+    return f"Top-1 on {results.rows[0][1]['examples']:,} test examples; {over_seeds(results)}.{against}"
 
 
 def over_seeds(results: Results) -> str:
@@ -55,7 +72,7 @@ def over_seeds(results: Results) -> str:
 
 
 def as_text(results: Results, choice: Choice | None) -> str:
-    figures = [HEADINGS[1:], *([str(c) for c in cells(entry, results.dense)] for entry in results.entries)]
+    figures = [headings(results)[1:], *([str(cell) for cell in line] for line in body(results))]
     return (
         "\n".join([*lay_out(results, choice, figures, WIDTH), *notes(caption(results), choice, WIDTH)]) + "\n"
     )
