@@ -62,11 +62,21 @@ class Step(Protocol):
     """The engine's side of a step: data, precision, accumulation, averaging, clipping and the rate."""
 
     index: int
+    progress: float  # the share of the run that is done
     client: int | None  # whose batch a loss is given; None on pooled data
     clients: Sequence[int]  # those that take part in this round
 
-    def update(self, optimiser: str, loss: Loss, also: Tensor | None = None) -> None:
-        """Descend `loss` on the optimiser's next batch. The leaf `also` gets a gradient as in `probe`."""
+    def update(
+        self,
+        optimiser: str,
+        *losses: Loss,
+        also: Tensor | None = None,
+        only: Sequence[nn.Parameter] | None = None,
+    ) -> None:
+        """Descend the sum of `losses` on the optimiser's next batch.
+
+        The leaf `also` gets a gradient as in `probe`. With `only`, no other parameter is touched or sent.
+        """
 
     def probe(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
         """Add to `leaf.grad` this process's part of the mean gradient, over one batch of every client."""
@@ -76,6 +86,15 @@ class Step(Protocol):
 
         Only that gradient is sent, and clients hold nothing of this optimiser.
         """
+
+    def peek(self, optimiser: str) -> Batch:
+        """The batch that the optimiser draws next."""
+
+    def mean(self, gradients: Sequence[Tensor], batch: Batch) -> Sequence[Tensor]:
+        """From gradients taken by hand on this process's share of `batch`, those of the whole batch."""
+
+    def means(self, sums: Metrics) -> dict[str, float]:
+        """From this process's sums, as `validate` gives them, the means over all processes."""
 
     def generator(self, purpose: str) -> torch.Generator:
         """Random numbers that depend only on the seed, the client and `purpose`."""
@@ -101,6 +120,10 @@ class Task:
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         """Sums over the examples, their number being "examples". The engine adds up the processes."""
         raise TypeError(f"{type(self).__name__} is not validated.")
+
+    def figures(self) -> dict[str, float]:
+        """What else to log at each report."""
+        return {}
 
     def holding(self, client: int) -> "Holding | None":
         """What a client trains, if that is only a part of the network. Clients may share one."""

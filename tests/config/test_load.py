@@ -5,9 +5,9 @@ import pytest
 
 from hyperprune.cli.run import config_from
 from hyperprune.config.budget import Budget
+from hyperprune.config.entries import methods_of
 from hyperprune.config.paths import recipes
 from hyperprune.config.plan import make_plan
-from hyperprune.config.rules import methods_of
 from hyperprune.errors import InputError
 
 
@@ -123,7 +123,9 @@ def test_budgets(text, ceiling, slug):
     assert (budget.ceiling(200), budget.slug, Budget.parse(str(budget))) == (ceiling, slug, budget)
 
 
-def test_planning_imports_neither_torch_nor_mlflow():
-    code = "import sys, hyperprune.cli.workflow as w; w.Run([], {}, True)"
+def test_planning_imports_neither_torch_nor_mlflow(tmp_path):
+    code = "import sys, types, hyperprune.cli.workflow as w"
+    code += "; given = types.SimpleNamespace(configfiles=['demo_darts'], config={})"
+    code += "; w.Run(types.SimpleNamespace(is_main_process=True, config_settings=given))"
     code += "; print({'torch', 'mlflow'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == "set()"

@@ -49,14 +49,14 @@ class Budget:
             return float(Decimal(dense) * self.number / 100)
         return float(self.number * _UNITS[self.resource][self.unit])
 
-    def require_reachable(self, smallest: float, dense: float, network: str) -> None:
+    def require_reachable(self, smallest: float, dense: float, network: str, whole: str = "dense") -> None:
         if smallest > self.ceiling(dense):
             share = 100 * smallest / dense
             enough = math.ceil(share) if share > 1 else math.ceil(share * 100) / 100
             raise InputError(
                 f"{self} is out of reach.\n"
                 f"The smallest {network} costs {amount(smallest, self.resource)}, "
-                f"{share:.1f}% of the dense network.\n"
+                f"{share:.1f}% of the {whole} network.\n"
                 f"Use {self.resource}={enough}% or more, or choose a smaller model."
             )
 

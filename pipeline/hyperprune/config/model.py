@@ -8,12 +8,41 @@ SMALL_IMAGE_MODELS = ("resnet20", "resnet32", "resnet56", "resnet110", "mobilene
 BUILT_IN_MODELS = (*SMALL_IMAGE_MODELS, "resnet18", "resnet34", "resnet50")
 
 
+SPACE_NAMES = ("darts", "nb201", "mobile")
+_SPACE_SIZES = {"darts": (36, 20), "nb201": (16, 5), "mobile": (32, 0)}
+
+
+@dataclass
+class SpaceConfig:
+    width: int | None = setting(
+        None,
+        "Channels of the first cells, or of `mobile`'s stem. Default: `darts` 36, `nb201` 16, `mobile` 32.",
+        least=2,
+        most=4096,
+    )
+    depth: int | None = setting(
+        None, "Cells of `darts` (default 20), or of each stage of `nb201` (default 5).", least=1, most=200
+    )
+    stage_widths: list[int] = setting(
+        [64, 128, 256], "`mobile`: each stage halves the resolution.", least=1, most=8192
+    )
+    stage_depths: list[int] = setting([2, 3, 3], "`mobile`: layers of each stage.", least=1, most=100)
+    head: int = setting(1280, "`mobile`: channels ahead of the classifier.", least=1, most=16384)
+    blocks: list[str] = setting(
+        ["skip", "mb3_k3", "mb6_k5"], "`mobile`: `skip`, or `mbT_kK` with expansion T and an odd kernel K."
+    )
+
+    def size(self, space: str) -> tuple[int, int]:
+        width, depth = _SPACE_SIZES[space]
+        return self.width or width, self.depth or depth
+
+
 @dataclass
 class ModelConfig:
     name: str = setting(
         "resnet20",
         f"{', '.join(f'`{name}`' for name in BUILT_IN_MODELS)}, `torchvision:NAME`, `timm:NAME`, "
-        "or `FILE.py:function` (called with `num_classes`).",
+        "`FILE.py:function` (called with `num_classes`), or a space to search: `darts`, `nb201`, `mobile`.",
     )
     weights: str | None = setting(None, "`pretrained`, safetensors, a PyTorch checkpoint or a model folder.")
     norm: str = setting(
@@ -21,6 +50,7 @@ class ModelConfig:
         "For built-in models: `batch`, or `group` (GroupNorm with one group).",
         choices=("batch", "group"),
     )
+    space: SpaceConfig = setting(SpaceConfig(), "The size at which a network from a space is retrained.")
 
 
 def short_name(name: str) -> str:

@@ -17,7 +17,10 @@ from hyperprune.files import digest
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the workflow inside the package; a checkout has it at the top.
 HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent.parent
-_PATH_KEYS = ("output", "data.root", "data.source", "model.name", "model.weights", "latency.table")
+_PATH_KEYS = (
+    *("output", "data.root", "data.source", "model.name", "model.weights", "latency.table"),
+    *("retrain.distill.teacher", "search.genotype", "search.methods.genotype"),
+)
 _MODEL_FILES = ("model.json", "model.safetensors")
 _HASH_UP_TO = 2**29
 
@@ -50,19 +53,28 @@ def file_named(key: str, value: Any) -> str | None:
         return None
     if parts := split_function(value):
         return parts[0]
+    if key.endswith("genotype"):
+        return value if value.lower().endswith(".json") else None
     if key == "model.name" or (key, value) == ("model.weights", "pretrained"):
         return None
     return None if key == "data.source" and value in NAMED_SETS else value
+
+
+def _mappings(value: Any, sections: list[str]) -> list[dict[str, Any]]:
+    """The mapping under these keys, or each in the list there."""
+    for section in sections:
+        value = value.get(section) if isinstance(value, dict) else None
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
 
 
 def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
     """A copy of one layer of settings with its relative paths made absolute from `base`."""
     layer = deepcopy(layer)
     for key in _PATH_KEYS:
-        section, _, name = key.rpartition(".")
-        values = layer.get(section) if section else layer
-        if isinstance(values, dict) and (file := file_named(key, values.get(name))):
-            values[name] = os.path.normpath(base / Path(file).expanduser()) + values[name][len(file) :]
+        *sections, name = key.split(".")
+        for values in _mappings(layer, sections):
+            if file := file_named(key, values.get(name)):
+                values[name] = os.path.normpath(base / Path(file).expanduser()) + values[name][len(file) :]
     tracking = layer.get("tracking")
     if isinstance(tracking, dict) and str(tracking.get("uri")).startswith("sqlite:///"):
         escaped = Path(str(base).replace("%", "%25").replace("?", "%3F"))

@@ -1,32 +1,18 @@
-"""Checks that span several settings, and the typed form of the method and budget lists."""
+"""Checks that span several settings."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from hyperprune.config.budget import Budget
 from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of, parse_budget
 from hyperprune.config.federated import FederatedConfig, require_inside
 from hyperprune.config.fields import SettingError
-from hyperprune.config.merge import merge
-from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, ModelConfig
+from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, SPACE_NAMES, ModelConfig
+from hyperprune.config.operations import searches_operations
 from hyperprune.config.paths import file_named, split_function
 from hyperprune.config.schema import Config
-from hyperprune.config.search import METHODS, BaselineConfig, CotrainConfig
-from hyperprune.errors import InputError, suggest
-
-
-@dataclass(frozen=True)
-class MethodEntry:
-    name: str
-    label: str
-    settings: BaselineConfig
-
-    @property
-    def slug(self) -> str:
-        """The label in a folder's name."""
-        return re.sub(r"[^\w+-]+", "_", self.label).strip("-")[:80]
+from hyperprune.config.supernets import check_space
+from hyperprune.errors import suggest
 
 
 def check_combinations(config: Config) -> None:
@@ -45,16 +31,19 @@ def check_combinations(config: Config) -> None:
     budgets, methods = budgets_of(config), methods_of(config)
     if methods and not budgets:
         raise SettingError("search.budgets", "is empty. Give a budget, or set search.methods to [].")
-    if config.federated is not None:
+    if searches_operations(config.model):
+        check_space(config, methods)
+    elif config.federated is not None:
         _check_federation(config, config.federated, methods)
+    _check_aids(config)
 
 
 def _check_model(model: ModelConfig) -> None:
     built_in, library = model.name in BUILT_IN_MODELS, model.name.startswith(("torchvision:", "timm:"))
-    if not (built_in or library or split_function(model.name)):
+    if not (built_in or library or model.name in SPACE_NAMES or split_function(model.name)):
         raise SettingError(
             "model.name",
-            f"{model.name!r} is not built in. {suggest(model.name, BUILT_IN_MODELS)} "
+            f"{model.name!r} is not built in. {suggest(model.name, (*BUILT_IN_MODELS, *SPACE_NAMES))} "
             "Other models are written torchvision:NAME, timm:NAME or FILE.py:function.",
         )
     if model.norm != "batch" and not built_in:
@@ -66,19 +55,33 @@ def _check_model(model: ModelConfig) -> None:
 
 def _check_files(config: Config) -> None:
     model = config.model
-    named = {"data.source": config.data.source, "model.name": model.name, "model.weights": model.weights}
-    for key, value in (named | {"latency.table": config.latency.table}).items():
+    named = {
+        "data.source": config.data.source,
+        "model.name": model.name,
+        "latency.table": config.latency.table,
+    }
+    trained = {"model.weights": model.weights, "retrain.distill.teacher": config.retrain.distill.teacher}
+    for key, value in (named | trained).items():
         if (file := file_named(key, value)) and not Path(file).exists():
             bare = key == "data.source" and not Path(file).suffix
             fix = f"Check the path, or name a data set. {suggest(Path(file).name, NAMED_SETS)}"
             raise SettingError(key, f"{file} does not exist. {fix if bare else 'Check the path.'}")
     run = Path(config.output, config.name)
-    if (weights := file_named("model.weights", model.weights)) and Path(weights).resolve().is_relative_to(
-        run.resolve()
-    ):
-        raise SettingError(
-            "model.weights", f"lie in {run}, whose results this run replaces. Use another `name`."
-        )
+    for key, value in trained.items():
+        if (file := file_named(key, value)) and Path(file).resolve().is_relative_to(run.resolve()):
+            raise SettingError(
+                key, f"cannot lie in {run}, whose results this run replaces. Use another `name`."
+            )
+
+
+def _check_aids(config: Config) -> None:
+    for name in ("auxiliary", "drop_path", "cutout"):
+        if getattr(config.retrain, name) and config.federated:
+            raise SettingError(f"retrain.{name}", "is not offered in a federated run. Remove it.")
+        if getattr(config.retrain, name) and name != "cutout" and config.model.name not in SPACE_NAMES:
+            raise SettingError(
+                f"retrain.{name}", f"needs a network from a space, not {config.model.name}. Remove it."
+            )
 
 
 def batches_of(config: Config) -> list[tuple[str, int, int]]:
@@ -108,7 +111,7 @@ def _check_federation(config: Config, federated: FederatedConfig, methods: list[
         raise SettingError(
             "engine.sync_bn", "would pool the clients' batches in a federated run. Turn it off."
         )
-    shared = _budget("federated.shared_budget", federated.shared_budget)
+    shared = parse_budget("federated.shared_budget", federated.shared_budget)
     devices, usual = device_budgets_of(config), budgets_of(config)
     for key, budget in devices.items() if methods else ():
         if any(method.settings.per_device for method in methods):
@@ -125,57 +128,3 @@ def _check_federation(config: Config, federated: FederatedConfig, methods: list[
                 f"is {interval}, but generator steps follow an average. "
                 f"Use a multiple of federated.local_steps, {federated.local_steps}.",
             )
-
-
-def _budget(key: str, text: str) -> Budget:
-    try:
-        return Budget.parse(text)
-    except InputError as error:
-        raise SettingError(key, str(error)) from None
-
-
-def budgets_of(config: Config) -> list[Budget]:
-    budgets: list[Budget] = []
-    for i, text in enumerate(config.search.budgets):
-        budgets.append(_budget(f"search.budgets[{i}]", text))
-        if budgets[-1] in budgets[:-1]:
-            raise SettingError(f"search.budgets[{i}]", f"{text} is listed twice. Remove one.")
-    return budgets
-
-
-def device_budgets_of(config: Config) -> dict[str, Budget]:
-    """Every budget that a deployed network may get, by its key."""
-    exceptions = config.federated.device_budgets if config.federated else {}
-    texts = {f"search.budgets[{i}]": text for i, text in enumerate(config.search.budgets)}
-    texts |= {f"federated.device_budgets.{name}": text for name, text in exceptions.items()}
-    return {key: _budget(key, text) for key, text in texts.items()}
-
-
-def methods_of(config: Config) -> list[MethodEntry]:
-    entries: list[MethodEntry] = []
-    taken = {"dense", "control", ""}
-    for i, item in enumerate(config.search.methods):
-        key = f"search.methods[{i}]"
-        entries.append(entry := _method(config, item if isinstance(item, dict) else {"name": item}, key))
-        if entry.slug.lower() in taken:
-            raise SettingError(key, f"the label {entry.label!r} is taken. Give this entry its own `label`.")
-        taken.add(entry.slug.lower())
-    return entries
-
-
-def _method(config: Config, item: dict[str, Any], key: str) -> MethodEntry:
-    own = dict(item)
-    name = str(own.pop("name", ""))
-    if name not in METHODS:
-        raise SettingError(key, f"{name!r} is not a method's name. {suggest(name, METHODS)}")
-    label = str(own.pop("label", None) or name)
-    settings = merge(METHODS[name], [config.search.shared_with(name), own], f"{key}.")
-    if isinstance(settings, CotrainConfig):
-        settings.epochs = settings.epochs or config.pretrain.epochs
-        if settings.start_epoch is None:
-            settings.start_epoch = settings.epochs // 10
-        if settings.start_epoch >= settings.epochs:
-            raise SettingError(
-                key, f"{name} has no epoch to train in. Set search.epochs above {settings.start_epoch}."
-            )
-    return MethodEntry(name, label, settings)

@@ -1,13 +1,15 @@
 """The `search` section, and the settings that each method reads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
 from hyperprune.config.fields import setting
+from hyperprune.config.operations import GivenConfig, MethodConfig, OneShotConfig, PathsConfig, SupernetConfig
 
 
 @dataclass
-class BaselineConfig:
+class BaselineConfig(MethodConfig):
     align: int | None = setting(
         None, "Keep widths at multiples of this. Default: 4, 8 or 16, by the group's width.", least=1
     )
@@ -17,18 +19,55 @@ class BaselineConfig:
 
 
 @dataclass
-class LearntConfig(BaselineConfig):
+class RateConfig(MethodConfig):
+    lr: float | None = setting(
+        None, "Adam's rate. Default: 0.001 for the hypernetwork, 0.1 for logits, 0.0003 for `darts`.", above=0
+    )
+
+
+@dataclass
+class GeneratorConfig(RateConfig):
     steps: int = setting(400, "Updates of the gates' generator.", least=1)
     batch_size: int | None = setting(
         None,
         "Global batch. Default: 64, or down to 8 to stay near three epochs of a small data set.",
         least=2,
     )
-    lr: float | None = setting(
-        None, "AdamW rate. Default: 0.001 for the hypernetwork, 0.1 for logits.", above=0
-    )
     resource_weight: float = setting(4.0, "Weight λ of the resource loss.", least=0)
     temperature: float = setting(0.4, "Temperature of the soft gates.", above=0)
+
+
+@dataclass
+class LearntConfig(GeneratorConfig, BaselineConfig):
+    """Channel gates from a generator."""
+
+
+@dataclass
+class GatesConfig(GeneratorConfig, PathsConfig):
+    """Operations from a generator."""
+
+
+@dataclass
+class EpochsConfig(MethodConfig):
+    """A method that trains the weights, on one rate schedule with its own short pretraining."""
+
+    epochs: int | None = setting(
+        None, "`cotrain`, `darts`: epochs in all. Default: `pretrain.epochs`.", least=1
+    )
+    start_epoch: int | None = setting(
+        None,
+        "Of those, the first that train only the weights. Default: `cotrain` a tenth, `darts` none.",
+        least=0,
+    )
+
+
+@dataclass
+class DartsConfig(EpochsConfig, RateConfig, SupernetConfig):
+    unrolled: str = setting(
+        "none",
+        "`darts`: first order (`none`), or second order: by a finite `difference`, or `exact`.",
+        choices=("none", "difference", "exact"),
+    )
 
 
 @dataclass
@@ -37,12 +76,8 @@ class FrozenConfig(LearntConfig):
 
 
 @dataclass
-class CotrainConfig(LearntConfig):
+class CotrainConfig(EpochsConfig, LearntConfig):
     generator: str = setting("hypernet", "`cotrain`: `hypernet` or `logits`.", choices=("hypernet", "logits"))
-    epochs: int | None = setting(None, "`cotrain`: epochs in all. Default: `pretrain.epochs`.", least=1)
-    start_epoch: int | None = setting(
-        None, "`cotrain`: epochs before the gates start to move. Default: a tenth, rounded down.", least=0
-    )
     hyper_interval: int | None = setting(
         None,
         "`cotrain`: weight steps between generator blocks. Default: what spreads `steps` evenly.",
@@ -66,22 +101,38 @@ METHODS: dict[str, type[BaselineConfig]] = {
 }
 
 
+OPERATION_METHODS: dict[str, type[MethodConfig]] = {
+    "darts": DartsConfig,
+    "oneshot": OneShotConfig,
+    "hypernet": GatesConfig,
+    "logits": GatesConfig,
+    "random": MethodConfig,
+    "given": GivenConfig,
+}
+
+
+def _names(methods: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in methods)
+
+
 @dataclass
-class SearchConfig(CotrainConfig, FrozenConfig):
+class SearchConfig(GivenConfig, DartsConfig, OneShotConfig, CotrainConfig, FrozenConfig):
     methods: list[Any] = setting(
         ["hypernet"],
-        f"Any of {', '.join(f'`{name}`' for name in METHODS)}. An entry may be `{{name, label, ...}}` "
-        "with its own values for the method's settings.",
+        f"To prune: {_names(METHODS)}. In a space: {_names(OPERATION_METHODS)}. "
+        "An entry may be `{name, label, ...}` with its own values for the method's settings.",
     )
     budgets: list[str] = setting(
         ["macs=50%"], "Ceilings: `macs=50%`, `macs=20M`, `params=30%`, `latency=60%`, `latency=5ms`."
     )
     exclude: list[str] = setting([], "Glob patterns of layers whose outputs stay whole.")
-    recalibrate: int = setting(40, "Batches that re-estimate BatchNorm statistics after the cut.", least=0)
+    recalibrate: int = setting(
+        40, "Batches that re-estimate BatchNorm statistics after the cut, or for a path.", least=0
+    )
     compensate: bool = setting(
         True, "After the cut, fold a least-squares guess of lost inputs into each layer."
     )
 
-    def shared_with(self, method: str) -> dict[str, Any]:
-        """The values of this section that `method` reads."""
-        return {entry.name: getattr(self, entry.name) for entry in fields(METHODS[method])}
+    def shared_with(self, method: type[MethodConfig]) -> dict[str, Any]:
+        """The values of this section that a method reads."""
+        return {entry.name: getattr(self, entry.name) for entry in fields(method)}

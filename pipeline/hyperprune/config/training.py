@@ -19,8 +19,7 @@ class TrainConfig:
     )
     optimizer: str | None = setting(
         None,
-        "`sgd` (Nesterov) or `adamw`. Default: `adamw` for trained weights and under 10,000 examples, "
-        "else `sgd`.",
+        "`sgd` or `adamw`. Default: `adamw` for trained weights and under 10,000 examples, else `sgd`.",
         choices=("sgd", "adamw"),
     )
     lr: float | None = setting(
@@ -30,10 +29,12 @@ class TrainConfig:
         above=0,
     )
     momentum: float = setting(0.9, "SGD's momentum, AdamW's first beta.", least=0, below=1)
+    nesterov: bool = setting(True, "Whether SGD's momentum is Nesterov's.")
     weight_decay: float | None = setting(
         None, "Spares biases and norm scales. Default: SGD 5e-4, AdamW 0.01.", least=0
     )
-    schedule: str = setting("cosine", "`cosine` to zero, or `step`.", choices=("cosine", "step"))
+    schedule: str = setting("cosine", "`cosine` or `step`.", choices=("cosine", "step"))
+    final_lr: float = setting(0.0, "Where `cosine` ends.", least=0)
     warmup_epochs: float | None = setting(
         None, "Linear warm-up. Default: a tenth of the epochs, at most 5.", least=0
     )
@@ -71,8 +72,9 @@ class TrainConfig:
 
 @dataclass
 class DistillConfig:
-    alpha: float = setting(0.5, "Weight of the dense network's outputs. 0 turns it off.", least=0, most=1)
+    alpha: float = setting(0.5, "Weight of the teacher's outputs. 0 turns it off.", least=0, most=1)
     temperature: float = setting(4.0, "Softens both networks' outputs.", above=0)
+    teacher: str | None = setting(None, "A model folder. Default: the dense network, where there is one.")
 
 
 @dataclass
@@ -82,7 +84,16 @@ class RetrainConfig(TrainConfig):
         "`finetune` the inherited weights, or start from `scratch`.",
         choices=("finetune", "scratch"),
     )
-    distill: DistillConfig = setting(DistillConfig(), "Distillation from the dense network.")
+    distill: DistillConfig = setting(DistillConfig(), "Distillation.")
+    cutout: float = setting(
+        0.0, "Blank a square with this share of the image's side; DARTS uses 0.5.", least=0, below=1
+    )
+    drop_path: float = setting(
+        0.0, "In a space: the final rate at which branches drop; DARTS uses 0.2.", least=0, below=1
+    )
+    auxiliary: float = setting(
+        0.0, "In a space: weight of an auxiliary head's loss; DARTS uses 0.4.", least=0
+    )
     control: bool = setting(False, "Add a row for the dense network, retrained in the same way.")
 
 

@@ -1,5 +1,6 @@
 """Batches from a prepared folder."""
 
+import copy
 import itertools
 import math
 import zlib
@@ -32,6 +33,7 @@ class _Rows:
     ) -> None:
         self.folder, self.info, self.replica = folder, info, replica
         self._rows, self._client = rows, client
+        self._among: dict[str, np.ndarray] = {}  # the training rows of streams that do not draw from all
         self._opened: dict[str, tuple[Store, np.ndarray]] = {}
 
     def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
@@ -40,7 +42,10 @@ class _Rows:
         store, labels = self._open("train")
         if self._client is not None:
             stream = f"{stream}/client{self._client}"
-        order = _shuffled(len(labels), batch_size, seed, stream, start)
+        among = self._among.get(stream)
+        order = _shuffled(len(labels if among is None else among), batch_size, seed, stream, start)
+        if among is not None:
+            order = map(among.take, order)
         wanted, ahead = itertools.tee(map(self._share, order))
         for number, indices, images in zip(itertools.count(start), wanted, store.fetch(ahead)):
             draws = _random(seed, stream, _AUGMENTATION, number).random((batch_size, DRAWS), np.float32)
@@ -96,6 +101,14 @@ class Data(_Rows):
             for split in info.counts
         }
         self._clients: dict[int, Source] = {}
+
+    def halves(self) -> Source:
+        """The streams "train" and "search" each get a fixed half of the training split, alike in classes."""
+        halved = copy.copy(self)
+        labels = self._open("train")[1]
+        order = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
+        halved._among = {"train": order[::2], "search": order[1::2]}
+        return halved
 
     def client(self, index: int) -> Source:
         """One client's examples, whole and in the same order on whichever process asks."""

@@ -30,6 +30,8 @@ _SHOWN = (
     "search/loss",
     "search/cost_ratio",
     "search/device_cost_ratio",
+    "search/skips",
+    "search/best_top1",
     "val/top1",
     "val/worst_top1",
     "images_per_second",
@@ -131,7 +133,7 @@ class _Loop:
         return counts["signalled"] > 0, counts["due"] > 0
 
     def report(self, done: int, stop: int) -> None:
-        values = self.stepper.take_means(time.perf_counter() - self.reported_at)
+        values = self.stepper.take_means(time.perf_counter() - self.reported_at) | self.task.figures()
         position = f"step {done}/{stop}"
         if "train" in self.task.optimisers:
             values["epoch"] = done / self.course.period

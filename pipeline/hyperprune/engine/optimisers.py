@@ -21,14 +21,16 @@ def drops(milestones: Sequence[float]) -> Schedule:
 
 
 def schedule_for(config: TrainConfig, steps: int) -> Schedule:
-    """Linear warm-up from the first step's share of the rate, then cosine to zero or tenfold drops."""
+    """Linear warm-up from the first step's share of the rate, then a cosine or tenfold drops."""
     warm = min(1.0, (config.warmup_epochs or 0) / config.epochs)
-    stepped = drops(config.milestones)
+    stepped, floor = drops(config.milestones), config.final_lr / (config.lr or 1)
 
     def factor(progress: float) -> float:
         if progress < warm:
             return min(1.0, (progress + 1 / steps) / warm)
-        return cosine((progress - warm) / (1 - warm)) if config.schedule == "cosine" else stepped(progress)
+        if config.schedule == "step":
+            return stepped(progress)
+        return floor + (1 - floor) * cosine((progress - warm) / (1 - warm))
 
     return factor
 
@@ -44,7 +46,8 @@ def for_weights(module: nn.Module, config: TrainConfig, steps: int) -> Optimiser
     groups = [group for group in groups if group["params"]]
     core: torch.optim.Optimizer
     if config.optimizer == "sgd":
-        core = torch.optim.SGD(groups, config.lr, config.momentum, nesterov=config.momentum > 0, foreach=True)
+        nesterov = config.nesterov and config.momentum > 0
+        core = torch.optim.SGD(groups, config.lr, config.momentum, nesterov=nesterov, foreach=True)
     else:
         core = torch.optim.AdamW(groups, config.lr, (config.momentum, 0.999), foreach=True)
     return Optimiser(core, schedule_for(config, steps), config.batch_size, config.accumulate, config.clip)

@@ -38,6 +38,14 @@ def add_up(sums: Metrics, replica: Replica) -> dict[str, float]:
     return dict(zip(names, flat.tolist(), strict=True))
 
 
+def summed(tensors: Sequence[Tensor], factor: float) -> list[Tensor]:
+    """Each of `tensors` times this process's `factor`, added up over the processes in one exchange."""
+    flat = torch.cat([tensor.reshape(-1) for tensor in tensors]) * factor
+    dist.all_reduce(flat)
+    pieces = flat.split([tensor.numel() for tensor in tensors])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
 def averaged(sums: Metrics, replica: Replica) -> dict[str, float]:
     """The means over all processes' examples, from each one's sums, and their number."""
     totals = add_up(sums, replica)
@@ -77,7 +85,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return _Sum.forward(ctx, gradients[0])
+        return _Sum.apply(gradients[0])
 
 
 class SyncBatchNorm(TorchFunctionMode):

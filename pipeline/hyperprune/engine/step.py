@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.hardware import compute_dtype
-from hyperprune.engine.replicas import Objective, SyncBatchNorm, averaged, everyone, share_buffers
+from hyperprune.engine.replicas import Objective, SyncBatchNorm, averaged, everyone, share_buffers, summed
 from hyperprune.errors import InputError
 from hyperprune.files import digest
 from hyperprune.parts import Batch, Loss, Metrics, Optimiser, Replica, Source, Task
@@ -34,11 +35,13 @@ class Stepper:
         self._optimisers = dict(task.optimisers)
         self._sharing = replica.count  # processes that share a batch
         self._weight = 1.0  # of the batch at hand, in the mean over clients
-        self._progress = 0.0
+        self.progress = 0.0
         self._dtype, self._sync_bn = compute_dtype(config.precision, replica.device), config.sync_bn
         self._examples = 0  # drawn by this process since `take_means`
         self._drawn = dict.fromkeys(task.optimisers, 0)
         self._feeds: dict[str, Iterator[Batch]] = {}
+        self._peeked: dict[str, Batch] = {}
+        self._groups: dict[str, dict[int, int]] = {}  # for each optimiser, the group of each parameter
         self._replicated: dict[str, DistributedDataParallel] = {}
         self._sums: dict[str, Metrics] = {name: {} for name in task.optimisers}
         self._peaks = {
@@ -57,7 +60,7 @@ class Stepper:
         return 1
 
     def _begin(self, index: int, total: int, who: object) -> None:
-        self.index, self._progress = index, index / total
+        self.index, self.progress = index, index / total
         self._reseed("step", index, who)
 
     def _reseed(self, *keys: object) -> None:
@@ -71,16 +74,56 @@ class Stepper:
         keys = (purpose,) if self.client is None else (purpose, self.client)
         return torch.Generator(self._replica.device).manual_seed(seed_of(self._seed, *keys))
 
-    def update(self, optimiser: str, loss: Loss, also: Tensor | None = None) -> None:
-        parameters = _parameters(self._optimisers[optimiser])
-        if self._sharing > 1 and optimiser not in self._replicated:
-            objective = Objective(parameters)
-            self._replicated[optimiser] = DistributedDataParallel(objective, find_unused_parameters=True)
-        self._differentiate(optimiser, loss, parameters, also)
-        self._apply(optimiser)
+    def update(
+        self,
+        optimiser: str,
+        *losses: Loss,
+        also: Tensor | None = None,
+        only: Sequence[nn.Parameter] | None = None,
+    ) -> None:
+        chosen = self._optimisers[optimiser]
+        with nullcontext() if only is None else self._narrowed(optimiser, only):
+            parameters = _parameters(chosen)
+            if self._sharing > 1 and only is None and optimiser not in self._replicated:
+                objective = Objective(parameters)
+                self._replicated[optimiser] = DistributedDataParallel(objective, find_unused_parameters=True)
+            self._differentiate(optimiser, losses, parameters, also)
+            if self._sharing > 1 and only is not None:
+                used = [parameter.grad for parameter in parameters if parameter.grad is not None]
+                for gradient, mean in zip(used, summed(used, 1 / self._sharing), strict=True):
+                    gradient.copy_(mean)
+            self._apply(optimiser)
+
+    @contextmanager
+    def _narrowed(self, name: str, only: Sequence[nn.Parameter]) -> Iterator[None]:
+        """The optimiser sees just these, so that a step costs nothing for a supernet's other weights."""
+        groups = self._optimisers[name].core.param_groups
+        whole = [group["params"] for group in groups]
+        if name not in self._groups:
+            self._groups[name] = {id(parameter): i for i, each in enumerate(whole) for parameter in each}
+        for i, group in enumerate(groups):
+            group["params"] = [parameter for parameter in only if self._groups[name].get(id(parameter)) == i]
+        try:
+            yield
+        finally:
+            for group, parameters in zip(groups, whole, strict=True):
+                group["params"] = parameters
 
     def probe(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
-        self._differentiate(optimiser, loss, [], leaf)
+        self._differentiate(optimiser, [loss], [], leaf)
+
+    def peek(self, optimiser: str) -> Batch:
+        if optimiser not in self._peeked:
+            if optimiser not in self._feeds:
+                self._feeds[optimiser] = self._feed(optimiser)
+            self._peeked[optimiser] = next(self._feeds[optimiser])
+        return self._peeked[optimiser]
+
+    def mean(self, gradients: Sequence[Tensor], batch: Batch) -> Sequence[Tensor]:
+        return gradients if self._sharing == 1 else summed(gradients, len(batch.labels) / batch.total)
+
+    def means(self, sums: Metrics) -> dict[str, float]:
+        return averaged(sums, self._replica)
 
     def descend(self, optimiser: str, output: Tensor, leaf: Tensor) -> None:
         gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
@@ -93,7 +136,7 @@ class Stepper:
             dist.all_reduce(tensor)
 
     def _differentiate(
-        self, name: str, loss: Loss, parameters: list[nn.Parameter], leaf: Tensor | None
+        self, name: str, losses: Sequence[Loss], parameters: list[nn.Parameter], leaf: Tensor | None
     ) -> None:
         scaler, replicated = self._scalers[name], self._replicated.get(name) if parameters else None
         statistics = SyncBatchNorm if self._sync_bn and self._sharing > 1 else nullcontext
@@ -101,9 +144,9 @@ class Stepper:
         if leaf is not None:
             inputs.append(leaf)
             earlier, leaf.grad = leaf.grad, None
-        parts = _split(self._draw(name), self._optimisers[name].accumulate)
-        for part in parts:
-            with replicated.no_sync() if replicated and part is not parts[-1] else nullcontext():
+        passes = list(product(_split(self._draw(name), self._optimisers[name].accumulate), losses))
+        for number, (part, loss) in enumerate(passes, 1):
+            with replicated.no_sync() if replicated and number < len(passes) else nullcontext():
                 with statistics(), self._autocast():
                     metrics = replicated(partial(loss, part)) if replicated else loss(part)
                 # DDP takes the plain mean of the processes, whose shares may differ in size.
@@ -120,7 +163,7 @@ class Stepper:
             scaler.unscale_(chosen.core)
             nn.utils.clip_grad_norm_(_parameters(chosen), chosen.clip, foreach=True)
         for group, peak in zip(chosen.core.param_groups, self._peaks[name], strict=True):
-            group["lr"] = peak * (1 if group.get("steady") else chosen.schedule(self._progress))
+            group["lr"] = peak * (1 if group.get("steady") else chosen.schedule(self.progress))
         scaler.step(chosen.core)
         scaler.update()
         chosen.core.zero_grad()
@@ -132,9 +175,8 @@ class Stepper:
         return self._data.feed(self._optimisers[name].batch_size, self._seed, name, self._drawn[name])
 
     def _draw(self, name: str) -> Batch:
-        if name not in self._feeds:
-            self._feeds[name] = self._feed(name)
-        batch, passes = next(self._feeds[name]), self._optimisers[name].accumulate
+        batch, passes = self.peek(name), self._optimisers[name].accumulate
+        del self._peeked[name]
         if batch.total < self._sharing * passes:
             raise InputError(
                 f"batch_size: {batch.total} examples cannot be shared by {self._sharing} "
@@ -166,15 +208,16 @@ class Stepper:
             totals = self._totals(name)
             means |= {f"{name}/{k}": v / totals["examples"] for k, v in totals.items() if k != "examples"}
             sums.clear()
-        name, first = next(iter(self._optimisers.items()))
-        means["lr"] = self._peaks[name][0] * first.schedule(self._progress)
-        means["images_per_second"] = sum(everyone(self._examples, self._replica)) / seconds
+        if self._optimisers:
+            name, first = next(iter(self._optimisers.items()))
+            means["lr"] = self._peaks[name][0] * first.schedule(self.progress)
+            means["images_per_second"] = sum(everyone(self._examples, self._replica)) / seconds
         self._examples = 0
         return means
 
     def validate(self, batch_size: int) -> dict[str, float]:
         share_buffers(self._task.module, self._replica)
-        return averaged(self._task.validate(self._data.batches("val", batch_size)), self._replica)
+        return self.means(self._task.validate(self._data.batches("val", batch_size)))
 
     def finish(self) -> None:
         share_buffers(self._task.module, self._replica)

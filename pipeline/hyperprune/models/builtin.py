@@ -9,12 +9,10 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hyperprune.models.operations import conv
+
 Norm = Callable[[int], nn.Module]
 NORMS: dict[str, Norm] = {"batch": nn.BatchNorm2d, "group": partial(nn.GroupNorm, 1)}
-
-
-def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
 
 
 class CifarBlock(nn.Module):
@@ -23,8 +21,8 @@ class CifarBlock(nn.Module):
     def __init__(self, inputs: int, width: int, norm: Norm) -> None:
         super().__init__()
         self.padding = (width - inputs) // 2
-        self.conv1, self.bn1 = _conv(inputs, width, 3, 2 if self.padding else 1), norm(width)
-        self.conv2, self.bn2 = _conv(width, width, 3), norm(width)
+        self.conv1, self.bn1 = conv(inputs, width, 3, 2 if self.padding else 1), norm(width)
+        self.conv2, self.bn2 = conv(width, width, 3), norm(width)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
@@ -42,7 +40,7 @@ class CifarResNet(nn.Module):
         def stage(inputs: int, width: int) -> nn.Sequential:
             return nn.Sequential(*(CifarBlock(width if i else inputs, width, norm) for i in range(blocks)))
 
-        self.conv1, self.bn1 = _conv(channels, 16, 3), norm(16)
+        self.conv1, self.bn1 = conv(channels, 16, 3), norm(16)
         self.layer1, self.layer2, self.layer3 = stage(16, 16), stage(16, 32), stage(32, 64)
         self.linear = nn.Linear(64, classes)
         for module in self.modules():
@@ -60,13 +58,13 @@ class InvertedResidual(nn.Module):
     def __init__(self, inputs: int, width: int, expansion: int, stride: int, norm: Norm) -> None:
         super().__init__()
         hidden = inputs * expansion
-        self.conv1, self.bn1 = _conv(inputs, hidden, 1), norm(hidden)
-        self.conv2, self.bn2 = _conv(hidden, hidden, 3, stride, groups=hidden), norm(hidden)
-        self.conv3, self.bn3 = _conv(hidden, width, 1), norm(width)
+        self.conv1, self.bn1 = conv(inputs, hidden, 1), norm(hidden)
+        self.conv2, self.bn2 = conv(hidden, hidden, 3, stride, groups=hidden), norm(hidden)
+        self.conv3, self.bn3 = conv(hidden, width, 1), norm(width)
         self.shortcut: nn.Module | None = None
         if stride == 1:
             same = inputs == width
-            self.shortcut = nn.Identity() if same else nn.Sequential(_conv(inputs, width, 1), norm(width))
+            self.shortcut = nn.Identity() if same else nn.Sequential(conv(inputs, width, 1), norm(width))
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.bn1(self.conv1(x)).relu_()
@@ -90,14 +88,14 @@ class CifarMobileNetV2(nn.Module):
 
     def __init__(self, classes: int, channels: int, norm: Norm) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(channels, 32, 3), norm(32)
+        self.conv1, self.bn1 = conv(channels, 32, 3), norm(32)
         self.layers = nn.Sequential()
         inputs = 32
         for expansion, width, blocks, stride in self.STAGES:
             for i in range(blocks):
                 self.layers.append(InvertedResidual(inputs, width, expansion, 1 if i else stride, norm))
                 inputs = width
-        self.conv2, self.bn2 = _conv(inputs, 1280, 1), norm(1280)
+        self.conv2, self.bn2 = conv(inputs, 1280, 1), norm(1280)
         self.linear = nn.Linear(1280, classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -114,7 +112,7 @@ class ConvNet(nn.Module):
         for i, (width, pools) in enumerate(
             ((24, True), (48, False), (48, True), (96, False), (96, False)), 1
         ):
-            self.features.add_module(f"conv{i}", _conv(channels, width, 3))
+            self.features.add_module(f"conv{i}", conv(channels, width, 3))
             if pools:
                 self.features.add_module(f"pool{i}", nn.MaxPool2d(2))
             self.features.add_module(f"bn{i}", norm(width))
@@ -131,7 +129,7 @@ def _imagenet_resnet(name: str, classes: int, channels: int, norm: Norm) -> nn.M
 
     model = get_model(name, num_classes=classes, norm_layer=norm)
     if channels != 3:
-        model.conv1 = _conv(channels, 64, 7, 2)
+        model.conv1 = conv(channels, 64, 7, 2)
         nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
     return model
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hyperprune.config.model import SMALL_IMAGE_MODELS
+from hyperprune.config.model import SMALL_IMAGE_MODELS, SPACE_NAMES
 from hyperprune.config.paths import split_function
 from hyperprune.config.usercode import blame, load_function
 from hyperprune.errors import InputError, gist, suggest
 from hyperprune.models.builtin import BUILT_IN, NORMS
+from hyperprune.models.supernets import build_searchable
 
 Build = Callable[..., nn.Module]
 # The published weights of these two expect arguments other than the defaults.
@@ -37,6 +38,8 @@ def build_network(name: str, classes: int, options: dict[str, Any]) -> nn.Module
         function = load_function("model.name", name)
         with blame("model.name", name):
             return call_builder(function, classes)
+    if name in SPACE_NAMES:
+        return build_searchable(name, classes, options)
     if name in BUILT_IN:
         return BUILT_IN[name](classes, options["channels"], NORMS[options["norm"]])
     library, model = _look_up(name)
@@ -60,7 +63,7 @@ def call_builder(build: Build, classes: int) -> nn.Module:
 
 
 def habits_of(name: str) -> Habits:
-    if name in SMALL_IMAGE_MODELS:
+    if name in SMALL_IMAGE_MODELS or name in SPACE_NAMES:
         return Habits(32)
     if name in BUILT_IN or split_function(name):
         return Habits(224)

@@ -89,9 +89,13 @@ GENERATORS: dict[str, type[Hypernetwork] | type[PlainLogits]] = {
 DEVICE_GENERATORS = {"hypernet": DeviceHypernetwork, "logits": DeviceLogits}
 
 
+def gumbel(like: Tensor, generator: torch.Generator) -> Tensor:
+    uniform = torch.rand(like.shape, generator=generator, device=like.device).clamp(1e-10, 1 - 1e-7)
+    return -(-uniform.log()).log()
+
+
 def soft_gates(z: Tensor, temperature: float, generator: torch.Generator) -> Tensor:
-    uniform = torch.rand(z.shape, generator=generator, device=z.device).clamp(1e-10, 1 - 1e-7)
-    return torch.sigmoid((z - (-uniform.log()).log()) / temperature)
+    return torch.sigmoid((z + gumbel(z, generator)) / temperature)
 
 
 def harden(soft: Tensor) -> Tensor:

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 
-from hyperprune.config.search import BaselineConfig, CotrainConfig, FrozenConfig, LearntConfig
+from hyperprune.config.search import (
+    BaselineConfig,
+    CotrainConfig,
+    FrozenConfig,
+    GeneratorConfig,
+    LearntConfig,
+)
 from hyperprune.config.training import CLIENT_BATCH, TrainConfig
 from hyperprune.engine.loop import Course, Engine
 from hyperprune.engine.optimisers import for_weights
@@ -100,10 +106,13 @@ def rank(method: str, problem: Problem, config: BaselineConfig) -> Ranking:
     return ranking
 
 
+def gate_batch(config: GeneratorConfig, examples: int, engine: Engine) -> int:
+    federation = engine.federation
+    least = CLIENT_BATCH * len(federation.clients.sizes) if federation else 2 * engine.replica.count
+    return min(examples, config.batch_size or max(8, least, min(64, 3 * examples // config.steps)))
+
+
 def _learning(problem: Problem, generator: str, config: LearntConfig, drop_at: float) -> LearnGates:
-    federation = problem.engine.federation
-    least = CLIENT_BATCH * len(federation.clients.sizes) if federation else 2 * problem.engine.replica.count
-    batch = config.batch_size or max(8, least, min(64, 3 * problem.examples // config.steps))
     torch.manual_seed(problem.engine.seed)
     gates = Gates(problem.space, generator, config, problem.target, problem.devices)
-    return LearnGates(gates, problem.loss, min(batch, problem.examples), drop_at)
+    return LearnGates(gates, problem.loss, gate_batch(config, problem.examples, problem.engine), drop_at)

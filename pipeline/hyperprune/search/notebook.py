@@ -76,7 +76,7 @@ def prune(
     if loss is not None and batch_loss is not None:
         raise InputError("Give `loss` or `batch_loss`, not both.")
     limit, shared = Budget.parse(budget), merge(SearchConfig, [{"steps": steps, "align": align}])
-    config = METHODS[method](**shared.shared_with(method))
+    config = METHODS[method](**shared.shared_with(METHODS[method]))
     device = next(model.parameters(), torch.empty(0)).device
 
     if part not in (paths := dict(model.named_modules())):

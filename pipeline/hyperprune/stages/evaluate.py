@@ -66,7 +66,7 @@ def _row(context: Context, member: Member, scores: Scores) -> dict[str, Any]:
     return row | ({"widths": member.widths} if member.widths else {})
 
 
-def _costs(context: Context, members: list[Member]) -> dict[str, dict[str, float]]:
+def _costs(context: Context, members: list[Member]) -> dict[str, dict[str, Any]]:
     """For each distinct cut, the network's size, and its latency timed in turns with the dense one's."""
     config = LatencyConfig(**context.settings["latency"])
 
@@ -75,8 +75,9 @@ def _costs(context: Context, members: list[Member]) -> dict[str, dict[str, float
         return timed_call(model, model.example(), config, onnx.read_bytes() if onnx.exists() else None)
 
     names = list({digest(member.cut): member.name for member in reversed(members)}.items())
-    is_dense = context.input("model") == context.input("dense") and len(names) == 1
-    dense, costs = [] if is_dense else [call("dense", None)], {}
+    inputs = context.job.inputs
+    alone = inputs.get("dense", inputs["model"]) == inputs["model"] and len(names) == 1
+    dense, costs = [] if alone else [call("dense", None)], {}
     for start in range(0, len(names), _TIMED_TOGETHER):
         some = names[start : start + _TIMED_TOGETHER]
         times = interleaved([*(call("model", name) for _, name in some), *dense], config.threads)
@@ -87,7 +88,7 @@ def _costs(context: Context, members: list[Member]) -> dict[str, dict[str, float
                 "macs": cost.macs,
                 "params": cost.params,
                 "latency_ms": ms,
-                "dense_latency_ms": times[-1],
+                "dense_latency_ms": times[-1] if "dense" in inputs else None,
             }
     return costs
 

@@ -13,6 +13,7 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.parts import Batch
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import cut_devices, deliver
+from hyperprune.stages.operations import export_operations
 from hyperprune.store.folder import WEIGHTS, restore_weights, save_model
 from hyperprune.store.structures import read_structures
 from hyperprune.structure import trace
@@ -25,6 +26,10 @@ _CHECKED_EXAMPLES, _COMPENSATION_BATCHES = 8, 20
 
 
 def export(context: Context) -> None:
+    (export_operations if "space" in context.settings else _export_channels)(context)
+
+
+def _export_channels(context: Context) -> None:
     dense, data = context.model("model"), context.data
     space = trace(dense.net, dense.normalise(dense.example()), context.settings["exclude"])
     if (trained := context.input("search") / WEIGHTS).exists():

@@ -48,8 +48,8 @@ def claim(gpus: list[str], count: int) -> dict[str, IO[str]]:
                 file.close()
             if len(held) == count:
                 return held
-        for file in held.values():  # two jobs must not each sit on half of what they need
-            file.close()
+        for claimed in held.values():  # two jobs must not each sit on half of what they need
+            claimed.close()
         time.sleep(0.5 + os.getpid() % 100 / 200)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hyperprune.config.data import DataConfig
-from hyperprune.config.model import BUILT_IN_MODELS, ModelConfig, short_name
+from hyperprune.config.model import BUILT_IN_MODELS, SPACE_NAMES, ModelConfig, short_name
 from hyperprune.config.paths import split_function
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError, gist
@@ -27,8 +27,9 @@ class InputSizeError(InputError):
 
 
 class Origin:
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
+    def __init__(self, config: ModelConfig, searched: dict[str, Any] | None = None) -> None:
+        """`searched` is the builder's options, where the model is a space."""
+        self.config, self.searched = config, searched
         self.weights: Weights = {}
         self.options: dict[str, Any] = {}
         self.habits = Habits(0)
@@ -54,10 +55,12 @@ class Origin:
         """The classifier, proved to run on this data, and those of the given weights that it takes."""
         # Grey images are repeated for a network that needs colour.
         options, channels = self.options, [1, 3] if info.shape[0] == 1 else [info.shape[0]]
-        if self.config.name in BUILT_IN_MODELS:
+        if self.config.name in BUILT_IN_MODELS or self.searched:
             stem = next((w.shape[1] for w in self.weights.values() if w.ndim == 4), None)
             channels = [count for count in channels if count == stem] or channels[:1]
-            options = {"channels": channels[0], "norm": self.config.norm}
+            options = {"channels": channels[0], **(self.searched or {"norm": self.config.norm})}
+        elif self.config.name in SPACE_NAMES:
+            channels = [options["channels"]]
         net = self._build(len(info.classes), options)
         weights = {}
         if self.weights:

@@ -18,6 +18,7 @@ from hyperprune.config.jobs import FORMAT, PREPARE, RECORD, Job, Plan
 from hyperprune.config.model import ModelConfig
 from hyperprune.config.paths import split_function
 from hyperprune.config.schema import LatencyConfig
+from hyperprune.config.spaces import SPACES
 from hyperprune.data import DataInfo
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.hardware import tune
@@ -26,13 +27,16 @@ from hyperprune.files import read_json
 from hyperprune.latency.measure import bench_for
 from hyperprune.latency.profile import table_for
 from hyperprune.latency.table import TABLE, Table
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import Weights
+from hyperprune.search.operations.costs import RESOURCES, Costs
 from hyperprune.search.targets import target_for
 from hyperprune.stages.job import is_whole, publish, reporting_failure, start_logging
 from hyperprune.stages.origin import InputSizeError, Origin
 from hyperprune.store.folder import WEIGHTS, save_card, save_weights
 from hyperprune.store.onnx_file import to_onnx
+from hyperprune.store.teacher import Teacher
 from hyperprune.structure import ChannelSpace, trace
 
 log = logging.getLogger("hyperprune")
@@ -51,8 +55,15 @@ def prepare(job: Job) -> None:
             to_onnx(model, model.example())
         except HyperpruneError as error:
             raise InputError(f"latency.runtime: {error}\nSet it to pytorch to go without.") from None
-    if settings["budgets"]:
+    if "space" in settings:
+        _check_space(model.card, job)
+    elif settings["budgets"]:
         _check_budgets(model, job)
+    if settings["teacher"]:
+        try:
+            Teacher(Path(settings["teacher"]), model.card.classes, torch.device("cpu"))(model.example())
+        except InputError as error:
+            raise SettingError("retrain.distill.teacher", str(error)) from None
     save_card(model.card, job.staged)
     if weights:
         save_weights(weights, job.staged / WEIGHTS)
@@ -61,7 +72,8 @@ def prepare(job: Job) -> None:
 def _data_and_model(job: Job) -> tuple[Classifier, Weights]:
     """Store the data at its own size or, if the model does not take that, at the model's."""
     data, folder = restore(DataConfig, job.settings["data"]), job.staged.absolute() / "data"
-    origin = Origin(restore(ModelConfig, job.settings["model"]))
+    config = restore(ModelConfig, job.settings["model"])
+    origin = Origin(config, _searched(config, job.settings))
     size, fixed = origin.input_size()
     federated = job.settings.get("federated")
     partition = PartitionConfig(**federated["partition"]) if federated else None
@@ -80,6 +92,14 @@ def _data_and_model(job: Job) -> tuple[Classifier, Weights]:
             raise
     shutil.rmtree(folder)
     return origin.fit(read(fixed_size=True), data)
+
+
+def _searched(config: ModelConfig, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """A space is tried as the supernet that the weights are for, or else as a small network of it."""
+    if "space" not in settings:
+        return None
+    space = SPACES[config.name](config.space)
+    return settings["supernet"] or {"space": settings["space"], "genotype": space.genotype(space.plainest())}
 
 
 def _unchanged(job: Job, *names: str) -> bool:
@@ -131,6 +151,22 @@ def _check_budgets(model: Classifier, job: Job) -> None:
             raise SettingError(key, str(error)) from None
         if shared := budgets.get("federated.shared_budget"):
             require_inside(key, budget, shared, targets[0].dense)
+
+
+def _check_space(card: Card, job: Job) -> None:
+    settings = job.settings
+    if settings["validated"] and DataInfo.load(job.staged / "data").counts["val"] < 2:
+        raise SettingError(
+            "data.validation", f"leaves {settings['validated'][0]} nothing to score on. Raise it."
+        )
+    costs = Costs(in_space(card, space=settings["space"]))
+    macs, params = ([short(costs.extreme(resource, pick)) for pick in (min, max)] for resource in RESOURCES)
+    log.info("networks of %s have %s to %s MACs, and %s to %s parameters", card.name, *macs, *params)
+    for key, budget in settings["budgets"].items():
+        try:
+            costs.limit(Budget.parse(budget), card.name)
+        except InputError as error:
+            raise SettingError(key, str(error)) from None
 
 
 def _check_clients(info: DataInfo, settings: dict[str, Any]) -> None:

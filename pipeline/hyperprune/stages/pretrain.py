@@ -1,4 +1,4 @@
-"""Train the dense network, from the given weights if there are any."""
+"""Train the dense network or a supernet, from the given weights if there are any."""
 
 import logging
 from dataclasses import replace
@@ -6,10 +6,14 @@ from pathlib import Path
 
 from hyperprune.config.jobs import PREPARE
 from hyperprune.config.training import TrainConfig
+from hyperprune.engine.loop import Course
 from hyperprune.models.classifier import Classifier
+from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import read_weights
+from hyperprune.parts import Source, Task
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver, whole_devices
+from hyperprune.stages.operations import supernet_training
 from hyperprune.store.folder import WEIGHTS, apply_cuts, read_card
 from hyperprune.tasks.classify import Classify, course_of
 
@@ -17,7 +21,9 @@ log = logging.getLogger("hyperprune")
 
 
 def pretrain(context: Context) -> None:
-    card = read_card(Path(PREPARE))
+    card, supernet = read_card(Path(PREPARE)), context.settings.get("supernet")
+    if supernet:
+        card = in_space(card, **supernet)
     model = Classifier(apply_cuts(context.fresh_network(card), card.cuts), card)
     if context.weights_given:
         model.net.load_state_dict(read_weights(Path(PREPARE, WEIGHTS)), strict=False)  # prepare matched them
@@ -25,13 +31,18 @@ def pretrain(context: Context) -> None:
 
     config = context.training(TrainConfig, model if context.weights_given else None)
     if config.epochs:
-        course = course_of(config, context.data.info.counts)
+        task, data, course = (supernet_training if supernet else _supervised)(context, model, config)
         if (stop := context.settings["stop_epoch"]) is not None:
             course = replace(course, stop=stop * course.period)
-        context.engine.fit(Classify(model, config, course.total), context.data, course)
+        context.engine.fit(task, data, course)
     elif not context.weights_given:
         log.warning(
             "pretrain.epochs is 0 and there are no model.weights, so the network stays as it is built"
         )
 
-    deliver(context, model, whole_devices(context))
+    deliver(context, model, whole_devices(context), onnx=not supernet)
+
+
+def _supervised(context: Context, model: Classifier, config: TrainConfig) -> tuple[Task, Source, Course]:
+    course = course_of(config, context.data.info.counts)
+    return Classify(model, config, course.total), context.data, course

@@ -4,8 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from hyperprune.config.jobs import Plan
-from hyperprune.config.plan import REPORT
+from hyperprune.config.jobs import REPORT, Plan, Variant
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import write_text
 from hyperprune.processes import collect_less
@@ -13,7 +12,7 @@ from hyperprune.report import federated_table, table
 from hyperprune.report.choice import choose
 from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
-from hyperprune.report.results import read_results
+from hyperprune.report.results import Entry, read_results
 from hyperprune.report.summary import write_summary
 from hyperprune.stages.job import publish
 from hyperprune.tracking.delivery import deliver
@@ -33,7 +32,11 @@ def report(run: Path) -> None:
     layout = federated_table if results.clients else table
     write_text(staged / "table.txt", layout.as_text(results, choice))
 
-    receipt = deliver(run, plan, uri, [plot.path for plot in plots])
+    def shown(variant: Variant) -> list[Path]:
+        own = (Entry(variant.method, variant.budget, None).label, variant.seed)
+        return [plot.path for plot in plots if plot.owner in (None, own)]
+
+    receipt = deliver(run, plan, uri, shown)
     if receipt.problem:
         advice = "The results are complete without it. Run the same command again to deliver the rest."
         print(f"warning: {receipt.problem}.\n{advice}", file=sys.stderr)

@@ -1,11 +1,15 @@
 """Retrain an exported network, or the dense one as a control."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
 
 from hyperprune.config.fields import restore
 from hyperprune.config.search import METHODS, LearntConfig
-from hyperprune.config.training import RetrainConfig
+from hyperprune.config.training import DistillConfig, RetrainConfig
 from hyperprune.engine.loop import Course
 from hyperprune.engine.replicas import everyone
 from hyperprune.models.classifier import Classifier
@@ -17,9 +21,11 @@ from hyperprune.stages.members import budgets_in, cut_devices, deliver
 from hyperprune.store.folder import apply_cuts, restore_weights
 from hyperprune.store.members import Member, read_members
 from hyperprune.store.structures import GENERATOR, Chosen, read_structures, save_structure
+from hyperprune.store.teacher import Teacher
 from hyperprune.structure import ChannelSpace, Cut, Structure, trace
 from hyperprune.tasks.classify import Classify, course_of
 from hyperprune.tasks.devices import ClassifyParts
+from hyperprune.tasks.regularised import Regularised
 
 
 def retrain(context: Context) -> None:
@@ -32,12 +38,12 @@ def retrain(context: Context) -> None:
 
     if from_scratch:
         model = _reinitialised(model, context)
-    teacher = (context.model("dense"), config.distill) if config.distill.alpha else None
     course, mode = course_of(config, context.data.info.counts), context.settings.get("devices", "shared")
     if mode == "adaptive":
         inner = _space_of(model, context.settings["searched"])
         model = Classifier(inner.model, model.card).place(context.replica.device)
-    task = Classify(model, config, course.total, teacher)
+    torch.manual_seed(context.seed)  # for an auxiliary head
+    task: Classify = Regularised(model, config, course.total, _teacher(context, config.distill))
     if mode == "adaptive":
         course = replace(course, first=int(SHARE * course.total))
         members = _adapt(context, task, inner, Course(course.total, course.period, stop=course.first))
@@ -46,6 +52,13 @@ def retrain(context: Context) -> None:
     context.engine.fit(task, context.data, course)
 
     deliver(context, model, members)
+
+
+def _teacher(context: Context, config: DistillConfig) -> tuple[nn.Module, DistillConfig] | None:
+    if config.alpha and config.teacher:  # the job knows it by its contents, and the config by its path
+        path = Path(context.plan.config["retrain"]["distill"]["teacher"])
+        return Teacher(path, context.data.info.classes, context.replica.device), config
+    return (context.model("dense"), config) if config.alpha and "dense" in context.job.inputs else None
 
 
 def _space_of(model: Classifier, searched: dict[str, Any]) -> ChannelSpace:

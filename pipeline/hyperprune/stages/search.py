@@ -1,4 +1,4 @@
-"""Choose which channels stay."""
+"""Choose which channels stay, or which operations."""
 
 import logging
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from hyperprune.search.methods import Problem, rank
 from hyperprune.search.targets import settle, target_for
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in
+from hyperprune.stages.operations import search_operations
 from hyperprune.store.folder import WEIGHTS, save_weights
 from hyperprune.store.structures import GENERATOR, Chosen, save_structure
 from hyperprune.structure import trace
@@ -28,6 +29,10 @@ log = logging.getLogger("hyperprune")
 
 
 def search(context: Context) -> None:
+    (search_operations if "space" in context.settings else _search_channels)(context)
+
+
+def _search_channels(context: Context) -> None:
     settings = context.settings
     model = context.model("model")
     space = trace(model.net, model.normalise(model.example()), settings["exclude"])

@@ -12,28 +12,37 @@ from hyperprune.parts import Batch
 
 
 @contextmanager
+def untracked(model: nn.Module) -> Iterator[list[_BatchNorm]]:
+    """BatchNorm normalises by the batch, and neither reads nor writes its buffers."""
+    norms = {m: m.training for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats}
+    for norm in norms:
+        norm.training, norm.track_running_stats = True, False
+    try:
+        yield list(norms)
+    finally:
+        for norm, mode in norms.items():
+            norm.training, norm.track_running_stats = mode, True
+
+
+@contextmanager
 def frozen(model: nn.Module, batch_statistics: bool, keep_mode: bool = False) -> Iterator[list[_BatchNorm]]:
-    """Eval mode without gradients. With `batch_statistics`, BatchNorm neither reads nor writes its buffers.
+    """Eval mode without gradients. With `batch_statistics`, BatchNorm is `untracked`.
 
     `keep_mode` is for a model that computes its loss only in training mode. Yields the BatchNorm layers that
     were switched over.
     """
     modes = {module: module.training for module in model.modules()}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    norms = [m for m in modes if batch_statistics and isinstance(m, _BatchNorm) and m.track_running_stats]
     (model if keep_mode else model.eval()).requires_grad_(False)
-    for norm in norms:
-        norm.training, norm.track_running_stats = True, False
     dropouts = {module: module.dropout for module in modes if isinstance(module, nn.RNNBase)}
     for recurrent in dropouts:  # cuDNN back-propagates through these only in training mode
         recurrent.training, recurrent.dropout = True, 0.0
     try:
-        yield norms
+        with untracked(model if batch_statistics else nn.Module()) as norms:
+            yield norms
     finally:
         for recurrent, dropout in dropouts.items():
             recurrent.dropout = dropout
-        for norm in norms:
-            norm.track_running_stats = True
         for module, mode in modes.items():
             module.training = mode
         for parameter in trained:

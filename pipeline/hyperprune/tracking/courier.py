@@ -11,8 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from hyperprune.config.jobs import Plan
-from hyperprune.config.plan import REPORT
+from hyperprune.config.jobs import REPORT, Plan
 from hyperprune.processes import collect_less
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.sources import activity

@@ -1,13 +1,13 @@
 """A delivery to MLflow that takes its turn, ends in time and never raises. Imports MLflow late."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from socket import gaierror
 from typing import IO
 
-from hyperprune.config.jobs import STATE, Plan
+from hyperprune.config.jobs import STATE, Plan, Variant
 from hyperprune.files import lock
 from hyperprune.tracking.connection import connect, open_experiment
 from hyperprune.tracking.store import public, redact
@@ -19,8 +19,14 @@ class Receipt:
     problem: str | None = None  # why the pass stopped early, without credentials
 
 
-def deliver(run: Path, plan: Plan, uri: str, plots: Sequence[Path] = (), abandoned: bool = False) -> Receipt:
-    """Send the store whatever it lacks of the run folder, with `plots` for each complete variant."""
+def deliver(
+    run: Path,
+    plan: Plan,
+    uri: str,
+    plots: Callable[[Variant], Sequence[Path]] = lambda variant: (),
+    abandoned: bool = False,
+) -> Receipt:
+    """Send the store whatever it lacks of the run folder, and each complete variant's `plots`."""
     receipt = Receipt()
     allowance = 60 + 2 * len(plan.jobs)  # seconds; a healthy store needs a small part of it
     try:
@@ -32,8 +38,8 @@ def deliver(run: Path, plan: Plan, uri: str, plots: Sequence[Path] = (), abandon
             mirror = Mirror(client, experiment, run, plan, time.monotonic() + allowance)
             for variant in plan.variants:
                 if run_id := mirror.update(variant, abandoned):
-                    if plots:
-                        mirror.attach_plots(run_id, plots)
+                    if own := plots(variant):
+                        mirror.attach_plots(run_id, own)
                     receipt.run_ids[variant.folder] = run_id
     except Exception as error:  # MLflow passes on the errors of every driver and file system
         receipt.problem = f"MLflow at {public(uri)} is not up to date ({_cause(error, uri)})"

@@ -1,0 +1,93 @@
+"""The typed form of the lists of methods and budgets."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from hyperprune.config.budget import Budget
+from hyperprune.config.fields import SettingError
+from hyperprune.config.merge import merge
+from hyperprune.config.model import SPACE_NAMES
+from hyperprune.config.operations import GivenConfig, read_genotype, searches_operations
+from hyperprune.config.schema import Config
+from hyperprune.config.search import METHODS, OPERATION_METHODS, CotrainConfig, EpochsConfig
+from hyperprune.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class MethodEntry:
+    name: str
+    label: str
+    settings: Any  # of the dataclass that the method names
+
+    @property
+    def slug(self) -> str:
+        """The label in a folder's name."""
+        return re.sub(r"[^\w+-]+", "_", self.label).strip("-")[:80]
+
+
+def parse_budget(key: str, text: str) -> Budget:
+    try:
+        return Budget.parse(text)
+    except InputError as error:
+        raise SettingError(key, str(error)) from None
+
+
+def budgets_of(config: Config) -> list[Budget]:
+    budgets: list[Budget] = []
+    for i, text in enumerate(config.search.budgets):
+        budgets.append(parse_budget(f"search.budgets[{i}]", text))
+        if budgets[-1] in budgets[:-1]:
+            raise SettingError(f"search.budgets[{i}]", f"{text} is listed twice. Remove one.")
+    return budgets
+
+
+def device_budgets_of(config: Config) -> dict[str, Budget]:
+    """Every budget that a deployed network may get, by its key."""
+    exceptions = config.federated.device_budgets if config.federated else {}
+    texts = {f"search.budgets[{i}]": text for i, text in enumerate(config.search.budgets)}
+    texts |= {f"federated.device_budgets.{name}": text for name, text in exceptions.items()}
+    return {key: parse_budget(key, text) for key, text in texts.items()}
+
+
+def methods_of(config: Config) -> list[MethodEntry]:
+    entries: list[MethodEntry] = []
+    taken = {"dense", "control", ""}
+    for i, item in enumerate(config.search.methods):
+        key = f"search.methods[{i}]"
+        entries.append(entry := _method(config, item if isinstance(item, dict) else {"name": item}, key))
+        if entry.slug.lower() in taken or entry.slug.lower().split("-")[0] == "supernet":
+            raise SettingError(key, f"the label {entry.label!r} is taken. Give this entry its own `label`.")
+        taken.add(entry.slug.lower())
+    return entries
+
+
+def _method(config: Config, item: dict[str, Any], key: str) -> MethodEntry:
+    own = dict(item)
+    name = str(own.pop("name", ""))
+    methods = OPERATION_METHODS if searches_operations(config.model) else METHODS
+    if name not in methods:
+        if name in METHODS:
+            raise SettingError(
+                key, f"{name} prunes channels, and {config.model.name} is a space. {suggest('', methods)}"
+            )
+        if name in OPERATION_METHODS:
+            spaces = ", ".join(SPACE_NAMES)
+            raise SettingError(
+                key, f"{name} needs a space. Set model.name to one of {spaces}, with no network as weights."
+            )
+        raise SettingError(key, f"{name!r} is not a method's name. {suggest(name, methods)}")
+    label = str(own.pop("label", None) or name)
+    settings = merge(methods[name], [config.search.shared_with(methods[name]) | own], f"{key}.")
+    if isinstance(settings, GivenConfig):
+        place = f"{key}.genotype" if "genotype" in own else "search.genotype"
+        settings.genotype = read_genotype(place, settings.genotype, config.model)
+    if isinstance(settings, EpochsConfig):
+        settings.epochs = settings.epochs or config.pretrain.epochs
+        if settings.start_epoch is None:
+            settings.start_epoch = settings.epochs // 10 if isinstance(settings, CotrainConfig) else 0
+        if settings.start_epoch >= settings.epochs:
+            raise SettingError(
+                key, f"{name} has no epoch to train in. Set search.epochs above {settings.start_epoch}."
+            )
+    return MethodEntry(name, label, settings)

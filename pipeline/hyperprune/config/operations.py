@@ -1,0 +1,87 @@
+"""Architecture search: the settings of its methods, and telling such a run from one that prunes."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hyperprune.config.fields import SettingError, setting
+from hyperprune.config.model import SPACE_NAMES, ModelConfig
+from hyperprune.config.spaces import SPACES, Genotype
+from hyperprune.config.text import decode
+from hyperprune.errors import InputError
+
+SAMPLERS = ("random", "evolution", "sng")
+
+
+@dataclass
+class MethodConfig:
+    """What one entry of `search.methods` reads."""
+
+
+@dataclass
+class GivenConfig(MethodConfig):
+    genotype: Any = setting(None, "`given`: a genotype, a JSON file that holds one, or `darts_v2`.")
+
+
+@dataclass
+class SupernetConfig(MethodConfig):
+    supernet_width: int | None = setting(None, "Default: `model.space.width`.", least=2, most=4096)
+    supernet_depth: int | None = setting(None, "Default: `model.space.depth`.", least=1, most=200)
+
+
+@dataclass
+class PathsConfig(SupernetConfig):
+    paths: str = setting(
+        "uniform",
+        "How the supernet's training picks paths: `uniform`, `fair`, or `guided` by the sampler.",
+        choices=("uniform", "fair", "guided"),
+    )
+    guide_every: str = setting(
+        "step", "`guided`: a new path each `step` or `epoch`.", choices=("step", "epoch")
+    )
+    sampler: str = setting(
+        "evolution", "`random`, `evolution`, or `sng`, which learns a distribution.", choices=SAMPLERS
+    )
+
+
+@dataclass
+class OneShotConfig(PathsConfig):
+    queries: int = setting(200, "`oneshot`: candidates to score.", least=1)
+
+
+def searches_operations(model: ModelConfig) -> bool:
+    """A space is searched, unless the weights are a network that was found in it: that one is pruned."""
+    if model.name not in SPACE_NAMES:
+        return False
+    weights = Path(model.weights or "")
+    try:
+        card = json.loads(((weights if weights.is_dir() else weights.parent) / "model.json").read_bytes())
+        return model.weights is None or "genotype" not in card["options"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return True
+
+
+def read_genotype(key: str, given: Any, model: ModelConfig) -> Genotype:
+    """In its usual form. A structure file serves too."""
+    space, place = SPACES[model.name](model.space), ""
+    if given is None:
+        raise SettingError(key, "is missing. The method `given` needs one.")
+    try:
+        if isinstance(given, str) and given.lower().endswith(".json"):
+            place = f"{given}: "
+            given = _read_json(Path(given))
+        return space.genotype(space.parse(given.get("genotype", given) if isinstance(given, dict) else given))
+    except InputError as error:
+        raise SettingError(key, f"{place}{error}") from None
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        if path.stat().st_size > 2**20:
+            raise InputError("is over 1 MB, too large for a genotype. Check the path.")
+        return json.loads(decode(path.read_bytes()).replace("\xa0", " "))
+    except OSError as error:
+        raise InputError(f"cannot be read ({error.strerror}). Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"is not valid JSON ({error}). Correct it.") from None

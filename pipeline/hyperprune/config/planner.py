@@ -1,0 +1,146 @@
+"""Adding jobs to a plan, each with just the settings that it reads."""
+
+from abc import ABC, abstractmethod
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from hyperprune.config.budget import Budget
+from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of
+from hyperprune.config.federated import PartitionConfig, RoundConfig
+from hyperprune.config.fields import restore
+from hyperprune.config.jobs import PREPARE, REPORT, Job, Plan, Variant
+from hyperprune.config.model import short_name
+from hyperprune.config.paths import fingerprint
+from hyperprune.config.rules import batches_of
+from hyperprune.config.schema import Config
+from hyperprune.config.training import TrainConfig
+from hyperprune.files import digest
+
+
+class Planner(ABC):
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.jobs: dict[str, Job] = {}
+        self.variants: list[Variant] = []
+        # Files count by their contents, so that moving them reruns nothing.
+        data, model = asdict(config.data), asdict(config.model)
+        # These say where and how the data is held. The batches stay the same.
+        self.holding = {name: data.pop(name) for name in ("root", "cache_mb", "workers")}
+        own_copy = Path(config.data.root, f"{Path(config.data.source).name}.npz")
+        source = str(own_copy) if config.data.source in NAMED_SETS and own_copy.is_file() else data["source"]
+        federated = asdict(config.federated) if config.federated else {}
+        self.partition = restore(PartitionConfig, federated) if federated else None
+        data |= asdict(self.partition) if self.partition else {}
+        data_key = digest(data | {"source": fingerprint("data.source", source, self.partition)})
+        named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
+        self.origin = digest([data_key, model | named])
+        self.teacher = fingerprint("retrain.distill.teacher", config.retrain.distill.teacher)
+        self.timing = asdict(config.latency) | {"table": fingerprint("latency.table", config.latency.table)}
+        self.numerics = {"precision": config.engine.precision, "sync_bn": config.engine.sync_bn}
+        self.fitting: dict[str, Any] = {"engine": self.numerics}  # what every job that trains reads
+        if federated:
+            self.fitting["rounds"] = asdict(restore(RoundConfig, federated))
+
+    def plan(self, store: str) -> Plan:
+        config = self.config
+        methods = methods_of(config)
+        budgets = budgets_of(config) if methods else []
+        self._prepare(methods)
+        for seed in config.seeds:
+            self._fan_out(seed, methods, budgets)
+        results = {variant.folder: variant.jobs[-1] for variant in self.variants}
+        rows = [asdict(variant) for variant in self.variants]
+        self._add("", REPORT, results, {"name": config.name, **asdict(config.report)}, also=[rows, store])
+        shown = {name: value for name, value in asdict(config).items() if name != "tracking"}
+        return Plan(shown, self.jobs, self.variants)
+
+    @abstractmethod
+    def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
+        """Add one seed's jobs and variants."""
+
+    @abstractmethod
+    def _checks(self, methods: list[MethodEntry]) -> dict[str, Any]:
+        """What else `prepare` needs for this kind of structure."""
+
+    def _add(
+        self, parent: str, stage: str, inputs: dict[str, str], settings: dict[str, Any], also: Any = None
+    ) -> str:
+        folder = f"{parent}/{stage}".lstrip("/")
+        upstream = {role: self.jobs[source].key for role, source in inputs.items()}
+        key = digest([folder, self.origin, settings, upstream, also])
+        self.jobs[folder] = Job(stage, folder, inputs, settings, key)
+        return folder
+
+    def _prepare(self, methods: list[MethodEntry]) -> None:
+        """No other job has this one's key in its own, so a new budget to check reruns nothing else."""
+        config = self.config
+        checked: dict[str, Any] = {
+            "budgets": {key: str(budget) for key, budget in device_budgets_of(config).items() if methods},
+            **self._checks(methods),
+            "teacher": self.teacher,
+            "latency": self.timing,
+            "pretrains": config.pretrain.epochs > 0,
+            "holding": self.holding,
+            "origin": self.origin,
+        }
+        if config.federated is not None and self.partition is not None:
+            if any(method.settings.per_device for method in methods):
+                checked["budgets"]["federated.shared_budget"] = config.federated.shared_budget
+            checked["federated"] = {
+                "partition": asdict(self.partition),
+                "exceptions": config.federated.device_budgets if methods else {},
+                "processes": config.launch.processes * config.launch.nodes,
+                "batches": batches_of(config),
+            }
+        job = self.jobs[self._add("", PREPARE, {}, checked)]
+        sources = {"data": asdict(config.data), "model": asdict(config.model), "table": config.latency.table}
+        sources["teacher"] = config.retrain.distill.teacher
+        self.jobs[PREPARE] = replace(job, settings=checked | sources)
+
+    def _training(self, train: TrainConfig) -> dict[str, Any]:
+        if not train.epochs:
+            return {"train": {"epochs": 0}}
+        settings = {"train": {k: v for k, v in asdict(train).items() if k != "control"}, **self.fitting}
+        return settings | ({"recalibrate": self.config.search.recalibrate} if self.partition else {})
+
+    def _pretrain(
+        self, parent: str, seed: int, train: TrainConfig, stop: int | None = None, **more: Any
+    ) -> str:
+        settings = {"seed": seed, "stop_epoch": stop, **self._training(train), **more}
+        return self._add(parent, "pretrain", {}, settings)
+
+    def _retrain(
+        self,
+        parent: str,
+        seed: int,
+        model: str,
+        dense: str | None,
+        search: str | None = None,
+        scratch: bool = False,
+    ) -> str:
+        train = self.config.retrain
+        train = replace(train, distill=replace(train.distill, teacher=self.teacher))  # by its contents
+        settings = {"seed": seed, **self._training(replace(train, mode="scratch") if scratch else train)}
+        inputs = {"model": model} | ({"dense": dense} if dense else {})
+        if self.config.federated and (search or self.config.pretrain.epochs):
+            # The devices are made again from the shared network, whether that is trained or not.
+            settings["recalibrate"] = self.config.search.recalibrate
+        if self.config.federated and search and "shared_budget" in (searched := self.jobs[search].settings):
+            settings["devices"] = self.config.federated.retrain
+            if settings["devices"] == "adaptive" and "engine" not in searched:
+                settings["devices"] = "device"  # a baseline has no generator to adapt
+            if settings["devices"] == "adaptive":
+                settings["searched"], inputs["search"] = searched, search
+        return self._add(parent, "retrain", inputs, settings)
+
+    def _evaluate(
+        self, folder: str, method: str, budget: str | None, seed: int, jobs: list[str], dense: str | None
+    ) -> None:
+        settings = {"latency": self.timing | {"table": None}}
+        inputs = {"model": jobs[-1]} | ({"dense": dense} if dense else {})
+        evaluate = self._add(folder, "evaluate", inputs, settings)
+        self.variants.append(
+            Variant(short_name(self.config.model.name), method, budget, seed, folder, [*jobs, evaluate])
+        )

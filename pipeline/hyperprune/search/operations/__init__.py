@@ -1,0 +1,1 @@
+"""Searching for operations: costs and repair, samplers, supernet training, and the methods."""

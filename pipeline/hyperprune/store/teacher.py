@@ -1,0 +1,43 @@
+"""Any model folder as a teacher."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hyperprune.config.paths import split_function
+from hyperprune.errors import InputError
+from hyperprune.store.folder import ONNX, load_classifier, read_card
+from hyperprune.store.onnx_file import INPUT, session
+
+
+class Teacher(nn.Module):
+    """Sees the student's images at its own size. One of the user's own class runs from its ONNX file."""
+
+    def __init__(self, path: Path, classes: list[str], device: torch.device) -> None:
+        super().__init__()
+        folder = path.parent if path.is_file() else path
+        self.card = card = read_card(folder)
+        if card.classes != classes:
+            names = [f"{len(each)}: {', '.join(each[:4])}, ..." for each in (card.classes, classes)]
+            raise InputError(
+                f"{folder} knows other classes ({names[0]}) than the data's ({names[1]}). Use another."
+            )
+        if "space" in card.options and "genotype" not in card.options:
+            raise InputError(f"{folder} is a supernet. Use a folder that summary.json lists as `model`.")
+        own_class = split_function(card.name) and (folder / ONNX).exists()
+        self.runtime = session((folder / ONNX).read_bytes(), torch.get_num_threads()) if own_class else None
+        self.model = None if own_class else load_classifier(folder).place(device)
+
+    def forward(self, images: Tensor) -> Tensor:
+        channels, *size = self.card.input_shape
+        if images.shape[1] != channels:
+            images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)
+        if list(images.shape[2:]) != size:
+            images = F.interpolate(images, size, mode="bilinear", antialias=True)
+        if self.model is not None:
+            return self.model(images)
+        assert self.runtime is not None
+        logits = self.runtime.run(None, {INPUT: images.float().cpu().contiguous().numpy()})[0]
+        return torch.from_numpy(logits).to(images.device)
