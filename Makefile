@@ -7,7 +7,7 @@ run: .venv/.run  ## the demo
 	$(BIN)/hyperprune run demo
 
 test: .venv/.test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: .venv/.test  ## the tests that start Slurm, a server or a browser, or kill or install a run
 	$(BIN)/pytest -m slow

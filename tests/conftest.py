@@ -1,0 +1,6 @@
+"""Two workers share the tests, so no thread may spin while it waits. Child processes inherit this."""
+
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
