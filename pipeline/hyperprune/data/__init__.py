@@ -2,5 +2,6 @@
 
 from hyperprune.data.info import Client, DataInfo
 from hyperprune.data.loading import Data
+from hyperprune.data.views import Views
 
-__all__ = ["Client", "Data", "DataInfo"]
+__all__ = ["Client", "Data", "DataInfo", "Views"]

@@ -8,6 +8,9 @@ from hyperprune.files import read_json, write_json
 
 FORMAT = 1
 SPLITS = ("train", "val", "test")
+UNLABELLED = (
+    "unlabelled"  # names the images of `data.unlabelled`, and the one class of a source without labels
+)
 
 Shape = tuple[int, int, int]
 
@@ -40,6 +43,8 @@ class DataInfo:
     workers: int
     # Empty for pooled data. Each split holds its clients' rows one after another, in this order.
     clients: list[Client] = field(default_factory=list)
+    unlabelled: int = 0  # images stored beside the splits, which only two-view feeds draw from
+    labelled: bool = True  # if not, all images are in the training split, with label 0
 
     def save(self, folder: Path) -> None:
         write_json(folder / "data.json", asdict(self), FORMAT)
@@ -50,7 +55,7 @@ class DataInfo:
         content["shape"] = tuple(content["shape"])
         content["augmentation"] = Augmentation(**content["augmentation"])
         content["clients"] = [Client(**client) for client in content.get("clients", [])]
-        return cls(**{entry.name: content[entry.name] for entry in fields(cls)})
+        return cls(**{entry.name: content[entry.name] for entry in fields(cls) if entry.name in content})
 
 
 def images_path(folder: Path, split: str) -> Path:

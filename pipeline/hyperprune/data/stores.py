@@ -1,5 +1,6 @@
 """Where a split's images wait during a job: on the device, or on disk."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -56,7 +57,22 @@ class Direct:
             yield to_device(self.file[indices], self.device)
 
 
-Store = Cached | Streamed | Direct
+class Joined:
+    """Two stores as one, in which the second's rows follow the `count` rows of the first."""
+
+    def __init__(self, first: "Store", count: int, second: "Store") -> None:
+        self.first, self.count, self.second = first, count, second
+
+    def fetch(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:
+        wanted, for_first, for_second = itertools.tee(batches, 3)
+        firsts = self.first.fetch(rows[rows < self.count] for rows in for_first)
+        seconds = self.second.fetch(rows[rows >= self.count] - self.count for rows in for_second)
+        for rows, first, second in zip(wanted, firsts, seconds, strict=True):
+            places = np.argsort(rows >= self.count, kind="stable").argsort()
+            yield torch.cat([first, second]).index_select(0, to_device(places, first.device))
+
+
+Store = Cached | Streamed | Direct | Joined
 
 
 def _unchanged(images: Any) -> Any:
