@@ -16,6 +16,9 @@ class DataConfig:
         "`digits`, `fashion_mnist`, `cifar10`, `cifar100`, a folder of class folders, `FILE.npz`, "
         "`FILE.csv` or `FILE.py:function`.",
     )
+    unlabelled: str | None = setting(
+        None, "A folder of further images, at any depth, which contrastive pretraining uses without labels."
+    )
     root: str = setting("data", "Where named data sets are found, or downloaded to.")
     image_size: int | None = setting(
         None, "Side of the network's input. Default: the data's own, or the model's.", least=1, most=MAX_SIDE

@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
     *(".ppm", ".pgm", ".pbm"),
 )
+UNLABELLED = "unlabelled"  # the one class of images without labels
 MAX_IMAGES = 5_000_000
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -39,6 +40,10 @@ _UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found", "mlflow-artifacts")
 
 
+class NoLabelsError(InputError):
+    """A folder has images, and no classes to tell apart."""
+
+
 @dataclass
 class Listing:
     """Each split's image files, with their labels as written."""
@@ -47,6 +52,7 @@ class Listing:
     notices: list[str] = field(default_factory=list)
     clients: dict[str, str] = field(default_factory=dict)  # by file, where the data's own are used
     reading: str = ""  # for the log: where the clients were found
+    labelled: bool = True
 
 
 def images_in(folder: Path) -> list[Path]:
@@ -72,11 +78,38 @@ def list_folder(root: Path, partition: PartitionConfig | None = None) -> Listing
     labels = {label for _, label in listing.splits.get("train", [])}
     if len(labels) < 2:
         found = f"only the class folder {min(labels)}/" if labels else "no class folder with images"
-        raise InputError(
+        advice = (
             f"{splits['train']}: has {found}. Name a folder with a subfolder for each class (cat/1.jpg, "
-            "dog/2.jpg), or a CSV of paths and labels." + "".join(f"\n{text}" for text in listing.notices)
+            "dog/2.jpg), or a CSV of paths and labels."
         )
+        notices = "".join(f"\n{text}" for text in listing.notices)
+        anywhere = {label for entries in listing.splits.values() for _, label in entries}
+        if len(anywhere) > 1 or partition or not _has_images(root):
+            raise InputError(advice + notices)
+        raise NoLabelsError(f"{advice} Without labels, `pretrain.task: simclr` can use this folder.{notices}")
     return listing
+
+
+def list_source(root: Path, partition: PartitionConfig | None, labels_optional: bool) -> Listing:
+    """As `list_folder`. With `labels_optional`, a folder without classes is one training split."""
+    try:
+        return list_folder(root, partition)
+    except NoLabelsError:
+        if not labels_optional:
+            raise
+    return list_unlabelled(root, "data.source")
+
+
+def list_unlabelled(root: Path, key: str) -> Listing:
+    """The images at any depth, as a training split of one class. `key` is the setting that names `root`."""
+    if not root.is_dir():
+        problem = "is not a folder" if root.exists() else "does not exist"
+        raise InputError(f"{key}: {root} {problem}. Name a folder of images.")
+    entries, unread = _images_under(root, UNLABELLED, root)
+    notices = [_unread(unread)] if unread else []
+    if not entries:
+        raise InputError("\n".join([f"{key}: {root} has no images. Name a folder of images.", *notices]))
+    return Listing({"train": entries}, notices, labelled=False)
 
 
 def check_count(count: int, place: Path) -> None:
@@ -212,18 +245,31 @@ def _classes(parent: Path, notices: list[str]) -> list[tuple[str, str]]:
     entries: list[tuple[str, str]] = []
     unread = []
     for folder in folders:
-        label, before = unicodedata.normalize("NFC", folder.name), len(entries)
-        for path in _walk(folder):
-            if is_image(path):
-                entries.append((path, label))
-                check_count(len(entries), parent)
-            elif path.lower().endswith(_UNREAD_SUFFIXES):
-                unread.append(path)
-        if len(entries) == before and not any(folder.glob(f"*/{STATE}")):
+        found, others = _images_under(folder, unicodedata.normalize("NFC", folder.name), parent)
+        entries += found
+        unread += others
+        check_count(len(entries), parent)
+        if not found and not any(folder.glob(f"*/{STATE}")):
             notices.append(f"{folder}: has no images, so is left out.")
     if unread:
-        notices.append(f"These formats are not read. Convert them to JPEG or PNG:\n{some(unread, 3)}")
+        notices.append(_unread(unread))
     return entries
+
+
+def _images_under(folder: Path, label: str, place: Path) -> tuple[list[tuple[str, str]], list[str]]:
+    """The images, each with `label`, and those in formats that are not read."""
+    entries, unread = [], []
+    for path in _walk(folder):
+        if is_image(path):
+            entries.append((path, label))
+            check_count(len(entries), place)
+        elif path.lower().endswith(_UNREAD_SUFFIXES):
+            unread.append(path)
+    return entries, unread
+
+
+def _unread(paths: list[str]) -> str:
+    return f"These formats are not read. Convert them to JPEG or PNG:\n{some(paths, 3)}"
 
 
 def _has_images(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from hyperprune.config.data import NAMED_SETS
 from hyperprune.config.federated import PartitionConfig
-from hyperprune.config.listing import Listing, list_folder
+from hyperprune.config.listing import Listing, list_source, list_unlabelled
 from hyperprune.config.table import TABLE_SUFFIXES, list_table
 from hyperprune.errors import InputError, suggest
 from hyperprune.files import digest
@@ -18,8 +18,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the workflow inside the package; a checkout has it at the top.
 HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent.parent
 _PATH_KEYS = (
-    *("output", "data.root", "data.source", "model.name", "model.weights", "latency.table"),
-    *("retrain.distill.teacher", "search.genotype", "search.methods.genotype"),
+    *("output", "data.root", "data.source", "data.unlabelled", "model.name", "model.weights"),
+    *("latency.table", "retrain.distill.teacher", "search.genotype", "search.methods.genotype"),
 )
 _MODEL_FILES = ("model.json", "model.safetensors")
 _HASH_UP_TO = 2**29
@@ -91,6 +91,8 @@ def fingerprint(key: str, value: str | None, partition: PartitionConfig | None =
         return value
     path = Path(file)
     try:
+        if key == "data.unlabelled":
+            return _of_listing(list_unlabelled(path, key), path)
         return (_of_data(path, partition) if key == "data.source" else _of_model(path)) + value[len(file) :]
     except OSError as error:
         place = error.filename or path
@@ -99,7 +101,7 @@ def fingerprint(key: str, value: str | None, partition: PartitionConfig | None =
 
 def _of_data(path: Path, partition: PartitionConfig | None) -> str:
     if path.is_dir():
-        return _of_listing(list_folder(path, partition), path)
+        return _of_listing(list_source(path, partition, labels_optional=True), path)
     if path.suffix.lower() in TABLE_SUFFIXES:
         return _of_listing(list_table(path, partition), path.parent)
     return _of_file(path)

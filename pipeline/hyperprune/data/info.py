@@ -8,9 +8,7 @@ from hyperprune.files import read_json, write_json
 
 FORMAT = 1
 SPLITS = ("train", "val", "test")
-UNLABELLED = (
-    "unlabelled"  # names the images of `data.unlabelled`, and the one class of a source without labels
-)
+UNLABELLED = "unlabelled"  # the name under which the images of `data.unlabelled` are stored
 
 Shape = tuple[int, int, int]
 

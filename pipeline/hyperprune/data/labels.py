@@ -46,7 +46,7 @@ def number_classes(source: Collection) -> tuple[list[str], dict[str, np.ndarray]
         raise InputError(f"{place}: some splits have names as labels and some numbers. Use one kind in all.")
     values = np.unique(np.concatenate(list(labels.values())))
     trained = np.unique(labels["train"])
-    if len(trained) < 2:
+    if len(trained) < 2 and source.labelled:
         raise InputError(f"{place}: has only the class {str(trained[0])!r}. Give at least two classes.")
     if len(values) > MAX_CLASSES:
         raise InputError(f"{place}: has {len(values):,} classes, over {MAX_CLASSES:,}. Check the labels.")

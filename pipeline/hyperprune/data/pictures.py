@@ -47,8 +47,8 @@ def read_listing(listing: Listing, place: str, numbers: bool) -> Collection:
         except BrokenImageError as error:
             _refuse(place, everything, error)
         clients = np.array([listing.clients[path] for path in paths]) if listing.clients else None
-        splits[name] = Examples(place, labels, sizes, partial(read, paths), clients)
-    return Collection(splits, arrays=False)
+        splits[name] = Examples(place, labels, sizes, partial(read, paths), clients, paths)
+    return Collection(splits, arrays=False, labelled=listing.labelled)
 
 
 def _size(path: str) -> Shape:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import PartitionConfig
-from hyperprune.config.listing import list_folder, no_clients
+from hyperprune.config.listing import list_source, no_clients
 from hyperprune.config.paths import split_function
 from hyperprune.config.table import TABLE_SUFFIXES, list_table
 from hyperprune.data.arrays import read_npz
@@ -18,9 +18,11 @@ from hyperprune.errors import InputError
 log = logging.getLogger("hyperprune")
 
 
-def read_source(config: DataConfig, scratch: Path, partition: PartitionConfig | None = None) -> Collection:
+def read_source(
+    config: DataConfig, scratch: Path, partition: PartitionConfig | None = None, labels_optional: bool = False
+) -> Collection:
     """Read and check the source. What is returned may rely on files left in `scratch`."""
-    source = _read(config, scratch, partition)
+    source = _read(config, scratch, partition, labels_optional)
     if "val" in source.splits and "test" not in source.splits:
         # ImageNet's layout. A test split cut from train would flatter weights that were trained on it.
         log.info("The data has no test split, so its validation split serves as one.")
@@ -28,7 +30,9 @@ def read_source(config: DataConfig, scratch: Path, partition: PartitionConfig | 
     return source
 
 
-def _read(config: DataConfig, scratch: Path, partition: PartitionConfig | None) -> Collection:
+def _read(
+    config: DataConfig, scratch: Path, partition: PartitionConfig | None, labels_optional: bool
+) -> Collection:
     name, path = config.source, Path(config.source)
     unlisted = name in NAMED or split_function(name) or path.suffix.lower() == ".npz"
     if unlisted and partition and partition.partition == "own":
@@ -38,7 +42,7 @@ def _read(config: DataConfig, scratch: Path, partition: PartitionConfig | None) 
     if split_function(name):
         return read_function(name, config.split_seed)
     if path.is_dir():
-        return read_listing(list_folder(path, partition), name, numbers=False)
+        return read_listing(list_source(path, partition, labels_optional), name, numbers=False)
     if path.suffix.lower() == ".npz":
         return read_npz(path, scratch)
     if path.suffix.lower() in TABLE_SUFFIXES:
