@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from hyperprune.errors import InputError, gist, some
+from hyperprune.models.checkpoints import Backbone, Weights, backbone_of, bare, unwrapped
+
+__all__ = ["Weights", "match_weights", "read_weights"]
 
 log = logging.getLogger("hyperprune")
-Weights = dict[str, Tensor]
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module", "weights")
-_WRAPPERS = ("module", "_orig_mod")
 
 
 class _Inert:
@@ -67,45 +68,72 @@ def _unpickle(path: Path) -> Any:
         ) from None
 
 
-def _bare(key: str) -> str:
-    return ".".join(part for part in str(key).split(".") if part not in _WRAPPERS)
-
-
 def match_weights(weights: Weights, net: nn.Module, wider: Callable[[], nn.Module], source: str) -> Weights:
     """`weights` under the keys of `net`, less a head of another size. Any other mismatch is an error.
 
-    The head is whatever has another shape in `wider()`, the same network with one more class.
+    The head is whatever has another shape in `wider()`, the same network with one more class. It may be
+    absent as a whole, as it is from a contrastive checkpoint, of which only the backbone is taken.
     """
     own = net.state_dict()
-    given = {_bare(key): tensor for key, tensor in weights.items()}
-    wanted = {_bare(key) for key in own}
-    for prefix in ("model.", "net."):  # a training wrapper's attribute, as in Lightning
-        if not wanted & given.keys():
-            given = {key.removeprefix(prefix): tensor for key, tensor in given.items()}
-    found = {key: given[_bare(key)] for key in own if _bare(key) in given}
+    backbone = backbone_of(weights, net)
+    if backbone:
+        found, unknown = backbone.weights, backbone.unknown
+    else:
+        wanted = {bare(key) for key in own}
+        given = unwrapped(weights, wanted)
+        found = {key: given[bare(key)] for key in own if bare(key) in given}
+        unknown = [key for key in given if key not in wanted]
     misfits = [key for key, tensor in found.items() if tensor.shape != own[key].shape]
-    grown = wider().state_dict() if misfits else {}
-    head = [key for key in misfits if _differs_only_in_classes(found[key], own[key], grown[key])]
     tied = {own[key].data_ptr() for key in found}
-    missing = [key for key in own if key not in found and own[key].data_ptr() not in tied]
+    missing = [key for key in own if key not in found and own[key].data_ptr() not in tied and _needed(key)]
+    grown = wider().state_dict() if misfits or missing else {}
+    replaced = [key for key in misfits if _differs_only_in_classes(found[key], own[key], grown[key])]
+    head = [key for key in own if key in grown and grown[key].shape != own[key].shape]
+    absent = head if backbone or found.keys().isdisjoint(head) else []
     problems = [
         *(
             f"{k}: {list(found[k].shape)} given, {list(own[k].shape)} needed"
             for k in misfits
-            if k not in head
+            if k not in replaced
         ),
-        *(f"{key}: missing" for key in missing if not key.endswith("num_batches_tracked")),
-        *(f"{key}: not in the model" for key in given if key not in wanted),
+        *(f"{key}: missing" for key in missing if key not in absent),
+        *(f"{key}: not in the model" for key in unknown),
         *(f"{key}: holds NaN" for key, tensor in found.items() if tensor.isnan().any()),
+        *(_narrow_problems(backbone) if backbone else ()),
     ]
-    if problems:
+    fix = "Set model.name to the architecture that these weights were saved from."
+    if not found:
         raise InputError(
-            f"model.weights: {source} does not fit the model:\n{some(problems, 20)}\n"
-            "Set model.name to the architecture that these weights were saved from."
+            f"model.weights: {source} does not fit the model: it matches no backbone key. It holds\n"
+            f"{some(map(str, weights), 5)}\nand the model needs\n{some(own, 5)}\n{fix}"
         )
-    if head:
-        log.warning("the weights' head has another size, so it is replaced by a new one: %s", ", ".join(head))
-    return {key: tensor for key, tensor in found.items() if key not in head}
+    if problems:
+        raise InputError(f"model.weights: {source} does not fit the model:\n{some(problems, 20)}\n{fix}")
+    if backbone and backbone.dropped:
+        parts = ", ".join(dict.fromkeys(key.partition(".")[0] for key in backbone.dropped))
+        log.info("only the checkpoint's backbone is used; the rest of these is dropped: %s", parts)
+    if replaced:
+        names = ", ".join(replaced)
+        log.warning("the weights' head has another size, so it is replaced by a new one: %s", names)
+    elif absent:
+        log.info("the weights give no head, so it is new: %s", ", ".join(absent))
+    return {key: tensor for key, tensor in found.items() if key not in replaced and key not in absent}
+
+
+def _needed(key: str) -> bool:
+    return not key.endswith("num_batches_tracked")
+
+
+def _narrow_problems(backbone: Backbone) -> list[str]:
+    """Every narrow width needs all the tensors of each norm layer that any of them has."""
+    layers = {key.rpartition(".")[0] for norms in backbone.narrow.values() for key in norms}
+    keys = [key for key in backbone.weights if key.rpartition(".")[0] in layers and _needed(key)]
+    return [
+        f"{key} at width {width:g}: {'holds NaN' if key in norms else 'missing'}"
+        for width, norms in backbone.narrow.items()
+        for key in keys
+        if key not in norms or norms[key].isnan().any()
+    ]
 
 
 def _differs_only_in_classes(given: Tensor, own: Tensor, grown: Tensor) -> bool:
