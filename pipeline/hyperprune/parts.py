@@ -93,6 +93,15 @@ class Step(Protocol):
     def mean(self, gradients: Sequence[Tensor], batch: Batch) -> Sequence[Tensor]:
         """From gradients taken by hand on this process's share of `batch`, those of the whole batch."""
 
+    def places(self, batch: Batch) -> Tensor:
+        """Where this process's share lies in the whole batch."""
+
+    def gather(self, rows: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """From a row for each of this process's examples: those of the whole batch, and `places`.
+
+        Gradients flow back to the process that made each row.
+        """
+
     def means(self, sums: Metrics) -> dict[str, float]:
         """From this process's sums, as `validate` gives them, the means over all processes."""
 
@@ -120,6 +129,9 @@ class Task:
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         """Sums over the examples, their number being "examples". The engine adds up the processes."""
         raise TypeError(f"{type(self).__name__} is not validated.")
+
+    def validated(self, scores: dict[str, float]) -> None:
+        """Is told the means of what `validate` gave, over all processes."""
 
     def figures(self) -> dict[str, float]:
         """What else to log at each report."""

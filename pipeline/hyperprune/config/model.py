@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hyperprune.config.fields import setting
 
-SMALL_IMAGE_MODELS = ("resnet20", "resnet32", "resnet56", "resnet110", "mobilenetv2", "convnet")
+SMALL_IMAGE_MODELS = ("resnet20", "resnet32", "resnet56", "resnet110", "mobilenetv2", "convnet", "tinynet")
 BUILT_IN_MODELS = (*SMALL_IMAGE_MODELS, "resnet18", "resnet34", "resnet50")
 
 

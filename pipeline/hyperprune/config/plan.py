@@ -10,6 +10,7 @@ from hyperprune.config.operations import GivenConfig, PathsConfig, searches_oper
 from hyperprune.config.planner import Planner
 from hyperprune.config.schema import Config
 from hyperprune.config.search import CotrainConfig, DartsConfig, LearntConfig
+from hyperprune.config.slimmable import SlimmableConfig
 from hyperprune.config.supernets import final_size, inherits, supernet_of
 
 
@@ -21,12 +22,54 @@ def make_plan(config: Config, store: str = "") -> Plan:
 class _Channels(Planner):
     def _checks(self, methods: list[MethodEntry]) -> dict[str, Any]:
         aligns = sorted({method.settings.align or 0 for method in methods})
-        return {"exclude": self.config.search.exclude, "aligns": aligns}
+        config = self.config
+        checks: dict[str, Any] = {"exclude": config.search.exclude, "aligns": aligns}
+        if self._is_backbone:
+            checks["backbone"] = {
+                "widths": config.slimmable.narrow() if config.slimmable else [],
+                "labels_optional": config.pretrain.task != "supervised" and not methods,
+                "probes": config.retrain.mode == "probe",
+            }
+        return checks
+
+    @property
+    def _is_backbone(self) -> bool:
+        config = self.config
+        return (
+            bool(config.slimmable) or config.pretrain.task != "supervised" or config.retrain.mode == "probe"
+        )
+
+    def _backbone(self, methods: list[MethodEntry]) -> dict[str, Any]:
+        """What pretraining reads of a backbone's settings. Plain supervised training reads none."""
+        config, trains = self.config, self.config.pretrain.epochs > 0
+        contrasts = config.pretrain.task != "supervised"
+        if not self._is_backbone or (trains and not contrasts and not config.slimmable):
+            return {}
+        # A search needs a head before the probe has run. After a long training it is cheap, so always made.
+        probes = config.retrain.mode == "probe"
+        solves = contrasts if trains else bool(methods) if probes else contrasts
+        settings = {"slimmable": config.slimmable and asdict(config.slimmable), "solve_head": solves}
+        if contrasts and trains:
+            numerics = self.numerics | {"sync_bn": config.pretrain.task != "mocov2"}
+            settings |= {"contrastive": asdict(config.contrastive), "engine": numerics}
+        return settings
+
+    def _widths(self, seed: int, dense: str, config: SlimmableConfig) -> None:
+        folder, own = f"seed{seed}/slimmable", {"widths": config.narrow()}
+        search = self._add(folder, "search", {"model": dense}, own)
+        export = self._add(folder, "export", {"model": dense, "search": search}, own)
+        inplace = {"inplace": config.inplace, "inplace_from": config.inplace_from}
+        retrain = self._retrain(folder, seed, export, None, inplace=inplace, widths=config.narrow())
+        self._evaluate(folder, "slimmable", None, seed, [search, export, retrain], dense)
 
     def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
         config = self.config
-        dense = self._pretrain(f"seed{seed}/dense", seed, config.pretrain)
-        self._evaluate(f"seed{seed}/dense", "dense", None, seed, [dense], dense)
+        folder = f"seed{seed}/dense"
+        dense = self._pretrain(folder, seed, config.pretrain, **self._backbone(methods))
+        probed = [self._retrain(folder, seed, dense, None)] if config.retrain.mode == "probe" else []
+        self._evaluate(folder, "dense", None, seed, [dense, *probed], (probed or [dense])[0])
+        if config.slimmable:
+            self._widths(seed, dense, config.slimmable)
         if config.retrain.control:
             control = self._retrain(f"seed{seed}/control", seed, dense, dense)
             self._evaluate(f"seed{seed}/control", "control", None, seed, [control], dense)

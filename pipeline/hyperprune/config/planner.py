@@ -33,6 +33,7 @@ class Planner(ABC):
         federated = asdict(config.federated) if config.federated else {}
         self.partition = restore(PartitionConfig, federated) if federated else None
         data |= asdict(self.partition) if self.partition else {}
+        data["unlabelled"] = fingerprint("data.unlabelled", config.data.unlabelled)
         data_key = digest(data | {"source": fingerprint("data.source", source, self.partition)})
         named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
         self.origin = digest([data_key, model | named])
@@ -119,11 +120,19 @@ class Planner(ABC):
         dense: str | None,
         search: str | None = None,
         scratch: bool = False,
+        **more: Any,
     ) -> str:
         train = self.config.retrain
         train = replace(train, distill=replace(train.distill, teacher=self.teacher))  # by its contents
         settings = {"seed": seed, **self._training(replace(train, mode="scratch") if scratch else train)}
         inputs = {"model": model} | ({"dense": dense} if dense else {})
+        if train.mode == "probe":
+            numerics = {"precision": "fp32", "sync_bn": False}
+            settings, inputs = (
+                settings | {"probe": asdict(self.config.probe), "engine": numerics},
+                {"model": model},
+            )
+        settings |= more
         if self.config.federated and (search or self.config.pretrain.epochs):
             # The devices are made again from the shared network, whether that is trained or not.
             settings["recalibrate"] = self.config.search.recalibrate

@@ -9,15 +9,17 @@ from typing import Any
 
 from hyperprune.config.federated import FederatedConfig
 from hyperprune.config.schema import Config
+from hyperprune.config.slimmable import SlimmableConfig
 from hyperprune.config.training import TrainConfig
 
 HEADING = "## All settings"
+_OPTIONAL = {"federated": FederatedConfig(), "slimmable": SlimmableConfig()}
 _SHARED = {entry.name for entry in fields(TrainConfig)}
 
 
 def _rows(section: Any, prefix: str = "") -> Iterator[str]:
     for entry in fields(section):
-        value = FederatedConfig() if entry.name == "federated" else getattr(section, entry.name)
+        value = _OPTIONAL.get(prefix + entry.name, getattr(section, entry.name))
         if is_dataclass(value):
             yield from _rows(value, f"{prefix}{entry.name}.")
         elif not (prefix == "retrain." and entry.name in _SHARED):
@@ -26,8 +28,8 @@ def _rows(section: Any, prefix: str = "") -> Iterator[str]:
 
 
 def reference() -> str:
-    head = [HEADING, "", "`retrain` also has every key of `pretrain`, with the same defaults."]
-    head += ["`federated` is null until one of its keys is set.", ""]
+    head = [HEADING, "", "`retrain` also has every key of `pretrain` but `task`, with the same defaults."]
+    head += ["`federated` and `slimmable` are null until one of their keys is set.", ""]
     return "\n".join([*head, "| Key | Default | Meaning |", "|---|---|---|", *_rows(Config()), ""])
 
 

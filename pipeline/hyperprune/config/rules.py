@@ -1,6 +1,7 @@
 """Checks that span several settings."""
 
 import re
+from itertools import product
 from pathlib import Path
 
 from hyperprune.config.data import NAMED_SETS
@@ -36,6 +37,7 @@ def check_combinations(config: Config) -> None:
     elif config.federated is not None:
         _check_federation(config, config.federated, methods)
     _check_aids(config)
+    _check_backbone(config, methods)
 
 
 def _check_model(model: ModelConfig) -> None:
@@ -57,6 +59,7 @@ def _check_files(config: Config) -> None:
     model = config.model
     named = {
         "data.source": config.data.source,
+        "data.unlabelled": config.data.unlabelled,
         "model.name": model.name,
         "latency.table": config.latency.table,
     }
@@ -72,6 +75,44 @@ def _check_files(config: Config) -> None:
             raise SettingError(
                 key, f"cannot lie in {run}, whose results this run replaces. Use another `name`."
             )
+
+
+def _check_backbone(config: Config, methods: list[MethodEntry]) -> None:
+    contrasts, probes = config.pretrain.task != "supervised", config.retrain.mode == "probe"
+    used = {"slimmable": config.slimmable, "pretrain.task": contrasts, "retrain.mode": probes}
+    refused = {
+        "a federated run": config.federated,
+        "a search for operations": searches_operations(config.model),
+        "the method cotrain": any(method.name == "cotrain" for method in methods),
+    }
+    for key, other in product(filter(used.get, used), filter(refused.get, refused)):
+        raise SettingError(key, f"cannot be combined with {other}. Remove one of them.")
+    problems = {
+        "data.unlabelled": config.data.unlabelled
+        and not contrasts
+        and "needs a pretrain.task such as simclr.",
+        "pretrain.accumulate": contrasts
+        and config.pretrain.accumulate > 1
+        and "adds no negatives. Leave it at 1.",
+        "contrastive.jitter": len(config.contrastive.jitter or "four") != 4
+        and "needs four values. Give them.",
+        "retrain.mode": config.slimmable
+        and config.retrain.mode == "scratch"
+        and "would discard the widths. Use `probe`.",
+        "retrain.control": probes
+        and config.retrain.control
+        and "would repeat the dense row, which is probed. Remove it.",
+        "retrain.epochs": probes
+        and config.probe.solver == "descent"
+        and not config.retrain.epochs
+        and "is 0, so the probe learns nothing. Raise it, or set probe.solver=closed_form.",
+        "probe.head": config.probe.solver == "closed_form"
+        and config.probe.head == "slimmable"
+        and "has no closed form. Use `switchable`, or probe.solver=descent.",
+    }
+    for key, problem in problems.items():
+        if problem:
+            raise SettingError(key, str(problem))
 
 
 def _check_aids(config: Config) -> None:

@@ -7,8 +7,9 @@ from hyperprune.config.federated import FederatedConfig
 from hyperprune.config.fields import setting
 from hyperprune.config.model import ModelConfig
 from hyperprune.config.search import SearchConfig
+from hyperprune.config.slimmable import ContrastiveConfig, ProbeConfig, SlimmableConfig
 from hyperprune.config.slurm import SlurmConfig
-from hyperprune.config.training import EngineConfig, RetrainConfig, TrainConfig
+from hyperprune.config.training import EngineConfig, PretrainConfig, RetrainConfig
 
 
 @dataclass
@@ -46,10 +47,13 @@ class Config:
     seeds: list[int] = setting([0], "Each seed has its own dense network.", least=0, below=2**32)
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    pretrain: TrainConfig = field(default_factory=TrainConfig)
+    pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
     retrain: RetrainConfig = field(default_factory=RetrainConfig)
     federated: FederatedConfig | None = None
+    slimmable: SlimmableConfig | None = None
+    contrastive: ContrastiveConfig = field(default_factory=ContrastiveConfig)
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
     latency: LatencyConfig = field(default_factory=LatencyConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)

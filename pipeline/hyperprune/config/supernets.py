@@ -49,7 +49,7 @@ def check_space(config: Config, methods: list[MethodEntry]) -> None:
         raise SettingError("model.weights", "fit one kind of supernet. Keep only the methods that search it.")
     for method in methods:
         if isinstance(method.settings, DartsConfig) and method.settings.unrolled != "none":
-            if config.pretrain.optimizer == "adamw" or config.pretrain.accumulate > 1:
+            if config.pretrain.optimizer not in (None, "sgd") or config.pretrain.accumulate > 1:
                 raise SettingError(
                     "search.unrolled", "unrolls one plain step. Use pretrain.optimizer=sgd and accumulate=1."
                 )

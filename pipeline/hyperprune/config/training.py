@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from hyperprune.config.fields import setting
+from hyperprune.config.slimmable import CONTRASTIVE
 
 _SMALL_DATA = 10_000  # training examples
 CLIENT_BATCH = 16  # fewer examples give poor batch statistics
@@ -19,19 +20,20 @@ class TrainConfig:
     )
     optimizer: str | None = setting(
         None,
-        "`sgd` or `adamw`. Default: `adamw` for trained weights and under 10,000 examples, else `sgd`.",
-        choices=("sgd", "adamw"),
+        "`sgd`, `lars` or `adamw`. Default: `adamw` for trained weights and under 10,000 "
+        "examples, else `sgd`.",
+        choices=("sgd", "lars", "adamw"),
     )
     lr: float | None = setting(
         None,
         "Peak rate. Default at batch 128, and scaled with it: SGD 0.1, or 0.02 for trained weights; "
-        "AdamW 0.002, or for trained weights 1% of their typical size.",
+        "LARS 0.15; AdamW 0.002, or for trained weights 1% of their typical size.",
         above=0,
     )
     momentum: float = setting(0.9, "SGD's momentum, AdamW's first beta.", least=0, below=1)
     nesterov: bool = setting(True, "Whether SGD's momentum is Nesterov's.")
     weight_decay: float | None = setting(
-        None, "Spares biases and norm scales. Default: SGD 5e-4, AdamW 0.01.", least=0
+        None, "Spares biases and norm scales. Default: SGD 5e-4, LARS 1e-6, AdamW 0.01.", least=0
     )
     schedule: str = setting("cosine", "`cosine` or `step`.", choices=("cosine", "step"))
     final_lr: float = setting(0.0, "Where `cosine` ends.", least=0)
@@ -58,6 +60,8 @@ class TrainConfig:
         optimizer = self.optimizer or ("adamw" if trained and small else "sgd")
         if optimizer == "sgd":
             rate, decay = (0.02 if trained else 0.1) * scale, 5e-4
+        elif optimizer == "lars":
+            rate, decay = 0.15 * scale, 1e-6
         else:
             rate, decay = (0.01 * trained if trained else 2e-3) * scale**0.5, 0.01
         return replace(
@@ -71,6 +75,15 @@ class TrainConfig:
 
 
 @dataclass
+class PretrainConfig(TrainConfig):
+    task: str = setting(
+        "supervised",
+        "`supervised`, or without labels `simclr`, `mocov2` or `mocov3`.",
+        choices=("supervised", *CONTRASTIVE),
+    )
+
+
+@dataclass
 class DistillConfig:
     alpha: float = setting(0.5, "Weight of the teacher's outputs. 0 turns it off.", least=0, most=1)
     temperature: float = setting(4.0, "Softens both networks' outputs.", above=0)
@@ -81,8 +94,8 @@ class DistillConfig:
 class RetrainConfig(TrainConfig):
     mode: str = setting(
         "finetune",
-        "`finetune` the inherited weights, or start from `scratch`.",
-        choices=("finetune", "scratch"),
+        "`finetune` the inherited weights, start from `scratch`, or `probe`: train only a linear head.",
+        choices=("finetune", "scratch", "probe"),
     )
     distill: DistillConfig = setting(DistillConfig(), "Distillation.")
     cutout: float = setting(

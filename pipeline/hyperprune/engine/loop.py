@@ -147,6 +147,7 @@ class _Loop:
     def validate(self, done: int) -> dict[str, float]:
         with torch.no_grad():
             scores = self.stepper.validate(self.course.validate)
+            self.task.validated(scores)
         if self.course.keep_best and scores["top1"] >= self.best.get("top1", 0):
             weights = {k: v.to("cpu", copy=True) for k, v in self.task.module.state_dict().items()}
             self.best = {"top1": scores["top1"], "step": done, "weights": weights}

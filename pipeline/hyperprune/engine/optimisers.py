@@ -35,6 +35,28 @@ def schedule_for(config: TrainConfig, steps: int) -> Schedule:
     return factor
 
 
+class Lars(torch.optim.Optimizer):
+    """SGD in which each kernel or matrix moves in proportion to its norm: You, Gitman and Ginsburg, 2017."""
+
+    TRUST = 0.001
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float) -> None:
+        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in (each for each in group["params"] if each.grad is not None):
+                move, state = weight.grad, self.state[weight]
+                if weight.ndim > 1:
+                    move = move.add(weight, alpha=group["weight_decay"])
+                    size, length = weight.norm(), move.norm()
+                    move *= torch.where((size > 0) & (length > 0), self.TRUST * size / length, 1)
+                if "momentum_buffer" not in state:
+                    state["momentum_buffer"] = torch.zeros_like(weight)
+                weight.sub_(state["momentum_buffer"].mul_(group["momentum"]).add_(move), alpha=group["lr"])
+
+
 def for_weights(module: nn.Module, config: TrainConfig, steps: int) -> Optimiser:
     """The optimiser that a resolved `config` describes, for a run of `steps`."""
     assert config.lr is not None and config.batch_size is not None
@@ -48,6 +70,8 @@ def for_weights(module: nn.Module, config: TrainConfig, steps: int) -> Optimiser
     if config.optimizer == "sgd":
         nesterov = config.nesterov and config.momentum > 0
         core = torch.optim.SGD(groups, config.lr, config.momentum, nesterov=nesterov, foreach=True)
+    elif config.optimizer == "lars":
+        core = Lars(groups, config.lr, config.momentum)
     else:
         core = torch.optim.AdamW(groups, config.lr, (config.momentum, 0.999), foreach=True)
     return Optimiser(core, schedule_for(config, steps), config.batch_size, config.accumulate, config.clip)

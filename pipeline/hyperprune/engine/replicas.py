@@ -76,7 +76,9 @@ def share_buffers(module: nn.Module, replica: Replica) -> None:
             buffer.copy_(shared)
 
 
-class _Sum(torch.autograd.Function):
+class Sum(torch.autograd.Function):
+    """Over all processes, and so is its gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
@@ -85,7 +87,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return _Sum.apply(gradients[0])
+        return Sum.apply(gradients[0])
 
 
 class SyncBatchNorm(TorchFunctionMode):
@@ -115,7 +117,7 @@ def _batch_norm(
     axes, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
     var, mean = (moment.double() for moment in torch.var_mean(x, axes, correction=0))
     local = torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() // x.shape[1])
-    count, first, second = _Sum.apply(local)
+    count, first, second = Sum.apply(local)
     mean = first / count
     var = second / count - mean**2
     if running_mean is not None and running_var is not None:

@@ -14,7 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.hardware import compute_dtype
-from hyperprune.engine.replicas import Objective, SyncBatchNorm, averaged, everyone, share_buffers, summed
+from hyperprune.engine.replicas import (
+    Objective,
+    Sum,
+    SyncBatchNorm,
+    averaged,
+    everyone,
+    share_buffers,
+    summed,
+)
 from hyperprune.errors import InputError
 from hyperprune.files import digest
 from hyperprune.parts import Batch, Loss, Metrics, Optimiser, Replica, Source, Task
@@ -121,6 +129,17 @@ class Stepper:
 
     def mean(self, gradients: Sequence[Tensor], batch: Batch) -> Sequence[Tensor]:
         return gradients if self._sharing == 1 else summed(gradients, len(batch.labels) / batch.total)
+
+    def places(self, batch: Batch) -> Tensor:
+        return torch.arange(batch.total, device=self._replica.device).tensor_split(self._sharing)[
+            self._replica.rank
+        ]
+
+    def gather(self, rows: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        places = self.places(batch)
+        if self._sharing == 1:
+            return rows, places
+        return Sum.apply(rows.new_zeros(batch.total, *rows.shape[1:]).index_copy(0, places, rows)), places
 
     def means(self, sums: Metrics) -> dict[str, float]:
         return averaged(sums, self._replica)

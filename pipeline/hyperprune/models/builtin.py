@@ -3,7 +3,7 @@
 ResNet: He, Zhang, Ren and Sun, CVPR 2016. MobileNetV2: Sandler, Howard, Zhu, Zhmoginov and Chen, CVPR 2018.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch.nn.functional as F
@@ -104,15 +104,19 @@ class CifarMobileNetV2(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """Five convolutions and two poolings: small enough to train from scratch on a laptop's CPU."""
+    """Plain convolutions, small enough to train from scratch on a laptop's CPU."""
 
-    def __init__(self, classes: int, channels: int, norm: Norm) -> None:
+    # width, stride, and whether max pooling follows
+    POOLED = ((24, 1, True), (48, 1, False), (48, 1, True), (96, 1, False), (96, 1, False))
+    STRIDED = ((32, 2, False), (64, 2, False), (128, 2, False), (128, 1, False))
+
+    def __init__(
+        self, layers: Sequence[tuple[int, int, bool]], classes: int, channels: int, norm: Norm
+    ) -> None:
         super().__init__()
         self.features = nn.Sequential()
-        for i, (width, pools) in enumerate(
-            ((24, True), (48, False), (48, True), (96, False), (96, False)), 1
-        ):
-            self.features.add_module(f"conv{i}", conv(channels, width, 3))
+        for i, (width, stride, pools) in enumerate(layers, 1):
+            self.features.add_module(f"conv{i}", conv(channels, width, 3, stride))
             if pools:
                 self.features.add_module(f"pool{i}", nn.MaxPool2d(2))
             self.features.add_module(f"bn{i}", norm(width))
@@ -139,5 +143,6 @@ BUILT_IN: dict[str, Callable[[int, int, Norm], nn.Module]] = {
     **{f"resnet{6 * n + 2}": partial(CifarResNet, n) for n in (3, 5, 9, 18)},
     **{name: partial(_imagenet_resnet, name) for name in ("resnet18", "resnet34", "resnet50")},
     "mobilenetv2": CifarMobileNetV2,
-    "convnet": ConvNet,
+    "convnet": partial(ConvNet, ConvNet.POOLED),
+    "tinynet": partial(ConvNet, ConvNet.STRIDED),
 }

@@ -106,10 +106,14 @@ def read_results(run: Path, plan: Plan) -> Results:
             raise InputError(f"{run / variant.jobs[-1]}: is not finished. Run the workflow to its end first.")
         identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
         own: list[Entry] = []
-        for measured in rows_of(run, variant):
+        rows = rows_of(run, variant)
+        for measured in rows:
             row = identity | {name: _finite(value) for name, value in measured.items()}
             if row.get("dense_latency_ms") and row.get("latency_ms"):
                 row["speedup"] = row["dense_latency_ms"] / row["latency_ms"]
+            results.rows.append((variant.folder, row))
+            if row["member"] is None and len(rows) > 1 and not is_client(rows[1]):
+                continue  # it is the full width, which has a line of its own
             key = (variant.method, variant.budget, row["member"])
             if is_client(row):
                 own.append(own[0].devices.setdefault(row["member"], Entry(*key)))
@@ -118,7 +122,6 @@ def read_results(run: Path, plan: Plan) -> Results:
             own[-1].rows.append(row)
             for name, kept in (row.get("widths") or {}).items():
                 own[-1].kept.setdefault(name, []).append(kept)
-            results.rows.append((variant.folder, row))
         for folder in variant.jobs[:-1]:
             stage = plan.jobs[folder].stage
             for metric, curve in _curves(run / folder / EVENTS).items():

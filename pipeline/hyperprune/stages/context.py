@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -59,6 +59,15 @@ class Context:
         return Data(Path(PREPARE, "data"), self.replica)
 
     @cached_property
+    def alone(self) -> Data:
+        """Gives every process the same whole batches."""
+        return (
+            self.data
+            if self.replica.count == 1
+            else Data(self.data.folder, Replica(device=self.replica.device))
+        )
+
+    @cached_property
     def engine(self) -> Engine:
         config = EngineConfig(**self.settings.get("engine", {}), checkpoint_seconds=self._checkpoint_seconds)
         federation = None
@@ -93,11 +102,17 @@ class Context:
         if self._events is not None:
             self._events.params(_flatten(params))
 
-    def training(self, cls: type[T], trained: nn.Module | None) -> T:
-        """The training settings, with their defaults worked out for the data and any `trained` model."""
-        given = restore(cls, self.settings["train"])
-        info, size = self.data.info, None if trained is None else typical_size(trained)
-        config = given.resolved(info.counts["train"], size, len(info.clients))
+    def training(self, cls: type[T], trained: nn.Module | None, examples: int = 0, **defaults: Any) -> T:
+        """The training settings, with their defaults worked out for the data and any `trained` model.
+
+        A task that draws from more `examples` than the training split, or has `defaults` of its own, says so.
+        """
+        given, info = restore(cls, self.settings["train"]), self.data.info
+        size = None if trained is None else typical_size(trained)
+        config = replace(
+            given, **{name: value for name, value in defaults.items() if getattr(given, name) is None}
+        )
+        config = config.resolved(examples or info.counts["train"], size, len(info.clients))
         if config.epochs:
             self.note({"resolved": {k: v for k, v in asdict(config).items() if getattr(given, k) is None}})
         return config

@@ -48,17 +48,22 @@ def evaluate(context: Context) -> None:
     if sums:
         _add_federation(context, rows, {s: over_clients({i: sums[i][s] for i in sums}) for s in splits})
     context.record({name: value for name, value in rows[0].items() if isinstance(value, int | float)})
-    log.info("top-1 %.2f, %.3g ms", rows[0]["top1"], rows[0]["latency_ms"])
+    for row in rows[:1] if sums else rows[1:] or rows:
+        top1 = "unknown without labels" if row["top1"] is None else f"{row['top1']:.2f}"
+        log.info(
+            "%stop-1 %s, %.3g ms", f"{row['member']}: " if row["member"] else "", top1, row["latency_ms"]
+        )
     write_json(context.output / "metrics.json", {"rows": rows}, FORMAT)
 
 
 def _row(context: Context, member: Member, scores: Scores) -> dict[str, Any]:
+    test = scores.get("test", {})
     row = {
         "member": member.name,
-        "top1": scores["test"]["top1"],
-        "top5": scores["test"]["top5"],
-        "val_top1": scores["val"]["top1"] if "val" in scores else None,
-        "examples": int(scores["test"]["examples"]),
+        "top1": test.get("top1"),
+        "top5": test.get("top5"),
+        "val_top1": scores.get("val", {}).get("top1"),
+        "examples": int(test.get("examples", 0)),
         "model": str(context.input("model") / (member.name or "")),
     }
     if context.data.info.clients:

@@ -11,6 +11,7 @@ from torch import Tensor
 from hyperprune.engine.replicas import averaged
 from hyperprune.models.classifier import Classifier
 from hyperprune.parts import Batch
+from hyperprune.stages.backbones import export_widths
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import cut_devices, deliver
 from hyperprune.stages.operations import export_operations
@@ -26,7 +27,12 @@ _CHECKED_EXAMPLES, _COMPENSATION_BATCHES = 8, 20
 
 
 def export(context: Context) -> None:
-    (export_operations if "space" in context.settings else _export_channels)(context)
+    if "space" in context.settings:
+        export_operations(context)
+    elif "widths" in context.settings:
+        export_widths(context)
+    else:
+        _export_channels(context)
 
 
 def _export_channels(context: Context) -> None:

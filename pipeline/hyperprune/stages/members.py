@@ -1,7 +1,7 @@
 """A stage's networks: the one or shared network, and the members that are cut from it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -55,8 +55,17 @@ def cut_devices(
     return members
 
 
-def deliver(context: Context, model: Classifier, members: list[Member], onnx: bool = True) -> None:
-    """Write the model folders. A device's has statistics from its own data, and the shared one their mean."""
+def deliver(
+    context: Context,
+    model: Classifier,
+    members: list[Member],
+    onnx: bool = True,
+    ready: Mapping[str, Classifier] | None = None,
+) -> None:
+    """Write the model folders. A device's has statistics from its own data, and the shared one their mean.
+
+    Members that are no devices come `ready`, by name.
+    """
     for member in members:
         if member.name is not None and member.client is not None and member.client in context.hosted:
             cuts = [member.cut] if member.cut else []
@@ -67,7 +76,8 @@ def deliver(context: Context, model: Classifier, members: list[Member], onnx: bo
     if context.data.info.clients and context.settings.get("recalibrate"):
         _average_statistics(context, model)
     if context.leads:
-        _save(model, context.output, onnx)
+        for name, each in {"": model, **(ready or {})}.items():
+            _save(each, context.output / name, onnx)
         if len(members) > 1:
             save_members(members, context.output)
 

@@ -14,12 +14,11 @@ from hyperprune.config.jobs import PREPARE
 from hyperprune.config.operations import PathsConfig
 from hyperprune.config.search import OPERATION_METHODS
 from hyperprune.config.training import TrainConfig
-from hyperprune.data import Data
 from hyperprune.engine.loop import Course
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.supernets import in_space
-from hyperprune.parts import Batch, Replica, Source, Task
+from hyperprune.parts import Batch, Source, Task
 from hyperprune.search.operations.costs import RESOURCES, Costs
 from hyperprune.search.operations.learnt import WarmUp
 from hyperprune.search.operations.methods import METHODS, Problem, darts_course
@@ -37,7 +36,7 @@ def _supernet(context: Context, model: Classifier) -> Supernet:
     @cache
     def calibration() -> list[Batch]:
         """The same whole batches in every process and stage, so export has the scored statistics."""
-        data = Data(context.data.folder, Replica(device=context.replica.device))
+        data = context.alone
         feed = data.feed(
             min(context.inference_batch // 2, data.info.counts["train"]), context.settings["seed"]
         )

@@ -13,10 +13,12 @@ from hyperprune.config.model import BUILT_IN_MODELS, SPACE_NAMES, ModelConfig, s
 from hyperprune.config.paths import split_function
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError, gist
+from hyperprune.models.checkpoints import backbone_of
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.weights import Weights, match_weights, read_weights
 from hyperprune.models.zoo import Habits, build_network, habits_of, published_weights
 from hyperprune.store.folder import CARD, WEIGHTS, apply_cuts, read_card
+from hyperprune.store.norms import read_norms
 from hyperprune.structure.copying import duplicate
 
 log = logging.getLogger("hyperprune")
@@ -31,6 +33,7 @@ class Origin:
         """`searched` is the builder's options, where the model is a space."""
         self.config, self.searched = config, searched
         self.weights: Weights = {}
+        self.narrow: dict[float, Weights] = {}  # the norm layers of a slimmable network's other widths
         self.options: dict[str, Any] = {}
         self.habits = Habits(0)
         self.earlier: Card | None = None  # when the weights are one of our model folders
@@ -42,6 +45,7 @@ class Origin:
             self.habits = habits_of(config.name)
             if path.is_dir() or (path.name == WEIGHTS and (folder / CARD).exists()):
                 self.earlier = card = read_card(folder)
+                self.narrow = read_norms(folder)
                 self.options, self.habits = card.options, Habits(0, card.mean, card.std)
             self.weights = read_weights(path / WEIGHTS if path.is_dir() else path)
 
@@ -71,6 +75,8 @@ class Origin:
                 str(self.config.weights),
             )
             net.load_state_dict(weights, strict=False)
+            if self.earlier is None and (backbone := backbone_of(self.weights, net)):
+                self.narrow = backbone.narrow
         known = self.earlier.classes if self.earlier else info.classes
         if len(known) == len(info.classes) and known != info.classes:
             log.warning("the weights were trained on classes with other names; they are matched by position")

@@ -30,11 +30,13 @@ from hyperprune.latency.table import TABLE, Table
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import Weights
+from hyperprune.models.widths import Widths
 from hyperprune.search.operations.costs import RESOURCES, Costs
 from hyperprune.search.targets import target_for
 from hyperprune.stages.job import is_whole, publish, reporting_failure, start_logging
 from hyperprune.stages.origin import InputSizeError, Origin
 from hyperprune.store.folder import WEIGHTS, save_card, save_weights
+from hyperprune.store.norms import save_norms
 from hyperprune.store.onnx_file import to_onnx
 from hyperprune.store.teacher import Teacher
 from hyperprune.structure import ChannelSpace, trace
@@ -44,11 +46,20 @@ log = logging.getLogger("hyperprune")
 
 def prepare(job: Job) -> None:
     settings = job.settings
-    model, weights = _data_and_model(job)
+    config, backbone = restore(ModelConfig, settings["model"]), settings.get("backbone")
+    origin = Origin(config, _searched(config, settings))
+    model, weights = _data_and_model(job, origin)
+    if backbone:
+        widths = Widths(model, backbone["widths"])
+        if backbone["probes"] and getattr(model.net.get_submodule(widths.head), "bias", None) is None:
+            raise InputError(f"model.name: {widths.head} has no bias, which a probe needs. Give it one.")
+        if weights and not settings["pretrains"]:
+            widths.load_norms(origin.narrow)
+        save_norms(origin.narrow, job.staged)
     if "federated" in settings:
         _check_clients(DataInfo.load(job.staged / "data"), settings["federated"])
     untrained = [name for name, _ in model.net.named_parameters() if name not in weights]
-    if weights and untrained and not settings["pretrains"]:
+    if weights and untrained and not settings["pretrains"] and not backbone:
         log.warning("the new head stays untrained, so the network only guesses; set pretrain.epochs above 0")
     if settings["latency"]["runtime"] == "onnxruntime":
         try:
@@ -69,11 +80,10 @@ def prepare(job: Job) -> None:
         save_weights(weights, job.staged / WEIGHTS)
 
 
-def _data_and_model(job: Job) -> tuple[Classifier, Weights]:
+def _data_and_model(job: Job, origin: Origin) -> tuple[Classifier, Weights]:
     """Store the data at its own size or, if the model does not take that, at the model's."""
     data, folder = restore(DataConfig, job.settings["data"]), job.staged.absolute() / "data"
-    config = restore(ModelConfig, job.settings["model"])
-    origin = Origin(config, _searched(config, job.settings))
+    optional = job.settings.get("backbone", {}).get("labels_optional", False)
     size, fixed = origin.input_size()
     federated = job.settings.get("federated")
     partition = PartitionConfig(**federated["partition"]) if federated else None
@@ -82,7 +92,7 @@ def _data_and_model(job: Job) -> tuple[Classifier, Weights]:
         # A function's datasets open their files only as they are read.
         function = split_function(data.source)
         with chdir(Path(function[0]).parent if function else "."):
-            return prepare_data(data, folder, size, fixed_size, partition)
+            return prepare_data(data, folder, size, fixed_size, partition, optional)
 
     info = _earlier_data(job, folder) or read(fixed)
     try:
@@ -107,12 +117,12 @@ def _unchanged(job: Job, *names: str) -> bool:
     if not any(is_whole(stamp) for stamp in Path(PREPARE).glob(".done-*")):
         return False
     earlier = read_json(Path(PREPARE, RECORD), FORMAT)["settings"]
-    return all(earlier.get(name) == job.settings[name] for name in names)
+    return all(earlier.get(name) == job.settings.get(name) for name in names)
 
 
 def _earlier_data(job: Job, folder: Path) -> DataInfo | None:
     """Take over the last run's arrays, if only budgets and the like have changed."""
-    if not _unchanged(job, "origin", "holding"):
+    if not _unchanged(job, "origin", "holding", "backbone"):
         return None
     try:
         shutil.copytree(Path(PREPARE, "data"), folder, copy_function=os.link)

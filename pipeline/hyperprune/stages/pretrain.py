@@ -11,6 +11,7 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import read_weights
 from hyperprune.parts import Source, Task
+from hyperprune.stages.backbones import pretrain_backbone
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver, whole_devices
 from hyperprune.stages.operations import supernet_training
@@ -28,6 +29,9 @@ def pretrain(context: Context) -> None:
     if context.weights_given:
         model.net.load_state_dict(read_weights(Path(PREPARE, WEIGHTS)), strict=False)  # prepare matched them
     model.place(context.replica.device)
+    if "slimmable" in context.settings:
+        pretrain_backbone(context, model)
+        return
 
     config = context.training(TrainConfig, model if context.weights_given else None)
     if config.epochs:

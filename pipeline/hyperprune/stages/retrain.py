@@ -16,6 +16,7 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.search.adaptive import SHARE, Adapt
 from hyperprune.search.learnt import Gates
 from hyperprune.search.targets import target_for
+from hyperprune.stages.backbones import retrain_backbone
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in, cut_devices, deliver
 from hyperprune.store.folder import apply_cuts, restore_weights
@@ -29,6 +30,10 @@ from hyperprune.tasks.regularised import Regularised
 
 
 def retrain(context: Context) -> None:
+    (retrain_backbone if {"probe", "widths"} & context.settings.keys() else _retrain_whole)(context)
+
+
+def _retrain_whole(context: Context) -> None:
     model, members = context.model("model"), read_members(context.input("model"))
     from_scratch = context.settings["train"].get("mode") == "scratch"
     config = context.training(RetrainConfig, None if from_scratch else model)

@@ -17,6 +17,7 @@ from hyperprune.latency.table import TABLE, Table
 from hyperprune.parts import Batch, Metrics
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.targets import settle, target_for
+from hyperprune.stages.backbones import search_widths
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in
 from hyperprune.stages.operations import search_operations
@@ -29,7 +30,12 @@ log = logging.getLogger("hyperprune")
 
 
 def search(context: Context) -> None:
-    (search_operations if "space" in context.settings else _search_channels)(context)
+    if "space" in context.settings:
+        search_operations(context)
+    elif "widths" in context.settings:
+        search_widths(context)
+    else:
+        _search_channels(context)
 
 
 def _search_channels(context: Context) -> None:

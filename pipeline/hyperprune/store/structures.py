@@ -14,10 +14,10 @@ GENERATOR = "devices.safetensors"  # beside it: the state of the devices' genera
 
 class Chosen(NamedTuple):
     structure: Structure
-    budget: str
+    budget: str | None
 
 
-def _described(space: ChannelSpace, structure: Structure, budget: str) -> dict[str, Any]:
+def _described(space: ChannelSpace, structure: Structure, budget: str | None) -> dict[str, Any]:
     """`kept` is the structure; the rest is for people and reports."""
     widths, cost = space.widths(structure), space.cost(structure)
     groups = [
@@ -32,10 +32,10 @@ def _described(space: ChannelSpace, structure: Structure, budget: str) -> dict[s
     }
 
 
-def save_structure(space: ChannelSpace, folder: Path, shared: Chosen, devices: Sequence[Chosen] = ()) -> None:
+def save_structure(space: ChannelSpace, folder: Path, shared: Chosen, members: Sequence[Chosen] = ()) -> None:
     content = _described(space, *shared)
-    if devices:
-        content["devices"] = [_described(space, *device) for device in devices]
+    if members:
+        content["members"] = [_described(space, *member) for member in members]
     write_json(folder / STRUCTURE, content, FORMAT)
 
 
@@ -44,8 +44,8 @@ def read_structure(folder: Path) -> Structure:
 
 
 def read_structures(folder: Path) -> list[Chosen]:
-    """The one or shared structure, then each device's."""
+    """The one or shared structure, then each member's."""
     content = read_json(folder / STRUCTURE, FORMAT)
     return [
-        Chosen(Structure(each["kept"]), each["budget"]) for each in (content, *content.get("devices", ()))
+        Chosen(Structure(each["kept"]), each["budget"]) for each in (content, *content.get("members", ()))
     ]

@@ -1,0 +1,75 @@
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+
+from hyperprune.config.slimmable import ProbeConfig
+from hyperprune.config.training import TrainConfig
+from hyperprune.engine.loop import Course
+from hyperprune.errors import HyperpruneError
+from hyperprune.models.widths import Widths
+from hyperprune.parts import Batch, Replica
+from hyperprune.tasks.features import Backbones, Cached, Encoded, closed_form, solve_heads
+from hyperprune.tasks.probe import Probe
+from slimmable import jobs
+from toys import Blobs
+
+DATA = Blobs()
+
+
+def test_the_closed_form_has_its_worked_value_and_is_ridge_regression():
+    batches = [Batch(torch.tensor([[x]]), torch.tensor([y]), 1) for x, y in ((0, 0), (1, 0), (2, 1), (3, 1))]
+    (found,) = closed_form(batches, [1], 2, Replica())
+    assert found.flatten().tolist() == pytest.approx([1.0912, -0.0981, -0.3959, 0.3989], abs=1e-4)
+
+    backbones = Backbones([jobs.classifier()])
+    solve_heads(backbones, DATA, 4, Replica(), 13)
+    x = torch.cat([torch.ones(88, 1), backbones(DATA.images)], 1).double().numpy()
+    scores = Ridge(0.01, fit_intercept=False).fit(x, torch.eye(4)[DATA.labels].numpy()).predict(x)
+    logits = backbones.models[0](DATA.images).detach().double()
+    torch.testing.assert_close(
+        logits / logits.norm(), torch.tensor(scores) / torch.tensor(scores).norm(), atol=1e-5, rtol=0
+    )
+
+
+def probe(optimizer="sgd", **settings):
+    widths = Widths(jobs.classifier(), [0.5])
+    backbones, course = Backbones([widths.extract(0), widths.extract(1)]), Course(160, 32, validate=30)
+    train = TrainConfig(5, 11, optimizer, lr=5 if optimizer == "lars" else 0.05).resolved(88)
+    columns, config = [widths.columns(0), widths.columns(1)], ProbeConfig(**settings)
+    return Probe(backbones, [1, 0.5], columns, backbones(DATA.images), train, config, course), course
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "head"), [("sgd", "switchable"), ("lars", "switchable"), ("sgd", "slimmable")]
+)
+def test_the_installed_heads_score_as_their_best_epochs_did(optimizer, head):
+    (task, course), curves, passes = probe(optimizer, head=head), [], []
+    task.backbones.models[0].register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
+    cached = Cached(Encoded(DATA, task.backbones), Replica(), 30)
+    jobs.engine(record=lambda values, _: curves.append(values)).fit(task, cached, course)
+    assert sum(passes) == 2 * 88 and len(task.heads.layers) == (2 if head == "switchable" else 1)
+
+    epochs = task.install()
+    for name, model in zip(("width1", "width0.5"), task.backbones.models, strict=True):
+        curve = [point[f"val/{name}/top1"] for point in curves]
+        top1 = 100 * (model(DATA.images).argmax(1) == DATA.labels).double().mean().item()
+        assert 80 < top1 == pytest.approx(curve[int(epochs[f"best_epoch/{name}"]) - 1])
+        assert head == "slimmable" or top1 == pytest.approx(max(curve))
+
+
+def test_cached_features_are_shuffled_whole_and_resume_in_place():
+    cached = Cached(DATA, Replica(), 30)
+    feed = cached.feed(22, 0)
+    batches = [next(feed).inputs for _ in range(7)]
+    assert len(torch.cat(batches[:4]).unique(dim=0)) == 88 and not torch.equal(batches[0], batches[4])
+    assert torch.equal(next(cached.feed(22, 0, start=6)).inputs, batches[6])
+
+
+def test_a_backbone_whose_statistics_move_stops_the_probe_after_one_epoch():
+    (task, course), steps = probe(), []
+    task.backbones.models[1].net[4].train()
+    with pytest.raises(HyperpruneError, match=r"4\.running_mean changed"):
+        jobs.engine(record=lambda _, step: steps.append(step)).fit(
+            task, Encoded(DATA, task.backbones), course
+        )
+    assert not steps
