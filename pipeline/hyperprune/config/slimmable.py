@@ -91,7 +91,7 @@ class ContrastiveConfig:
 
     def resolved(self, method: str, features: int, side: int, examples: int) -> Self:
         """A copy without nulls."""
-        defaults = _PAPERS[method] | {
+        defaults: dict[str, Any] = _PAPERS[method] | {
             "hidden": _HIDDEN.get(method, features),
             "queue": min(65_536, max(1, examples // 4)),
             "jitter": _JITTER[method],

@@ -56,14 +56,7 @@ def pretrain_backbone(context: Context, model: Classifier) -> None:
         log.warning("pretrain.epochs is 0 and there are no model.weights, so the backbone is random")
     if contrasts or not (trains or context.weights_given):  # it has seen only distorted views, or nothing
         for number in range(len(widths)):
-            feed = context.alone.unaugmented().feed(
-                min(context.inference_batch, info.counts["train"]), context.seed
-            )
-            recalibrate(
-                widths,
-                islice(feed, _CALIBRATION_BATCHES),
-                lambda batch, n=number: widths.logits(n, batch.inputs),
-            )  # type: ignore[misc]
+            _recalibrate(context, widths, number)
     if settings["solve_head"] and info.labelled:
         solve_heads(
             Backbones([widths.model]),
@@ -75,6 +68,12 @@ def pretrain_backbone(context: Context, model: Classifier) -> None:
     deliver(context, widths.model, [Member()])
     if context.leads:
         save_norms(widths.norms(), context.output)
+
+
+def _recalibrate(context: Context, widths: Widths, number: int) -> None:
+    size = min(context.inference_batch, context.data.info.counts["train"])
+    batches = islice(context.alone.unaugmented().feed(size, context.seed), _CALIBRATION_BATCHES)
+    recalibrate(widths, batches, lambda batch: widths.logits(number, batch.inputs))
 
 
 def _contrast(context: Context, widths: Widths, measures: SlimmableConfig) -> None:

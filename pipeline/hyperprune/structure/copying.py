@@ -3,13 +3,15 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -29,7 +31,7 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
             module.training = mode
 
 
-def duplicate(model: nn.Module, share_weights: bool = False) -> nn.Module:
+def duplicate(model: M, share_weights: bool = False) -> M:
     """A deep copy. With `share_weights` it is quick, and fit only to be looked at and thrown away."""
     memo: dict[int, Any] = {}
     for module in model.modules():

@@ -15,6 +15,8 @@ from hyperprune.tasks.classify import score
 from hyperprune.tasks.features import Backbones
 from hyperprune.tasks.widths import by_width, soft_share, widths_loss
 
+_LARS_BIAS_RATE = 0.02
+
 
 class _Heads(nn.Module):
     """They read standardised features, whose scale would otherwise decide the rate."""
@@ -77,6 +79,10 @@ class Probe(Task):
             sample.device
         )
         self.optimisers = {"train": for_weights(self.heads, train, course.total)}
+        if (
+            train.optimizer == "lars"
+        ):  # it does not scale the biases' steps, and its rate is too high for them
+            self.optimisers["train"].core.param_groups[-1]["lr"] *= _LARS_BIAS_RATE
         self.optimisers["train"].core.register_step_pre_hook(lambda *_: self._measure())
         self._index, self._norm = 0, 0.0
 

@@ -1,6 +1,7 @@
 """Learning from labels at several widths, and what every slimmable task logs."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -82,6 +83,6 @@ class ClassifyWidths(SlimmableTask):
         """`top1` is the widths' mean, since one checkpoint serves them all."""
         batches = list(batches)
         with in_mode(self.widths, False):
-            each = [score(lambda x, n=n: self.widths.logits(n, x), batches) for n in range(len(self.widths))]  # type: ignore[misc]
+            each = [score(partial(self.widths.logits, n), batches) for n in range(len(self.widths))]
         mean = torch.stack([sums["top1"] for sums in each]).mean()
         return each[0] | by_width(self.widths.widths, each) | {"top1": mean}
