@@ -11,6 +11,7 @@ from hyperprune.config.data import NAMED_SETS
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.listing import Listing, list_source, list_unlabelled
 from hyperprune.config.table import TABLE_SUFFIXES, list_table
+from hyperprune.config.video import FilesConfig
 from hyperprune.errors import InputError, suggest
 from hyperprune.files import digest
 
@@ -82,7 +83,9 @@ def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
     return layer
 
 
-def fingerprint(key: str, value: str | None, partition: PartitionConfig | None = None) -> str | None:
+def fingerprint(
+    key: str, value: str | None, partition: PartitionConfig | None = None, videos: FilesConfig | None = None
+) -> str | None:
     """`value`, with any file that it names replaced by something that changes when the file does.
 
     `partition` says how a federated run reads the data. The data's own clients count where it uses them.
