@@ -15,7 +15,7 @@ class Card:
     name: str  # built-in, torchvision:NAME or timm:NAME; FILE.py:function is only a note
     options: dict[str, Any]  # further arguments of the builder
     classes: list[str]
-    input_shape: list[int]  # C, H, W
+    input_shape: list[int]  # C, H, W; for video, the frames first
     mean: list[float]  # one for each channel of the network, which may be 3 for grey input
     std: list[float]
     preprocess: dict[str, Any]  # how an image file becomes an input
@@ -46,8 +46,10 @@ class Classifier(nn.Module):
 
     def place(self, device: torch.device) -> Self:
         """Move to `device`, in the layout that trains fastest."""
+        # A video network finds out for itself which layout its backbone takes.
+        channels_last = self.card.channels_last and getattr(self.net, "channels_last", True)
         for parameter in self.to(device).parameters():
-            if parameter.ndim == 4 and self.card.channels_last:
+            if parameter.ndim == 4 and channels_last:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
         return self
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hyperprune.config.model import SMALL_IMAGE_MODELS, SPACE_NAMES
 from hyperprune.config.paths import split_function
 from hyperprune.config.usercode import blame, load_function
+from hyperprune.config.video import is_three_d
 from hyperprune.errors import InputError, gist, suggest
 from hyperprune.models.builtin import BUILT_IN, NORMS
 from hyperprune.models.supernets import build_searchable
@@ -72,7 +73,7 @@ def habits_of(name: str) -> Habits:
         published = library.get_pretrained_cfg(model)
         return Habits(published.input_size[-1], list(published.mean), list(published.std))
     transform = library.get_model_weights(model).DEFAULT.transforms()
-    return Habits(transform.crop_size[0], transform.mean, transform.std)
+    return Habits(transform.crop_size[0], list(transform.mean), list(transform.std))
 
 
 def published_weights(name: str) -> tuple[dict[str, Tensor], dict[str, Any], Habits]:
@@ -98,7 +99,7 @@ def _look_up(name: str) -> tuple[Any, str]:
     if source == "torchvision":
         from torchvision import models
 
-        names, library = models.list_models(models), models
+        names, library = [*models.list_models(models), *filter(is_three_d, models.list_models())], models
     elif source == "timm":
         try:
             import timm

@@ -68,9 +68,9 @@ def _copy(model: nn.Module, share_weights: bool) -> nn.Module:
 
 
 def _excluded(model: nn.Module, patterns: list[str]) -> set[str]:
-    """The paths of the modules that match, and of everything inside them."""
+    """The paths of the modules that match or say `stays_whole`, and of everything inside them."""
     aliases = dict(model.named_modules(remove_duplicate=False))
-    inside: set[nn.Module] = set()
+    inside = {child for m in model.modules() if getattr(m, "stays_whole", False) for child in m.modules()}
     for pattern in patterns:
         matches = [module for path, module in aliases.items() if fnmatchcase(path, str(pattern))]
         if not matches:
