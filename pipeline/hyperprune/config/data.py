@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hyperprune.config.fields import setting
 
 NAMED_SETS = ("digits", "fashion_mnist", "cifar10", "cifar100")
+GENERATED_VIDEOS = "moving_shapes"
 AUGMENTATIONS = ("crop", "flip")
 MAX_SIDE = 4096
 
@@ -14,7 +15,7 @@ class DataConfig:
     source: str = setting(
         "digits",
         "`digits`, `fashion_mnist`, `cifar10`, `cifar100`, a folder of class folders, `FILE.npz`, "
-        "`FILE.csv` or `FILE.py:function`.",
+        "`FILE.csv` or `FILE.py:function`. For video: `moving_shapes`, a folder or a list file.",
     )
     unlabelled: str | None = setting(
         None, "A folder of further images, at any depth, which contrastive pretraining uses without labels."
@@ -51,6 +52,9 @@ class DataConfig:
         most=1,
     )
     cache_mb: int = setting(
-        1024, "A set up to this size is kept on the device; a larger one streams from disk.", least=0
+        1024,
+        "A set up to this size is kept on the device; a larger one streams from disk. "
+        "For video, the most decoded frames that are kept on disk.",
+        least=0,
     )
     workers: int = setting(2, "Processes that read ahead when a set streams.", least=0, most=64)

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -57,7 +57,7 @@ class Listing:
 
 def images_in(folder: Path) -> list[Path]:
     """The image files at any depth, in a fixed order, without hidden files and hyperprune's results."""
-    return [Path(path) for path in _walk(folder) if is_image(path)]
+    return [Path(path) for path in walk(folder) if is_image(path)]
 
 
 def is_image(name: str) -> bool:
@@ -70,7 +70,7 @@ def list_folder(root: Path, partition: PartitionConfig | None = None) -> Listing
     if partition and _holds_clients(root, partition, listing.notices):
         _list_clients(root, partition, listing)
         return listing
-    splits = _split_folders(root, listing.notices)
+    splits = split_folders(root, listing.notices)
     for split, folder in sorted(splits.items()):
         if entries := _classes(folder, listing.notices):
             listing.splits[split] = entries
@@ -142,7 +142,7 @@ def no_clients(source: str | Path) -> InputError:
 def _holds_clients(root: Path, partition: PartitionConfig, notices: list[str]) -> bool:
     """Whether the outer folders are clients. They clearly are if named so, or if classes recur in them."""
     top = _outer_splits(root, []).get("train", root)
-    outer = [folder for folder in _contents(top)[0] if _has_images(folder)]
+    outer = [folder for folder in contents(top)[0] if _has_images(folder)]
     nested = [names for folder in outer if (names := _inner_names(folder))]
     if partition.partition == "own":
         if not nested:
@@ -166,8 +166,8 @@ def _holds_clients(root: Path, partition: PartitionConfig, notices: list[str]) -
 
 def _inner_names(folder: Path) -> set[str]:
     """The classes that `folder` would have as a client, or none if it looks like a class itself."""
-    inner, files = _contents(folder)
-    if classes := [one for item in inner if SPLIT_NAMES.get(item.name.lower()) for one in _contents(item)[0]]:
+    inner, files = contents(folder)
+    if classes := [one for item in inner if SPLIT_NAMES.get(item.name.lower()) for one in contents(item)[0]]:
         inner = classes
     names = {item.name for item in inner if _has_images(item)}
     if all(name.lower() in SPLIT_NAMES for name in names) or (len(names) == 1 and any(map(is_image, files))):
@@ -179,10 +179,10 @@ def _list_clients(root: Path, partition: PartitionConfig, listing: Listing) -> N
     notices, own = listing.notices, partition.partition in (None, "own")
     if outer := _outer_splits(root, notices):
         places = [
-            (client, {split: client}) for split in sorted(outer) for client in _contents(outer[split])[0]
+            (client, {split: client}) for split in sorted(outer) for client in contents(outer[split])[0]
         ]
     else:
-        places = [(client, _split_folders(client, notices)) for client in _contents(root)[0]]
+        places = [(client, split_folders(client, notices)) for client in contents(root)[0]]
     empty = {}
     for client, splits in places:
         name = unicodedata.normalize("NFC", client.name)
@@ -200,7 +200,7 @@ def _list_clients(root: Path, partition: PartitionConfig, listing: Listing) -> N
             f"{root}: these clients are empty, with no images in a class folder:\n{some(folders)}\n"
             "Add some, as CLIENT/cat/1.jpg, or remove these folders."
         )
-    if loose := [Path(path).name for path in _contents(root)[1] if is_image(path)]:
+    if loose := [Path(path).name for path in contents(root)[1] if is_image(path)]:
         notices.append(f"{root}: these images are in no client's folder, so are left out:\n{some(loose, 3)}")
     if "train" not in listing.splits:
         raise InputError(f"{root}: no client has training images. Add some, as CLIENT/train/cat/1.jpg.")
@@ -214,21 +214,24 @@ def _list_clients(root: Path, partition: PartitionConfig, listing: Listing) -> N
 
 def _outer_splits(root: Path, notices: list[str]) -> dict[str, Path]:
     """The split folders that lie around the clients', if any. Without train/, test/ is a client's name."""
-    if not any(SPLIT_NAMES.get(folder.name.lower()) == "train" for folder in _contents(root)[0]):
+    if not any(SPLIT_NAMES.get(folder.name.lower()) == "train" for folder in contents(root)[0]):
         return {}
-    splits = _split_folders(root, notices)
+    splits = split_folders(root, notices)
     return {} if splits["train"] == root else splits
 
 
-def _split_folders(root: Path, notices: list[str]) -> dict[str, Path]:
+def split_folders(
+    root: Path, notices: list[str], wanted: Callable[[str], bool] = is_image
+) -> dict[str, Path]:
     """The folder of each split. Without split folders, `root` is the training split."""
-    folders = _contents(root)[0]
+    folders = contents(root)[0]
     splits: dict[str, Path] = {}
     for folder in folders:
         if (split := SPLIT_NAMES.get(folder.name.lower())) and splits.setdefault(split, folder) != folder:
             raise InputError(f"{root}: has both {splits[split].name}/ and {folder.name}/. Keep one of them.")
-    others = [f"{item.name}/" for item in folders if item not in splits.values() and _has_images(item)]
-    nested = [folder.name for folder in splits.values() if _contents(folder)[0]]
+    unnamed = [item for item in folders if item not in splits.values()]
+    others = [f"{item.name}/" for item in unnamed if any(map(wanted, walk(item)))]
+    nested = [folder.name for folder in splits.values() if contents(folder)[0]]
     if "train" not in splits and nested:
         raise InputError(f"{root}: has {nested[0]}/ but no train/. Put the training classes in train/.")
     if "train" not in splits or (others and not nested):  # beside bus/ and car/, train/ is a class
@@ -239,7 +242,7 @@ def _split_folders(root: Path, notices: list[str]) -> dict[str, Path]:
 
 
 def _classes(parent: Path, notices: list[str]) -> list[tuple[str, str]]:
-    folders, files = _contents(parent)
+    folders, files = contents(parent)
     if loose := [Path(path).name for path in files if is_image(path)]:
         notices.append(f"{parent}: these images are in no class folder, so are left out:\n{some(loose, 3)}")
     entries: list[tuple[str, str]] = []
@@ -259,7 +262,7 @@ def _classes(parent: Path, notices: list[str]) -> list[tuple[str, str]]:
 def _images_under(folder: Path, label: str, place: Path) -> tuple[list[tuple[str, str]], list[str]]:
     """The images, each with `label`, and those in formats that are not read."""
     entries, unread = [], []
-    for path in _walk(folder):
+    for path in walk(folder):
         if is_image(path):
             entries.append((path, label))
             check_count(len(entries), place)
@@ -273,19 +276,19 @@ def _unread(paths: list[str]) -> str:
 
 
 def _has_images(folder: Path) -> bool:
-    return any(map(is_image, _walk(folder)))
+    return any(map(is_image, walk(folder)))
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
     """Links are followed, unless they lead in a circle."""
     if (real := folder.resolve()) not in above:
-        folders, files = _contents(folder)
+        folders, files = contents(folder)
         yield from files
         for inner in folders:
-            yield from _walk(inner, (*above, real))
+            yield from walk(inner, (*above, real))
 
 
-def _contents(folder: Path) -> tuple[list[Path], list[str]]:
+def contents(folder: Path) -> tuple[list[Path], list[str]]:
     """The visible subfolders and files. A run's folder is left out, since its plots are images too."""
     try:
         with os.scandir(folder) as found:

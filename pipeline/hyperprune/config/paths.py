@@ -7,11 +7,13 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS
 from hyperprune.config.federated import PartitionConfig
-from hyperprune.config.listing import Listing, list_source, list_unlabelled
+from hyperprune.config.listing import Listing, contents, list_source, list_unlabelled
 from hyperprune.config.table import TABLE_SUFFIXES, list_table
 from hyperprune.config.video import FilesConfig
+from hyperprune.config.video_listing import VideoListing, twin
+from hyperprune.config.video_lists import list_videos
 from hyperprune.errors import InputError, suggest
 from hyperprune.files import digest
 
@@ -21,9 +23,11 @@ HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.par
 _PATH_KEYS = (
     *("output", "data.root", "data.source", "data.unlabelled", "model.name", "model.weights"),
     *("latency.table", "retrain.distill.teacher", "search.genotype", "search.methods.genotype"),
+    *("video.root", "video.flow_weights", "video.ensemble.folder"),
 )
 _MODEL_FILES = ("model.json", "model.safetensors")
 _HASH_UP_TO = 2**29
+_FRAMES_UP_TO = 2000  # videos in a set whose every frame is looked at
 
 
 def recipes() -> dict[str, Path]:
@@ -58,7 +62,7 @@ def file_named(key: str, value: Any) -> str | None:
         return value if value.lower().endswith(".json") else None
     if key == "model.name" or (key, value) == ("model.weights", "pretrained"):
         return None
-    return None if key == "data.source" and value in NAMED_SETS else value
+    return None if key == "data.source" and value in (*NAMED_SETS, GENERATED_VIDEOS) else value
 
 
 def _mappings(value: Any, sections: list[str]) -> list[dict[str, Any]]:
@@ -71,6 +75,9 @@ def _mappings(value: Any, sections: list[str]) -> list[dict[str, Any]]:
 def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
     """A copy of one layer of settings with its relative paths made absolute from `base`."""
     layer = deepcopy(layer)
+    for video in _mappings(layer, ["video"]):
+        if isinstance(voters := video.get("ensemble"), list):
+            video["ensemble"] = [{"folder": each} if isinstance(each, str) else each for each in voters]
     for key in _PATH_KEYS:
         *sections, name = key.split(".")
         for values in _mappings(layer, sections):
@@ -89,6 +96,7 @@ def fingerprint(
     """`value`, with any file that it names replaced by something that changes when the file does.
 
     `partition` says how a federated run reads the data. The data's own clients count where it uses them.
+    With `videos`, the data is video.
     """
     if value is None or not (file := file_named(key, value)):
         return value
@@ -96,6 +104,8 @@ def fingerprint(
     try:
         if key == "data.unlabelled":
             return _of_listing(list_unlabelled(path, key), path)
+        if key == "data.source" and videos:
+            return _of_videos(list_videos(path, videos))
         return (_of_data(path, partition) if key == "data.source" else _of_model(path)) + value[len(file) :]
     except OSError as error:
         place = error.filename or path
@@ -136,4 +146,19 @@ def _of_listing(listing: Listing, base: Path) -> str:
             total.update(ascii((split, label, name, status.st_size, status.st_mtime_ns)).encode())
             if listing.clients:
                 total.update(ascii(listing.clients[file]).encode())
+    return total.hexdigest()[:16]
+
+
+def _of_videos(listing: VideoListing) -> str:
+    """As for images. In a large set, a folder's own time stands for those of its frames."""
+    total = hashlib.sha256(ascii(listing.classes).encode())
+    each_frame = sum(map(len, listing.splits.values())) <= _FRAMES_UP_TO
+    for split, entries in sorted(listing.splits.items()):
+        for entry in entries:
+            total.update(ascii((split, entry.name, entry.label, entry.frames)).encode())
+            for place in filter(None, (Path(entry.path), twin(entry))):
+                for file in map(Path, contents(place)[1]) if each_frame and place.is_dir() else [place]:
+                    if file.exists():  # what is missing is named by `prepare`
+                        status = file.stat()
+                        total.update(ascii((file.name, status.st_size, status.st_mtime_ns)).encode())
     return total.hexdigest()[:16]

@@ -30,7 +30,7 @@ class Client:
 @dataclass(frozen=True)
 class DataInfo:
     classes: list[str]
-    shape: Shape  # C×H×W of a batch's inputs
+    shape: Any  # of one input: C×H×W, or frames×C×H×W for video
     mean: list[float]
     std: list[float]
     counts: dict[str, int]

@@ -47,14 +47,12 @@ class _Rows:
         if self._client is not None:
             stream = f"{stream}/client{self._client}"
         among = self._among.get(stream)
-        order = _shuffled(len(labels if among is None else among), batch_size, seed, stream, start)
+        order = shuffled(len(labels if among is None else among), batch_size, seed, stream, start)
         if among is not None:
             order = map(among.take, order)
         wanted, ahead = itertools.tee(map(self._share, order))
         for number, indices, images in zip(itertools.count(start), wanted, store.fetch(ahead)):
-            draws = _random(seed, stream, _AUGMENTATION, number).random(
-                (batch_size, *self._draws), np.float32
-            )
+            draws = batch_draws(seed, stream, number, (batch_size, *self._draws))
             inputs = self._augmented(images, self._share(draws))
             yield Batch(inputs, to_device(labels[indices], self.replica.device), batch_size)
 
@@ -174,7 +172,12 @@ def _random(seed: int, stream: str, purpose: int, number: int) -> np.random.Gene
     return np.random.default_rng([zlib.crc32(stream.encode()), purpose, number, seed % 2**64])
 
 
-def _shuffled(count: int, batch_size: int, seed: int, stream: str, start: int) -> Iterator[np.ndarray]:
+def batch_draws(seed: int, stream: str, number: int, shape: tuple[int, ...]) -> np.ndarray:
+    """The uniform numbers that augment one global batch."""
+    return _random(seed, stream, _AUGMENTATION, number).random(shape, np.float32)
+
+
+def shuffled(count: int, batch_size: int, seed: int, stream: str, start: int) -> Iterator[np.ndarray]:
     """The indices of each global batch. A set smaller than a batch is repeated to fill it."""
     per_epoch = max(count // batch_size, 1)
     first, skipped = divmod(start, per_epoch)

@@ -71,7 +71,7 @@ def prepare_data(
             if extra:
                 pieces, path = [Part(UNLABELLED, np.arange(unlabelled))], images_path(folder, UNLABELLED)
                 _store({UNLABELLED: extra}, pieces, geometry.stored, path, bar)
-    mean, std = _moments(histograms["train"], geometry.shape[0])
+    mean, std = moments(histograms["train"], geometry.shape[0])
     preprocess = {"stored": list(geometry.stored), "crop": list(geometry.crop)}
     info = DataInfo(
         classes,
@@ -126,7 +126,7 @@ def _store(
     return histogram
 
 
-def _moments(histogram: np.ndarray, channels: int) -> tuple[list[float], list[float]]:
+def moments(histogram: np.ndarray, channels: int) -> tuple[list[float], list[float]]:
     """Each input channel's mean and deviation. A channel that never varies gets a deviation of 1."""
     shares = np.broadcast_to(histogram / histogram.sum(1, keepdims=True), (channels, 256))
     levels = np.arange(256) / 255

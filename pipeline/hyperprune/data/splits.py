@@ -24,7 +24,7 @@ def make_splits(labels: dict[str, np.ndarray], config: DataConfig) -> dict[str, 
     for number, (name, share) in enumerate([("test", TEST_SHARE), ("val", config.validation)]):
         if name not in parts:
             count = max(round(share * len(train)), 1) if share else 0
-            held = _stratified(labels["train"][train], count, [config.split_seed, number], spare=True)
+            held = stratified(labels["train"][train], count, [config.split_seed, number], spare=True)
             if count and not held.any():
                 fix = "Add images." if name == "test" else "Add images, or set data.validation=0."
                 raise InputError(f"data.source: has too few images of each class for a {name} split. {fix}")
@@ -32,11 +32,11 @@ def make_splits(labels: dict[str, np.ndarray], config: DataConfig) -> dict[str, 
     if "test" not in labels:
         log.info("The data has no test split, so %d images are held out as one.", len(parts["test"].indices))
     if config.limit is not None and config.limit < len(train):
-        train = train[_stratified(labels["train"][train], config.limit, [config.split_seed, 2], spare=False)]
+        train = train[stratified(labels["train"][train], config.limit, [config.split_seed, 2], spare=False)]
     return parts | {"train": Part("train", train)}
 
 
-def _stratified(labels: np.ndarray, count: int, seed: list[int], spare: bool) -> np.ndarray:
+def stratified(labels: np.ndarray, count: int, seed: list[int], spare: bool) -> np.ndarray:
     """A mask of `count` random examples, with the classes in proportion.
 
     Each class's examples are spread evenly over [0, 1] in random order, and the lowest are taken. One of

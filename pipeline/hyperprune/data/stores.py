@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -27,8 +27,12 @@ class Cached:
             yield self.images.index_select(0, to_device(indices, self.images.device))
 
 
+class Rows(Protocol):
+    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
+
+
 class Streamed:
-    def __init__(self, file: RowFile, device: torch.device, workers: int) -> None:
+    def __init__(self, file: Rows, device: torch.device, workers: int) -> None:
         self.file, self.device, self.workers = file, device, workers
 
     def fetch(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:
@@ -49,7 +53,7 @@ class Streamed:
 class Direct:
     """Reads when asked. For feeds so short that starting a worker would take longer than they last."""
 
-    def __init__(self, file: RowFile, device: torch.device) -> None:
+    def __init__(self, file: Rows, device: torch.device) -> None:
         self.file, self.device = file, device
 
     def fetch(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:

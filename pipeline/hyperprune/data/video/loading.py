@@ -1,0 +1,149 @@
+"""Batches and test views from a prepared folder, and single clips for prediction."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hyperprune.config.video import ViewsConfig
+from hyperprune.data.info import DataInfo
+from hyperprune.data.loading import batch_draws, shuffled
+from hyperprune.data.stores import Direct, Rows, Streamed, to_device
+from hyperprune.data.video.crops import CROP_DRAWS, Framing, cut, evaluation_boxes, training_box
+from hyperprune.data.video.decoding import VideoFile
+from hyperprune.data.video.frames import FrameFolder
+from hyperprune.data.video.sampling import evaluation_frames, training_frames
+from hyperprune.data.video.shelf import Shelf, Video, decoded
+from hyperprune.errors import InputError
+from hyperprune.parts import Batch, Replica
+
+_ALONE = Replica()
+
+
+@dataclass
+class _Augmented:
+    shelf: Shelf
+    framing: Framing
+
+    def __getitem__(self, requests: np.ndarray) -> np.ndarray:
+        """Each row is a video's index, the draws for its crop, and those for its segments."""
+        framing = self.framing
+        clips = np.empty((len(requests), *framing.shape), np.uint8)
+        for clip, row in zip(clips, requests, strict=True):
+            video = self.shelf.videos[int(row[0])]
+            indices = training_frames(video.footage.frames, framing, row[1 + CROP_DRAWS :])
+            box = training_box(video.footage.scaled(framing.short), framing, row[1:])
+            clip[:] = cut(self.shelf.frames(video, indices, framing.short), box, framing.size)
+        return clips
+
+
+@dataclass
+class _Viewed:
+    shelf: Shelf
+    framing: Framing
+    views: ViewsConfig
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        """The views of these videos, one after another."""
+        return np.stack([view for index in indices for view in self._views(self.shelf.videos[index])])
+
+    def _views(self, video: Video) -> Iterator[np.ndarray]:
+        framing, footage = self.framing, video.footage
+        clips = evaluation_frames(footage.frames, framing, self.views.clips)
+        boxes = evaluation_boxes(footage.scaled(framing.short), framing, self.views)
+        for frames in np.split(self.shelf.frames(video, np.concatenate(clips), framing.short), len(clips)):
+            yield from (cut(frames, box, box.height) for box in boxes)
+
+
+class VideoData:
+    """One process's view of the videos. Inputs are N×frames×C×H×W."""
+
+    def __init__(self, folder: Path, replica: Replica = _ALONE) -> None:
+        self.folder, self.replica, self.info = folder, replica, DataInfo.load(folder)
+        self._framing = Framing.of(self.info.preprocess)
+        self._shelves: dict[str, Shelf] = {}
+
+    def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
+        """This process's share of endless, full, augmented batches, from batch number `start`."""
+        shelf, (rank, count, device) = self._shelf("train"), self.replica
+
+        def request(number: int, indices: np.ndarray) -> np.ndarray:
+            draws = batch_draws(seed, stream, number, (batch_size, CROP_DRAWS + self._framing.segments))
+            return np.array_split(np.column_stack([indices, draws]), count)[rank]
+
+        order = shuffled(len(shelf.videos), batch_size, seed, stream, start)
+        wanted, ahead = itertools.tee(map(request, itertools.count(start), order))
+        clips = self._fetch(_Augmented(shelf, self._framing), ahead, shelf.cached)
+        for rows, inputs in zip(wanted, clips, strict=True):
+            yield Batch(inputs, to_device(shelf.labels[rows[:, 0].astype(np.int64)], device), batch_size)
+
+    def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
+        """One view of each video, once over all processes, which take whole batches in turn."""
+        shelf, wanted = self._shelf(split), self._turns(split, batch_size)
+        clips = self._fetch(_Viewed(shelf, self._framing, ViewsConfig()), wanted, shelf.cached)
+        for indices, inputs in zip(wanted, clips, strict=True):
+            yield Batch(inputs, to_device(shelf.labels[indices], self.replica.device), len(indices))
+
+    def names(self, split: str) -> list[str]:
+        return [video.name for video in self._shelf(split).videos]
+
+    def views(
+        self, split: str, preprocess: dict[str, Any], views: ViewsConfig
+    ) -> Iterator[tuple[int, int, Tensor]]:
+        """This process's videos: the index, label and V×frames×C×S×S views of each, as a model reads them."""
+        shelf, wanted, framing = self._shelf(split), self._turns(split, 1), Framing.of(preprocess)
+        cached = shelf.cached and framing.short == self._framing.short
+        if framing.shape[1] != self._framing.shape[1]:
+            shelf, cached = self._other_kind(split, framing), False
+        clips = self._fetch(_Viewed(shelf, framing, views), wanted, cached)
+        for (index,), inputs in zip(wanted, clips, strict=True):
+            yield int(index), int(shelf.labels[index]), inputs
+
+    def _other_kind(self, split: str, framing: Framing) -> Shelf:
+        """Flow where the data was prepared as frames, or the reverse. They must share their folders."""
+        shelf = Shelf(self.folder, split, framing)
+        for i, video in enumerate(shelf.videos):
+            other = video.footage.other_kind() if isinstance(video.footage, FrameFolder) else None
+            if other is None:
+                raise InputError(
+                    f"video.ensemble: mixes stored flow with frames, and {video.name} does not have both. "
+                    "Keep img_00001.jpg, flow_x_00001.jpg and flow_y_00001.jpg in each video's folder."
+                )
+            shelf.videos[i] = replace(video, footage=other, offset=None)
+        return shelf
+
+    def _shelf(self, split: str) -> Shelf:
+        if split not in self._shelves:
+            self._shelves[split] = Shelf(self.folder, split, self._framing)
+        return self._shelves[split]
+
+    def _turns(self, split: str, size: int) -> list[np.ndarray]:
+        total, (rank, count, _) = self.info.counts[split], self.replica
+        return [np.arange(start, min(start + size, total)) for start in range(0, total, size)[rank::count]]
+
+    def _fetch(self, clips: Rows, requests: Iterable[np.ndarray], cached: bool) -> Iterator[Tensor]:
+        """Workers read ahead, unless the frames are cached and the network waits for the same cores."""
+        device = self.replica.device
+        direct = cached and device.type == "cpu"
+        store = Direct(clips, device) if direct else Streamed(clips, device, self.info.workers)
+        return (pixels.float().div_(255) for pixels in store.fetch(requests))
+
+
+def load_clip(path: Path, preprocess: dict[str, Any]) -> Tensor:
+    """The frames×C×S×S input in [0, 1] that validation makes of a video file or a folder of frames."""
+    framing = Framing.of(preprocess)
+    flow = framing.input == "flow"
+    if flow and not path.is_dir():
+        raise InputError(
+            f"{path}: this model reads stored flow, so cannot predict from a video file. "
+            "Give a folder of flow images, or train with video.input=tvl1."
+        )
+    footage = FrameFolder.probe(path, flow) if path.is_dir() else VideoFile.probe(str(path))
+    frames = decoded(footage, evaluation_frames(footage.frames, framing)[0], framing.short)
+    box = evaluation_boxes(footage.scaled(framing.short), framing, ViewsConfig())[0]
+    return torch.from_numpy(cut(frames, box, framing.size)).float().div_(255)

@@ -1,0 +1,186 @@
+"""Checking every video once, and writing the folder that later stages read."""
+
+import logging
+import math
+import re
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS, DataConfig
+from hyperprune.config.fields import SettingError
+from hyperprune.config.video import ClipConfig, FilesConfig
+from hyperprune.config.video_listing import Entry, VideoListing, twin
+from hyperprune.config.video_lists import list_videos
+from hyperprune.data.geometry import PHOTO_CROP, SMALL
+from hyperprune.data.images import BrokenImageError
+from hyperprune.data.info import SPLITS, Augmentation, DataInfo, images_path
+from hyperprune.data.prepare import moments
+from hyperprune.data.video.crops import Framing
+from hyperprune.data.video.decoding import VideoFile
+from hyperprune.data.video.footage import BrokenVideoError, Footage
+from hyperprune.data.video.frames import FrameFolder
+from hyperprune.data.video.generated import DIRECTIONS, moving_shapes
+from hyperprune.data.video.shelf import Video, save_videos
+from hyperprune.data.video.splits import split_videos
+from hyperprune.errors import InputError, some
+
+T = TypeVar("T")
+R = TypeVar("R")
+_DIRECTED_CLASS = re.compile(r"(?<![a-zA-Z])(?i:left|right)(?![a-z])|(Left|Right)(?![a-z])|(?i:clockwise)")
+_DIRECTED_SET = re.compile(r"something|jester|sthv\d|ssv\d", re.IGNORECASE)
+_AT_ONCE = 256
+log = logging.getLogger("hyperprune")
+
+
+def prepare_videos(
+    config: DataConfig, clip: ClipConfig, files: FilesConfig, folder: Path, model_size: int
+) -> DataInfo:
+    """Check the source, fix its splits, and cache as many of its frames in `folder` as `cache_mb` allows."""
+    if config.channels not in (None, 3):
+        raise SettingError("data.channels", "follows from video.input for videos. Remove it.")
+    listing, probe = _source(config.source, files, clip.input == "flow")
+    for notice in listing.notices:
+        log.warning("%s", notice)
+    entries = split_videos(listing.splits, config, files.recording)
+    found = iter(_each(probe, [entry for split in SPLITS for entry in entries[split]], config, "listing"))
+    numbers = {name: number for number, name in enumerate(listing.classes)}
+    splits = {
+        split: [Video(entry.name, numbers[entry.label], next(found)) for entry in entries[split]]
+        for split in SPLITS
+    }
+    framing = _framing(config, clip, listing.classes, splits["train"], model_size)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    _allot(splits, framing, min(config.cache_mb * 2**20, shutil.disk_usage(folder).free // 2))
+    histogram = np.zeros((framing.shape[1], 256), np.int64)
+    for split, videos in splits.items():
+        images_path(folder, split).write_bytes(b"")
+        save_videos(folder, split, videos)
+
+    def store(item: tuple[str, Video]) -> np.ndarray:
+        return _store(item[1], framing.short, images_path(folder, item[0]))
+
+    stored = [(split, video) for split, videos in splits.items() for video in videos]
+    for counts in _each(store, stored, config, "storing")[: len(splits["train"])]:
+        histogram += counts
+    info = DataInfo(
+        listing.classes,
+        framing.shape,
+        *moments(histogram, len(histogram)),
+        {split: len(videos) for split, videos in splits.items()},
+        {"video": asdict(framing)},
+        Augmentation(framing.flip),
+        config.cache_mb,
+        config.workers,
+    )
+    info.save(folder)
+    sizes = ", ".join(f"{count:,} {split}" for split, count in info.counts.items())
+    kind = "Generated videos" if config.source == GENERATED_VIDEOS else "Videos"
+    log.info("%s: %d classes; %s; inputs of %d×%d×%d×%d.", kind, len(info.classes), sizes, *info.shape)
+    if left := sum(video.offset is None for _, video in stored):
+        log.info("%d videos do not fit in data.cache_mb, and are decoded each time that they are used.", left)
+    return info
+
+
+def _source(source: str, files: FilesConfig, flow: bool) -> tuple[VideoListing, Callable[[Entry], Footage]]:
+    if source in NAMED_SETS:
+        raise SettingError("data.source", f"{source} holds images. Give videos, or {GENERATED_VIDEOS}.")
+    if source != GENERATED_VIDEOS:
+        return list_videos(Path(source).absolute(), files), partial(
+            _probe, template=files.template, flow=flow
+        )
+    if flow:
+        raise SettingError("video.input", f"{source} has no stored flow. Use tvl1, which computes it.")
+    splits = moving_shapes()
+    clips = {f"generated-{each.seed}": each for split in splits.values() for each in split}
+    entries = {
+        name: [Entry(f"generated-{each.seed}", "", each.direction) for each in split]
+        for name, split in splits.items()
+    }
+    return VideoListing(entries, list(DIRECTIONS)), lambda entry: clips[entry.name]
+
+
+def _probe(entry: Entry, template: str | None, flow: bool) -> Footage:
+    try:
+        if Path(entry.path).is_dir():
+            return FrameFolder.probe(Path(entry.path), flow, template, entry.frames, twin(entry))
+        if flow:
+            raise SettingError(
+                "video.input",
+                f"stored flow is a folder of images, and {entry.path} is a file. Use tvl1 to compute it.",
+            )
+        return VideoFile.probe(entry.path)
+    except BrokenVideoError as error:
+        error.summary += f" ({entry.place})" if entry.place else ""
+        raise
+
+
+def _framing(
+    config: DataConfig, clip: ClipConfig, classes: list[str], train: list[Video], model_size: int
+) -> Framing:
+    median = int(np.median([min(video.footage.height, video.footage.width) for video in train]))
+    size = config.image_size or min(model_size, (median + 16) // 32 * 32 if median > SMALL else median)
+    # Busy-Quiet takes the whole 256 pixels from which other networks take 224.
+    whole = size == 256 or median <= size
+    short = round(size / (config.centre_crop or (1 if whole else PHOTO_CROP)))
+    if config.augment is not None:
+        crop, flip = "crop" in config.augment, "flip" in config.augment
+    else:
+        named = "/".join(Path(config.source).parts[-3:])
+        crop = config.source != GENERATED_VIDEOS
+        flip = not (_DIRECTED_SET.search(named) or any(map(_DIRECTED_CLASS.search, classes)))
+        if crop and not flip:
+            log.info("Direction seems to be part of the label, so clips are not flipped (data.augment).")
+    return Framing(clip.segments, clip.input or "rgb", clip.sampling, short, size, crop, flip)
+
+
+def _allot(splits: dict[str, list[Video]], framing: Framing, room: int) -> None:
+    """Give places in the cache to the videos that fit, those for training first."""
+    for videos in splits.values():
+        offset = 0
+        for video in videos:
+            size = video.footage.frames * math.prod(video.footage.scaled(framing.short)) * framing.shape[1]
+            if size <= room:
+                video.offset, offset, room = offset, offset + size, room - size
+
+
+def _store(video: Video, short: int, cache: Path) -> np.ndarray:
+    """Cache the frames, or try the last. Returns how often each channel of that one has each value."""
+    footage = video.footage
+    if video.offset is None:
+        (frame,) = footage.read([footage.frames - 1], footage.scaled(short))
+    else:
+        with cache.open("r+b") as file:
+            file.seek(video.offset)
+            for frame in footage.read(range(footage.frames), footage.scaled(short)):
+                file.write(frame.tobytes())
+    return np.array([np.bincount(plane.ravel(), minlength=256) for plane in frame.T], np.int32)
+
+
+def _each(function: Callable[[T], R], items: list[T], config: DataConfig, doing: str) -> list[R]:
+    """`map` on the job's threads. All broken videos are named at once, to be mended in one go."""
+    results, problems = [], []
+    bar = tqdm(total=len(items), desc=doing, unit="video", leave=False, disable=None)
+    with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, len(items), _AT_ONCE):
+            for future in [pool.submit(function, item) for item in items[start : start + _AT_ONCE]]:
+                try:
+                    results.append(future.result())
+                except (BrokenVideoError, BrokenImageError) as error:
+                    problems.append(error.summary)
+                bar.update()
+    if problems:
+        raise InputError(
+            f"{config.source}: {len(problems):,} of {len(items):,} videos cannot be used:\n"
+            f"{some(problems, 100)}\nReplace or remove them."
+        )
+    return results
