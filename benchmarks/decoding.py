@@ -2,19 +2,22 @@
 
     python benchmarks/decoding.py
 
-Sampling includes opening the file and counting its frames. Each figure is from a fresh process, and times are
-processor time on one thread.
+Sampling includes opening the file and counting its frames. Memory is a fresh process's peak, with torch
+loaded. Times are processor time on one thread, and medians of 5 runs.
 """
 
 import argparse
 import multiprocessing
 import re
+import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import av
 import numpy as np
+import torch
 
 from hyperprune.data.video import load_clip
 
@@ -44,22 +47,28 @@ def repeat(scene: Path, path: Path, minutes: int) -> None:
                         file.mux(packet)
 
 
+def timed(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(5):
+        start = time.process_time()
+        work()
+        seconds.append(time.process_time() - start)
+    return statistics.median(seconds)
+
+
 def sample(path: Path) -> tuple[float, float]:
     """Seconds, and the process's peak megabytes."""
-    start = time.process_time()
-    load_clip(path, {"video": {"segments": 8, "input": "rgb"}})
-    seconds = time.process_time() - start
+    torch.set_num_threads(1)
+    seconds = timed(lambda: load_clip(path, {"video": {"segments": 8, "input": "rgb"}}))
     return seconds, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def decode_all(path: Path) -> float:
+def decode_all(path: Path) -> None:
     """Without converting or scaling any frame."""
-    start = time.process_time()
     with av.open(path) as file:
         file.streams.video[0].codec_context.thread_count = 1
         for _ in file.decode(video=0):
             pass
-    return time.process_time() - start
 
 
 def main() -> None:
@@ -73,7 +82,7 @@ def main() -> None:
             repeat(scene, path := Path(scratch, "long.mp4"), minutes)
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 seconds, peak = pool.apply(sample, [path])
-            whole = decode_all(path)
+            whole = timed(lambda: decode_all(path))
             print(f"{minutes:7}  {seconds:12.2f}  {whole:7.2f}  {whole / seconds:5.1f}  {peak:9.0f}")
 
 

@@ -132,6 +132,7 @@ def test_each_layout_of_flow_is_read(tmp_path, layout):
         ("train.txt", "a 1 6 0\nb 0 1", "line 2: b has 0 frames"),
         ("train.txt", "a 1 6 0\nb 7 1", "img_00007.jpg: is missing"),
         ("train.txt", "a 1 6 0\nb 6 0", "only the class"),
+        ("train.txt", "0,Run,b,6\n1,RUN,c,6", "'RUN' and 'Run'"),
         ("val.txt", "", "lists no videos"),
         ("category.txt", "one", "line 2: 1 is not among the 1 classes of category.txt"),
         ("category.txt", "one\none", "'one' twice"),

@@ -83,7 +83,7 @@ def _text(path: Path) -> list[str]:
 
 def _read(path: Path) -> dict[int, _Line]:
     """By line number. The form is the one that fits most of the first lines."""
-    texts = {n: text for n, text in enumerate(_text(path), 1) if text.strip(",;\t") and text[0] != "#"}
+    texts = {n: text for n, text in enumerate(_text(path), 1) if text.strip(",;\t") and text[:2] != "# "}
     forms: list[Callable[[str], _Line | None]] = [
         *(partial(_delimited, mark=mark, named=named) for named in (False, True) for mark in ",;\t"),
         _spaced,
@@ -133,6 +133,11 @@ def _labels(lines: dict[int, _Line]) -> set[int | str]:
 def _classes(source: Path, root: Path, lines: dict[str, dict[int, _Line]]) -> tuple[list[str], str]:
     """Their names, and for messages where those come from."""
     if names := sorted(label for label in _labels(lines["train"]) if isinstance(label, str)):
+        seen: dict[str, str] = {}
+        for name in names:
+            plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+            if seen.setdefault(plain, name) != name:
+                raise InputError(f"{source}: has the classes {seen[plain]!r} and {name!r}. Spell them alike.")
         return names, source.name
     for path in (source.with_name(CATEGORIES), root / CATEGORIES):
         if path.is_file():
