@@ -77,6 +77,15 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     return content
 
 
+def inert(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    if isinstance(value, str) and (
+        value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))
+    ):
+        return f"'{value}"
+    return value
+
+
 def digest(content: Any) -> str:
     """A short stable name for any JSON value."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -90,8 +90,8 @@ class Step(Protocol):
     def peek(self, optimiser: str) -> Batch:
         """The batch that the optimiser draws next."""
 
-    def mean(self, gradients: Sequence[Tensor], batch: Batch) -> Sequence[Tensor]:
-        """From gradients taken by hand on this process's share of `batch`, those of the whole batch."""
+    def total(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Gradients taken by hand, added up over the processes that share a batch."""
 
     def places(self, batch: Batch) -> Tensor:
         """Where this process's share lies in the whole batch."""
@@ -104,6 +104,9 @@ class Step(Protocol):
 
     def means(self, sums: Metrics) -> dict[str, float]:
         """From this process's sums, as `validate` gives them, the means over all processes."""
+
+    def share_statistics(self) -> None:
+        """Processes that share batches take the first one's running statistics. Clients keep their own."""
 
     def generator(self, purpose: str) -> torch.Generator:
         """Random numbers that depend only on the seed, the client and `purpose`."""

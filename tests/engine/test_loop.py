@@ -51,6 +51,15 @@ def test_training_equals_a_plain_loop(optimizer):
     torch.testing.assert_close(found, model.state_dict(), atol=1e-4, rtol=1e-3)
 
 
+def test_two_fits_follow_one_rate_schedule():
+    model, config = seeded(convnet), TrainConfig(epochs=3, batch_size=22, lr=0.05).resolved(88)
+    task = Classify(model, config, 12)
+    for course in (Course(12, 4, stop=8), Course(12, 4, first=8)):
+        Engine(0, config=FP32).fit(task, Blobs(), course)
+    last = task.optimisers["train"].core.param_groups[0]["lr"]
+    assert last == pytest.approx(0.05 * schedule_for(config, 12)(11 / 12))
+
+
 def test_warm_up_then_steps():
     factor = schedule_for(TrainConfig(epochs=8, schedule="step", warmup_epochs=2), steps=8)
     assert [factor(step / 8) for step in range(8)] == pytest.approx([0.5, 1, 1, 1, 0.1, 0.1, 0.01, 0.01])

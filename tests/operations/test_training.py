@@ -42,13 +42,17 @@ def smoothen(net):
     net.head.append(nn.Softplus())
 
 
-@pytest.mark.parametrize(("name", "exact", "tolerance"), [("darts", True, 1e-12), ("mobile", False, 1e-3)])
-def test_the_second_order_gradient_is_autograds_through_the_unrolled_step(name, exact, tolerance):
+@pytest.mark.parametrize(
+    ("name", "exact", "nesterov", "tolerance"),
+    [("darts", True, False, 1e-12), ("mobile", True, True, 1e-12), ("mobile", False, False, 1e-3)],
+)
+def test_the_second_order_gradient_is_autograds_through_the_unrolled_step(name, exact, nesterov, tolerance):
     supernet = jobs.supernet(name, mixed=True)
     net = supernet.model.double().net
     if not exact:
         smoothen(net)
-    task = seeded(Darts, supernet, jobs.limit(name), jobs.training(), DartsConfig(), jobs.COURSE)
+    train = replace(jobs.training(), nesterov=nesterov)
+    task = seeded(Darts, supernet, jobs.limit(name), train, DartsConfig(), jobs.COURSE)
     core, alpha = (
         task.optimisers["train"].core,
         torch.randn(task.shape, dtype=torch.float64, requires_grad=True),
@@ -71,11 +75,12 @@ def test_the_second_order_gradient_is_autograds_through_the_unrolled_step(name, 
         }
 
     with untracked(net):
-        found, _ = unrolled_gradient(objective, core, 0.1, alpha, (a, b), lambda each, _: each, exact)
+        found, _ = unrolled_gradient(objective, core, 0.1, alpha, (a, b), lambda each: each, exact)
         weights = dict(net.named_parameters())
         slopes = torch.autograd.grad(loss(weights, a), list(weights.values()), create_graph=True)
+        old, new = (0.81, 1.9) if nesterov else (0.9, 1)
         stepped = {
-            key: w - 0.1 * (0.9 * core.state[w]["momentum_buffer"] + slope + 5e-4 * (w.ndim > 1) * w)
+            key: w - 0.1 * (old * core.state[w]["momentum_buffer"] + new * (slope + 5e-4 * (w.ndim > 1) * w))
             for (key, w), slope in zip(weights.items(), slopes, strict=True)
         }
         (expected,) = torch.autograd.grad(loss(stepped, b), [alpha])

@@ -94,6 +94,10 @@ def test_a_moco_checkpoint_is_probed_and_pruned_and_a_strangers_is_refused(folde
         probed.net.features.state_dict(), model.net.features.state_dict(), atol=0, rtol=0
     )
 
+    # Without a probe too, weights that lack a head get one.
+    command("hyperprune", "run", *given[:2], "model.weights=moco.pth", "search.methods=[]", cwd=folder)
+    assert rows_of(folder / "results/run")["dense"]["top1"] > 90
+
 
 @pytest.mark.slow
 def test_a_folder_without_labels_gives_backbones_without_scores(folder):
@@ -126,6 +130,8 @@ def config(*overrides):
         ("federated.clients=3", "cannot be combined with a federated run"),
         ("pretrain.accumulate=2", "adds no negatives"),
         ("probe={solver: closed_form, head: slimmable}", "has no closed form"),
+        ("retrain={mode: finetune, epochs: 0}", "has no head for its narrow widths"),
+        ("retrain.cutout=0.5", "does not apply to slimmable widths or to a probe"),
         ("retrain.epochs=0", "the probe learns nothing"),
     ],
 )

@@ -44,9 +44,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     profile.add_argument("--output", type=Path, default=Path("latency.json"), help="default: latency.json")
     inspect.add_argument("--exclude", metavar="GLOB", action="append", default=[], help="as search.exclude")
 
-    predict = command("predict", "Print the label of each image.")
+    predict = command("predict", "Print the label of each image or video.")
     predict.add_argument("model", metavar="MODEL_DIR", type=Path)
-    predict.add_argument("files", metavar="FILE", type=Path, nargs="+", help="images, or folders of them")
+    predict.add_argument(
+        "files", metavar="FILE", type=Path, nargs="+", help="images or videos, or folders of them"
+    )
     predict.add_argument("--top", type=_positive, default=1, help="labels for each image")
 
     ui = command("ui", "Open the MLflow UI on a run's store, on this machine only.")

@@ -1,4 +1,4 @@
-"""`hyperprune predict`: one line for each image, with its labels and their probabilities."""
+"""`hyperprune predict`: one line for each image or video, with its labels and their probabilities."""
 
 import sys
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hyperprune.data.images import images_in, load_input
 from hyperprune.errors import InputError, gist
+from hyperprune.models.classifier import Card
 from hyperprune.store.folder import ONNX, load_classifier, read_card
 from hyperprune.store.onnx_file import INPUT, session
 
@@ -16,15 +17,15 @@ from hyperprune.store.onnx_file import INPUT, session
 def predict(folder: Path, files: list[Path], top: int) -> int:
     """A file that cannot be read is named, and the others are still labelled."""
     card, model, status = read_card(folder), _model(folder), 0
-    channels, height, width = card.input_shape
+    kind, find, read = _reader(card)
     for given in files:
-        paths = images_in(given) if given.is_dir() else [given]
+        paths = find(given) if given.is_dir() else [given]
         if not paths:
-            print(f"error: {given}: holds no images. Check the path.", file=sys.stderr)
+            print(f"error: {given}: holds no {kind}. Check the path.", file=sys.stderr)
             status = 2
         for path in paths:
             try:
-                image = load_input(path, card.preprocess, (channels, height, width))
+                image = read(path)
             except InputError as error:
                 print(f"error: {error}", file=sys.stderr)
                 status = 2
@@ -33,6 +34,20 @@ def predict(folder: Path, files: list[Path], top: int) -> int:
             labels = (f"{card.classes[i]}\t{p:.3f}" for p, i in zip(*best, strict=True))
             print(path, *labels, sep="\t")
     return status
+
+
+def _reader(card: Card) -> tuple[str, Callable[[Path], list[Path]], Callable[[Path], Tensor]]:
+    """What the model takes, how to find those in a folder, and how to read one."""
+    if "video" not in card.options:
+        channels, height, width = card.input_shape
+        return "images", images_in, lambda path: load_input(path, card.preprocess, (channels, height, width))
+    from hyperprune.data.video import VIDEO_SUFFIXES, load_clip
+
+    def videos_in(folder: Path) -> list[Path]:
+        files = (path for path in sorted(folder.rglob("[!.]*")) if path.suffix.lower() in VIDEO_SUFFIXES)
+        return list(files) or ([folder] if images_in(folder) else [])  # a folder of frames is one video
+
+    return "videos", videos_in, lambda path: load_clip(path, card.preprocess)
 
 
 def _model(folder: Path) -> Callable[[Tensor], Tensor]:

@@ -52,7 +52,7 @@ def device_budgets_of(config: Config) -> dict[str, Budget]:
 
 def methods_of(config: Config) -> list[MethodEntry]:
     entries: list[MethodEntry] = []
-    taken = {"dense", "control", "slimmable", ""}
+    taken = {"dense", "control", "slimmable", "ensemble", ""}
     for i, item in enumerate(config.search.methods):
         key = f"search.methods[{i}]"
         entries.append(entry := _method(config, item if isinstance(item, dict) else {"name": item}, key))

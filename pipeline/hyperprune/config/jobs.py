@@ -13,6 +13,7 @@ ERRORS = STATE / "errors"  # what failed jobs have to tell the user
 PREPARE, REPORT = "prepare", "report"
 RECORD = "stage.json"  # in every result: the settings and inputs that made it
 TRAFFIC = "traffic.json"  # in the result of federated training: bytes sent and seconds spent averaging
+CONFUSION = "confusion.json"  # in the evaluation of a video network: "true predicted count" for each cell
 EVENTS = "events.jsonl"  # in every result of the five stages: what is mirrored to MLflow
 
 

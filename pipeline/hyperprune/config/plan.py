@@ -46,8 +46,9 @@ class _Channels(Planner):
         if not self._is_backbone or (trains and not contrasts and not config.slimmable):
             return {}
         # A search needs a head before the probe has run. After a long training it is cheap, so always made.
+        # None leaves it to whether the given weights have one.
         probes = config.retrain.mode == "probe"
-        solves = contrasts if trains else bool(methods) if probes else contrasts
+        solves = contrasts if trains else bool(methods) if probes else contrasts or None
         settings = {"slimmable": config.slimmable and asdict(config.slimmable), "solve_head": solves}
         if contrasts and trains:
             numerics = self.numerics | {"sync_bn": config.pretrain.task != "mocov2"}
@@ -65,7 +66,10 @@ class _Channels(Planner):
     def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
         config = self.config
         folder = f"seed{seed}/dense"
-        dense = self._pretrain(folder, seed, config.pretrain, **self._backbone(methods))
+        more = self._backbone(methods)
+        if config.federated and methods:  # the dense devices get their own statistics, as the pruned ones do
+            more["recalibrate"] = config.search.recalibrate
+        dense = self._pretrain(folder, seed, config.pretrain, **more)
         probed = [self._retrain(folder, seed, dense, None)] if config.retrain.mode == "probe" else []
         self._evaluate(folder, "dense", None, seed, [dense, *probed], (probed or [dense])[0])
         if config.slimmable:

@@ -16,6 +16,7 @@ from hyperprune.config.paths import fingerprint
 from hyperprune.config.rules import batches_of
 from hyperprune.config.schema import Config
 from hyperprune.config.training import TrainConfig
+from hyperprune.config.video import FilesConfig, NetworkConfig, ViewsConfig
 from hyperprune.files import digest
 
 
@@ -34,7 +35,18 @@ class Planner(ABC):
         self.partition = restore(PartitionConfig, federated) if federated else None
         data |= asdict(self.partition) if self.partition else {}
         data["unlabelled"] = fingerprint("data.unlabelled", config.data.unlabelled)
-        data_key = digest(data | {"source": fingerprint("data.source", source, self.partition)})
+        video = asdict(config.video) if config.video else {}
+        files = restore(FilesConfig, video) if video else None
+        if files:
+            self.holding |= {"source": data["source"], "videos": files.root}  # long videos are read in place
+            flow = fingerprint("video.flow_weights", video["flow_weights"])
+            data["video"] = [asdict(restore(NetworkConfig, video)), files.template, files.recording, flow]
+        self.viewing = {"views": asdict(restore(ViewsConfig, video))} if video else {}
+        self.ensemble = [
+            entry | {"folder": fingerprint("video.ensemble", entry["folder"])}
+            for entry in video.get("ensemble", ())
+        ]
+        data_key = digest(data | {"source": fingerprint("data.source", source, self.partition, files)})
         named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
         self.origin = digest([data_key, model | named])
         self.teacher = fingerprint("retrain.distill.teacher", config.retrain.distill.teacher)
@@ -51,6 +63,8 @@ class Planner(ABC):
         self._prepare(methods)
         for seed in config.seeds:
             self._fan_out(seed, methods, budgets)
+        if config.video and self.ensemble:
+            self._add_ensemble(config.seeds[0], config.video.softmax)
         results = {variant.folder: variant.jobs[-1] for variant in self.variants}
         rows = [asdict(variant) for variant in self.variants]
         self._add("", REPORT, results, {"name": config.name, **asdict(config.report)}, also=[rows, store])
@@ -81,6 +95,7 @@ class Planner(ABC):
             "budgets": {key: str(budget) for key, budget in device_budgets_of(config).items() if methods},
             **self._checks(methods),
             "teacher": self.teacher,
+            "ensemble": self.ensemble,
             "latency": self.timing,
             "pretrains": config.pretrain.epochs > 0,
             "holding": self.holding,
@@ -96,8 +111,15 @@ class Planner(ABC):
                 "batches": batches_of(config),
             }
         job = self.jobs[self._add("", PREPARE, {}, checked)]
-        sources = {"data": asdict(config.data), "model": asdict(config.model), "table": config.latency.table}
-        sources["teacher"] = config.retrain.distill.teacher
+        sources: dict[str, Any] = {
+            "data": asdict(config.data),
+            "model": asdict(config.model),
+            "table": config.latency.table,
+        }
+        sources |= {
+            "teacher": config.retrain.distill.teacher,
+            "video": asdict(config.video) if config.video else None,
+        }
         self.jobs[PREPARE] = replace(job, settings=checked | sources)
 
     def _training(self, train: TrainConfig) -> dict[str, Any]:
@@ -147,9 +169,14 @@ class Planner(ABC):
     def _evaluate(
         self, folder: str, method: str, budget: str | None, seed: int, jobs: list[str], dense: str | None
     ) -> None:
-        settings = {"latency": self.timing | {"table": None}}
+        settings = {"latency": self.timing | {"table": None}, **self.viewing}
         inputs = {"model": jobs[-1]} | ({"dense": dense} if dense else {})
         evaluate = self._add(folder, "evaluate", inputs, settings)
         self.variants.append(
             Variant(short_name(self.config.model.name), method, budget, seed, folder, [*jobs, evaluate])
         )
+
+    def _add_ensemble(self, seed: int, softmax: bool) -> None:
+        settings = {"latency": self.timing | {"table": None}, "ensemble": self.ensemble, "softmax": softmax}
+        evaluate = self._add(folder := f"seed{seed}/ensemble", "evaluate", {}, settings | self.viewing)
+        self.variants.append(Variant("ensemble", "ensemble", None, seed, folder, [evaluate]))

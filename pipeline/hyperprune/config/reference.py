@@ -11,9 +11,10 @@ from hyperprune.config.federated import FederatedConfig
 from hyperprune.config.schema import Config
 from hyperprune.config.slimmable import SlimmableConfig
 from hyperprune.config.training import TrainConfig
+from hyperprune.config.video import VideoConfig
 
 HEADING = "## All settings"
-_OPTIONAL = {"federated": FederatedConfig(), "slimmable": SlimmableConfig()}
+_OPTIONAL = {"federated": FederatedConfig(), "slimmable": SlimmableConfig(), "video": VideoConfig()}
 _SHARED = {entry.name for entry in fields(TrainConfig)}
 
 
@@ -29,7 +30,7 @@ def _rows(section: Any, prefix: str = "") -> Iterator[str]:
 
 def reference() -> str:
     head = [HEADING, "", "`retrain` also has every key of `pretrain` but `task`, with the same defaults."]
-    head += ["`federated` and `slimmable` are null until one of their keys is set.", ""]
+    head += ["`federated`, `slimmable` and `video` are null until one of their keys is set.", ""]
     return "\n".join([*head, "| Key | Default | Meaning |", "|---|---|---|", *_rows(Config()), ""])
 
 

@@ -13,7 +13,11 @@ from hyperprune.config.operations import searches_operations
 from hyperprune.config.paths import file_named, split_function
 from hyperprune.config.schema import Config
 from hyperprune.config.supernets import check_space
+from hyperprune.config.video import is_three_d
+from hyperprune.config.video_rules import check_video
 from hyperprune.errors import suggest
+
+_UNREAD = "does not apply to slimmable widths or to a probe. Remove it."
 
 
 def check_combinations(config: Config) -> None:
@@ -27,10 +31,16 @@ def check_combinations(config: Config) -> None:
         raise SettingError(given, "needs its partner. Give both data.mean and data.std, or neither.")
     _check_model(config.model)
     _check_files(config)
+    if config.video is not None:
+        check_video(config, config.video)
+    elif is_three_d(config.model.name) or config.data.source == "moving_shapes":
+        raise SettingError(
+            "video", "is missing, but the model or the data is for video. Set video.segments, say to 8."
+        )
     _check_batches(config)
     config.slurm.check()
     budgets, methods = budgets_of(config), methods_of(config)
-    if methods and not budgets:
+    if not budgets and any(method.name != "given" for method in methods):
         raise SettingError("search.budgets", "is empty. Give a budget, or set search.methods to [].")
     if searches_operations(config.model):
         check_space(config, methods)
@@ -87,6 +97,7 @@ def _check_backbone(config: Config, methods: list[MethodEntry]) -> None:
     }
     for key, other in product(filter(used.get, used), filter(refused.get, refused)):
         raise SettingError(key, f"cannot be combined with {other}. Remove one of them.")
+    backbones_only = probes or (config.slimmable and not methods)
     problems = {
         "data.unlabelled": config.data.unlabelled
         and not contrasts
@@ -106,6 +117,13 @@ def _check_backbone(config: Config, methods: list[MethodEntry]) -> None:
         and config.probe.solver == "descent"
         and not config.retrain.epochs
         and "is 0, so the probe learns nothing. Raise it, or set probe.solver=closed_form.",
+        "slimmable": config.slimmable
+        and contrasts
+        and not (probes or config.retrain.epochs)
+        and "has no head for its narrow widths, as retrain.epochs is 0. Set retrain.mode=probe.",
+        "search.exclude": config.slimmable and config.search.exclude and not methods and _UNREAD,
+        "retrain.cutout": backbones_only and config.retrain.cutout and _UNREAD,
+        "retrain.distill.teacher": backbones_only and config.retrain.distill.teacher and _UNREAD,
         "probe.head": config.probe.solver == "closed_form"
         and config.probe.head == "slimmable"
         and "has no closed form. Use `switchable`, or probe.solver=descent.",

@@ -10,6 +10,7 @@ from hyperprune.config.search import SearchConfig
 from hyperprune.config.slimmable import ContrastiveConfig, ProbeConfig, SlimmableConfig
 from hyperprune.config.slurm import SlurmConfig
 from hyperprune.config.training import EngineConfig, PretrainConfig, RetrainConfig
+from hyperprune.config.video import VideoConfig
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Config:
     slimmable: SlimmableConfig | None = None
     contrastive: ContrastiveConfig = field(default_factory=ContrastiveConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)
+    video: VideoConfig | None = None
     engine: EngineConfig = field(default_factory=EngineConfig)
     latency: LatencyConfig = field(default_factory=LatencyConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)

@@ -60,7 +60,7 @@ class FilesConfig:
     template: str | None = setting(None, "Name of a frame, such as `img_{:05d}.jpg`. Default: found out.")
     recording: str | None = setting(
         None,
-        "Regular expression for the part of a name that clips of one recording share; they stay in one split. "
+        "Regular expression for the part of a name that one recording's clips share, to keep them together. "
         "Default: UCF101's `_gNN`.",
     )
 

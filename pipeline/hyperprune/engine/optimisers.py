@@ -59,13 +59,19 @@ class Lars(torch.optim.Optimizer):
 
 def for_weights(module: nn.Module, config: TrainConfig, steps: int) -> Optimiser:
     """The optimiser that a resolved `config` describes, for a run of `steps`."""
-    assert config.lr is not None and config.batch_size is not None
+    assert config.lr is not None and config.batch_size is not None and config.weight_decay is not None
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    # A video network gives each weight a factor on the rate and on the decay.
+    own: Any = next((each for each in module.modules() if hasattr(each, "rate_factors")), None)
+    factors = own.rate_factors() if own is not None else {}
+    kinds: dict[tuple[float, float], list[nn.Parameter]] = {(1, 1): []}
+    for parameter in trained:
+        kinds.setdefault(factors.get(parameter, (1, parameter.ndim > 1)), []).append(parameter)
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": parameters, "lr": rate * config.lr, "weight_decay": decay * config.weight_decay}
+        for (rate, decay), parameters in kinds.items()
+        if parameters
     ]
-    groups = [group for group in groups if group["params"]]
     core: torch.optim.Optimizer
     if config.optimizer == "sgd":
         nesterov = config.nesterov and config.momentum > 0

@@ -52,8 +52,9 @@ class Stepper:
         self._groups: dict[str, dict[int, int]] = {}  # for each optimiser, the group of each parameter
         self._replicated: dict[str, DistributedDataParallel] = {}
         self._sums: dict[str, Metrics] = {name: {} for name in task.optimisers}
-        self._peaks = {
-            name: [group["lr"] for group in each.core.param_groups] for name, each in task.optimisers.items()
+        self._peaks = {  # kept in the groups, since a second fit finds a decayed "lr" there
+            name: [group.setdefault("peak", group["lr"]) for group in each.core.param_groups]
+            for name, each in task.optimisers.items()
         }
         self._scalers = {
             name: torch.GradScaler(replica.device.type, enabled=self._dtype == torch.float16)
@@ -127,8 +128,8 @@ class Stepper:
             self._peeked[optimiser] = next(self._feeds[optimiser])
         return self._peeked[optimiser]
 
-    def mean(self, gradients: Sequence[Tensor], batch: Batch) -> Sequence[Tensor]:
-        return gradients if self._sharing == 1 else summed(gradients, len(batch.labels) / batch.total)
+    def total(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        return gradients if self._sharing == 1 else summed(gradients, 1)
 
     def places(self, batch: Batch) -> Tensor:
         return torch.arange(batch.total, device=self._replica.device).tensor_split(self._sharing)[
@@ -143,6 +144,10 @@ class Stepper:
 
     def means(self, sums: Metrics) -> dict[str, float]:
         return averaged(sums, self._replica)
+
+    def share_statistics(self) -> None:
+        if self._sharing > 1:
+            share_buffers(self._task.network, self._replica)
 
     def descend(self, optimiser: str, output: Tensor, leaf: Tensor) -> None:
         gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad

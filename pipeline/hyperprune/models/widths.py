@@ -35,6 +35,17 @@ def head_of(model: Classifier) -> str:
     )
 
 
+def lacks_head(model: Classifier, weights: Mapping[str, Tensor]) -> bool:
+    """Whether `weights` leave out the last layer, and a closed form can fill it."""
+    if "video" in model.card.options or all(name in weights for name, _ in model.net.named_parameters()):
+        return False
+    try:
+        head = head_of(model)
+    except InputError:
+        return False
+    return f"{head}.weight" not in weights and model.net.get_submodule(head).bias is not None
+
+
 class Widths(nn.Module):
     """`model` is the full width, number 0. The `narrow` ones keep the first channels of every group."""
 

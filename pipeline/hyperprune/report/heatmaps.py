@@ -51,6 +51,17 @@ def client_accuracy(results: Results) -> Axes:
     )
 
 
+def confusion(results: Results, entry: Entry) -> Axes:
+    counts = np.zeros((len(results.classes),) * 2)
+    for cell, count in entry.confusion.items():
+        counts[cell] = count
+    shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    mean = entry.mean("mean_class_top1")
+    title = f"{shorten(entry.label, 30)}: mean class accuracy {mean:.2f}%"
+    names = [shorten(str(name), 24) for name in results.classes]
+    return _heat_map(title, names, names, shares, shares, "Blues", (0, 100), _TALLEST)
+
+
 def _clients(results: Results) -> list[str]:
     return [shorten(client.name, 28) for client in results.clients]
 

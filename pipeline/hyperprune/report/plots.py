@@ -115,6 +115,8 @@ def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axe
         yield "clients", "client-accuracy", heatmaps.client_accuracy(results)
         for number, entry in enumerate((e for e in results.entries if e.devices and e.kept), 1):
             yield "devices", f"client-widths-{number}", heatmaps.device_widths(results, entry)
+    for number, entry in enumerate((entry for entry in results.entries if entry.confusion), 1):
+        yield "confusion", f"confusion-{number}", heatmaps.confusion(results, entry)
     logged = {key for entry in results.entries for key in entry.curves}
     for stage, panels in (_ARCHITECTURE_CURVES if results.space else _CURVES).items():
         for title, metrics in panels:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperprune.config.federated import member_name
-from hyperprune.config.jobs import EVENTS, PREPARE, Plan
+from hyperprune.config.jobs import CONFUSION, EVENTS, PREPARE, Plan
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
 from hyperprune.report.searches import Search, read_search
@@ -51,6 +51,7 @@ class Entry:
     member: str | None
     rows: list[Row] = field(default_factory=list)
     kept: dict[str, list[int]] = field(default_factory=dict)  # by channel group
+    confusion: dict[tuple[int, int], int] = field(default_factory=dict)  # by true and predicted class
     curves: dict[tuple[str, str], list[Curve]] = field(default_factory=dict)  # by stage and metric
     devices: dict[str, "Entry"] = field(default_factory=dict)  # the clients' own networks, by member
     searches: list[Search] = field(default_factory=list)  # only an architecture search has them
@@ -87,7 +88,7 @@ class Results:
     entries: list[Entry] = field(default_factory=list)
     widths: dict[str, int] = field(default_factory=dict)  # the dense network's, by channel group
     clients: list[Client] = field(default_factory=list)  # only a federated run has them
-    classes: list[str] = field(default_factory=list)  # of the clients' labels
+    classes: list[str] = field(default_factory=list)  # of the clients' labels, or of confusion matrices
     space: str | None = None  # only an architecture search has one
     costliest: Entry | None = None  # that space's costliest network, of which only the costs are known
 
@@ -122,6 +123,12 @@ def read_results(run: Path, plan: Plan) -> Results:
             own[-1].rows.append(row)
             for name, kept in (row.get("widths") or {}).items():
                 own[-1].kept.setdefault(name, []).append(kept)
+        if (path := run / variant.jobs[-1] / CONFUSION).exists():
+            content = read_json(path, 1)
+            results.classes = content["classes"]
+            for cell in content["cells"]:
+                true, predicted, count = map(int, cell.split())
+                own[0].confusion[true, predicted] = own[0].confusion.get((true, predicted), 0) + count
         for folder in variant.jobs[:-1]:
             stage = plan.jobs[folder].stage
             for metric, curve in _curves(run / folder / EVENTS).items():

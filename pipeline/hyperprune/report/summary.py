@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hyperprune.files import write_json, write_text
+from hyperprune.files import inert, write_json, write_text
 from hyperprune.report.choice import Choice
 from hyperprune.report.results import Results
 from hyperprune.tracking.sources import FEDERATED_FIGURES
@@ -17,7 +17,7 @@ COLUMNS = (
     *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms"),
 )
 # These follow, each only in a run that has it.
-_OPTIONAL = ("client", "member_budget", *FEDERATED_FIGURES)
+_OPTIONAL = ("mean_class_top1", "client", "member_budget", *FEDERATED_FIGURES)
 
 
 def write_summary(
@@ -30,18 +30,9 @@ def write_summary(
         for folder, row in results.rows
     ]
     sheet = io.StringIO()
-    csv.writer(sheet).writerows([columns, *(map(_inert, row.values()) for row in rows)])
+    csv.writer(sheet).writerows([columns, *(map(inert, row.values()) for row in rows)])
     write_text(run / "summary.csv", sheet.getvalue())
     write_json(run / "summary.json", {"rows": rows, "choice": _stored(choice), "tracking_uri": store}, FORMAT)
-
-
-def _inert(value: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    if isinstance(value, str) and (
-        value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))
-    ):
-        return f"'{value}"
-    return value
 
 
 def _stored(choice: Choice | None) -> dict[str, Any] | None:

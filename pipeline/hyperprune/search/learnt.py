@@ -153,6 +153,7 @@ class Cotrain(Task):
     def confer(self, step: Step) -> None:
         if (step.index + 1) % self.interval == 0:
             self._logits = None
+            step.share_statistics()
             with frozen(self.network, batch_statistics=False):
                 for repeat in range(self.repeats):
                     self.learning.confer(step, repeat)

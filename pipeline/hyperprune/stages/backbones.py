@@ -39,7 +39,7 @@ _CALIBRATION_BATCHES, _CONTRASTIVE_BATCH = 20, 256
 _PROBE_RATES = {"sgd": 0.1, "lars": 5.0, "adamw": 0.01}  # for a batch of 256
 
 
-def pretrain_backbone(context: Context, model: Classifier) -> None:
+def pretrain_backbone(context: Context, model: Classifier, headless: bool) -> None:
     settings, info = context.settings, context.data.info
     slimmable = restore(SlimmableConfig, settings["slimmable"] or {"widths": [1]})
     widths, given = Widths(model, slimmable.narrow()), read_norms(Path(PREPARE))
@@ -57,17 +57,16 @@ def pretrain_backbone(context: Context, model: Classifier) -> None:
     if contrasts or not (trains or context.weights_given):  # it has seen only distorted views, or nothing
         for number in range(len(widths)):
             _recalibrate(context, widths, number)
-    if settings["solve_head"] and info.labelled:
-        solve_heads(
-            Backbones([widths.model]),
-            context.data,
-            len(info.classes),
-            context.replica,
-            context.inference_batch,
-        )
+    if info.labelled and (headless if settings["solve_head"] is None else settings["solve_head"]):
+        solve_head(context, widths.model)
     deliver(context, widths.model, [Member()])
     if context.leads:
         save_norms(widths.norms(), context.output)
+
+
+def solve_head(context: Context, model: Classifier) -> None:
+    data = context.data
+    solve_heads(Backbones([model]), data, len(data.info.classes), context.replica, context.inference_batch)
 
 
 def _recalibrate(context: Context, widths: Widths, number: int) -> None:
@@ -169,12 +168,10 @@ def _probe(context: Context, backbones: Backbones, widths: Widths) -> None:
     if config.solver == "closed_form":
         solve_heads(backbones, context.data, len(info.classes), context.replica, size)
     else:
-        train = context.training(RetrainConfig, None, weight_decay=0.0)
-        assert train.batch_size and train.optimizer
-        if context.settings["train"]["lr"] is None:
-            train = replace(
-                train, lr=(config.base_lr or _PROBE_RATES[train.optimizer]) * train.batch_size / 256
-            )
+        usual = restore(RetrainConfig, context.settings["train"]).resolved(info.counts["train"])
+        assert usual.batch_size and usual.optimizer
+        rate = (config.base_lr or _PROBE_RATES[usual.optimizer]) * usual.batch_size / 256
+        train = context.training(RetrainConfig, None, weight_decay=0.0, lr=rate)
         data: Source = Encoded(context.data if config.augment else context.data.unaugmented(), backbones)
         fits = (
             4 * sum(backbones.sizes) * (info.counts["train"] + info.counts["val"]) <= config.cache_mb * 2**20

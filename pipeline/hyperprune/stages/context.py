@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -24,7 +24,7 @@ from hyperprune.files import write_json
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import Build, build_network
 from hyperprune.parts import Batch, Clients, Replica
-from hyperprune.store.folder import WEIGHTS, fresh_network, load_classifier
+from hyperprune.store.folder import fresh_network, load_classifier, read_card
 from hyperprune.tracking.events import EventLog
 
 log = logging.getLogger("hyperprune")
@@ -46,17 +46,23 @@ class Context:
 
     @property
     def weights_given(self) -> bool:
-        return Path(PREPARE, WEIGHTS).exists()
+        return self.plan.config["model"]["weights"] is not None
 
     @property
     def inference_batch(self) -> int:
         """Depends on the image size alone, so that a model's scores do not depend on other settings."""
-        _, height, width = self.data.info.shape
-        return 128 if height * width <= 64 * 64 else 32
+        *frames, _, height, width = self.data.info.shape
+        images = 128 if height * width <= 64 * 64 else 32
+        return max(4, images // self.data.info.preprocess["video"]["segments"]) if frames else images
 
     @cached_property
     def data(self) -> Data:
-        return Data(Path(PREPARE, "data"), self.replica)
+        if not self.plan.config.get("video"):
+            return Data(Path(PREPARE, "data"), self.replica)
+        from hyperprune.data.video import VideoData
+
+        # What only images have is refused with the config.
+        return cast(Data, VideoData(Path(PREPARE, "data"), self.replica))
 
     @cached_property
     def alone(self) -> Data:
@@ -123,7 +129,11 @@ class Context:
         return fresh_network(card, self._build)
 
     def model(self, role: str, member: str | None = None) -> Classifier:
-        return load_classifier(self.input(role) / (member or ""), self._build).place(self.replica.device)
+        return self.load(self.input(role) / (member or ""))
+
+    def load(self, folder: Path) -> Classifier:
+        build = self._build if split_function(read_card(folder).name) else None
+        return load_classifier(folder, build).place(self.replica.device)
 
     @property
     def _build(self) -> Build | None:

@@ -10,6 +10,7 @@ from hyperprune.engine.federation import over_clients
 from hyperprune.engine.replicas import averaged, merged
 from hyperprune.files import digest, read_json, write_json
 from hyperprune.latency.measure import Call, interleaved, timed_call
+from hyperprune.models.classifier import Classifier
 from hyperprune.stages.context import Context
 from hyperprune.store.folder import ONNX
 from hyperprune.store.members import Member, read_members
@@ -22,6 +23,27 @@ _TIMED_TOGETHER = 10
 
 
 def evaluate(context: Context) -> None:
+    if "ensemble" in context.settings:
+        from hyperprune.stages.videos import ensemble_row
+
+        rows = [ensemble_row(context)]
+    else:
+        rows = _rows(context)
+    if context.leads:
+        context.record({name: value for name, value in rows[0].items() if isinstance(value, int | float)})
+        write_json(context.output / "metrics.json", {"rows": rows}, FORMAT)
+
+
+def _scores(context: Context, model: Classifier, split: str) -> dict[str, float]:
+    if "views" not in context.settings:
+        return averaged(score(model, context.batches(split)), context.replica)
+    from hyperprune.stages.videos import video_scores
+
+    return video_scores(context, model, split)
+
+
+def _rows(context: Context) -> list[dict[str, Any]]:
+    """Only the first process gets them."""
     members = read_members(context.input("model"))
     splits = [split for split in ("val", "test") if context.data.info.counts[split]]
     scores: dict[str | None, Scores] = {}
@@ -29,16 +51,14 @@ def evaluate(context: Context) -> None:
     for member in members:
         if member.client is None:
             model = context.model("model", member.name)
-            scores[member.name] = {
-                s: averaged(score(model, context.batches(s)), context.replica) for s in splits
-            }
+            scores[member.name] = {split: _scores(context, model, split) for split in splits}
         elif member.client in context.hosted:
             model, own = context.model("model", member.name), context.data.client(member.client)
             totals = {split: score(model, own.batches(split, context.inference_batch)) for split in splits}
             sums[member.client] = {s: {name: float(x) for name, x in totals[s].items()} for s in splits}
     sums = merged(sums, context.replica)
     if not context.leads:
-        return
+        return []
 
     for member in members:
         if member.client is not None:
@@ -47,13 +67,12 @@ def evaluate(context: Context) -> None:
     rows = [_row(context, member, scores[member.name]) | costs[digest(member.cut)] for member in members]
     if sums:
         _add_federation(context, rows, {s: over_clients({i: sums[i][s] for i in sums}) for s in splits})
-    context.record({name: value for name, value in rows[0].items() if isinstance(value, int | float)})
     for row in rows[:1] if sums else rows[1:] or rows:
         top1 = "unknown without labels" if row["top1"] is None else f"{row['top1']:.2f}"
         log.info(
             "%stop-1 %s, %.3g ms", f"{row['member']}: " if row["member"] else "", top1, row["latency_ms"]
         )
-    write_json(context.output / "metrics.json", {"rows": rows}, FORMAT)
+    return rows
 
 
 def _row(context: Context, member: Member, scores: Scores) -> dict[str, Any]:
@@ -66,6 +85,8 @@ def _row(context: Context, member: Member, scores: Scores) -> dict[str, Any]:
         "examples": int(test.get("examples", 0)),
         "model": str(context.input("model") / (member.name or "")),
     }
+    if "mean_class_top1" in test:
+        row["mean_class_top1"] = test["mean_class_top1"]
     if context.data.info.clients:
         row["member_budget"] = member.budget
     return row | ({"widths": member.widths} if member.widths else {})

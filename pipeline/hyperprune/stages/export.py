@@ -70,6 +70,11 @@ def _export_channels(context: Context) -> None:
         recalibrate(model, batches(context.settings["recalibrate"]), partial(_run, model))
 
     save_model(_best(models, context), context.output)
+    if "video" in card.options:
+        from hyperprune.models.video import idle_shifts
+
+        if idle := idle_shifts(models["plain"].net):
+            log.warning("no moving channel is left in these shifts: %s", ", ".join(idle))
 
 
 def _run(model: Classifier, batch: Batch) -> Tensor:

@@ -13,6 +13,7 @@ from hyperprune.config.model import BUILT_IN_MODELS, SPACE_NAMES, ModelConfig, s
 from hyperprune.config.paths import split_function
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError, gist
+from hyperprune.models.assembly import around
 from hyperprune.models.checkpoints import backbone_of
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.weights import Weights, match_weights, read_weights
@@ -88,7 +89,7 @@ class Origin:
         return Classifier(net, replace(card, channels_last=_trains(net, card))).eval(), weights
 
     def _build(self, classes: int, options: dict[str, Any]) -> nn.Module:
-        net = build_network(self.config.name, classes, options)
+        net = around(lambda: build_network(self.config.name, classes, options), classes, options)
         try:
             return apply_cuts(net, self.earlier.cuts) if self.earlier else net
         except InputError as error:

@@ -19,6 +19,7 @@ from hyperprune.config.model import ModelConfig
 from hyperprune.config.paths import split_function
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.config.spaces import SPACES
+from hyperprune.config.video import ClipConfig, FilesConfig, NetworkConfig
 from hyperprune.data import DataInfo
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.hardware import tune
@@ -30,12 +31,12 @@ from hyperprune.latency.table import TABLE, Table
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import Weights
-from hyperprune.models.widths import Widths
+from hyperprune.models.widths import Widths, lacks_head
 from hyperprune.search.operations.costs import RESOURCES, Costs
 from hyperprune.search.targets import target_for
 from hyperprune.stages.job import is_whole, publish, reporting_failure, start_logging
 from hyperprune.stages.origin import InputSizeError, Origin
-from hyperprune.store.folder import WEIGHTS, save_card, save_weights
+from hyperprune.store.folder import WEIGHTS, read_card, save_card, save_weights
 from hyperprune.store.norms import save_norms
 from hyperprune.store.onnx_file import to_onnx
 from hyperprune.store.teacher import Teacher
@@ -47,7 +48,12 @@ log = logging.getLogger("hyperprune")
 def prepare(job: Job) -> None:
     settings = job.settings
     config, backbone = restore(ModelConfig, settings["model"]), settings.get("backbone")
-    origin = Origin(config, _searched(config, settings))
+    if video := settings["video"]:
+        from hyperprune.stages.video_origin import VideoOrigin
+
+        origin: Origin = VideoOrigin(config, restore(NetworkConfig, video), video["flow_weights"])
+    else:
+        origin = Origin(config, _searched(config, settings))
     model, weights = _data_and_model(job, origin)
     if backbone:
         widths = Widths(model, backbone["widths"])
@@ -56,10 +62,17 @@ def prepare(job: Job) -> None:
         if weights and not settings["pretrains"]:
             widths.load_norms(origin.narrow)
         save_norms(origin.narrow, job.staged)
+    for i, entry in enumerate(video["ensemble"] if video else ()):
+        card = read_card(Path(entry["folder"]))
+        if card.classes != model.card.classes or "video" not in card.options:
+            raise SettingError(
+                f"video.ensemble[{i}]", "is no video model of this data's classes. Use one that is."
+            )
     if "federated" in settings:
         _check_clients(DataInfo.load(job.staged / "data"), settings["federated"])
     untrained = [name for name, _ in model.net.named_parameters() if name not in weights]
-    if weights and untrained and not settings["pretrains"] and not backbone:
+    solved = backbone or ("federated" not in settings and lacks_head(model, weights))
+    if weights and untrained and not settings["pretrains"] and not solved:
         log.warning("the new head stays untrained, so the network only guesses; set pretrain.epochs above 0")
     if settings["latency"]["runtime"] == "onnxruntime":
         try:
@@ -89,6 +102,10 @@ def _data_and_model(job: Job, origin: Origin) -> tuple[Classifier, Weights]:
     partition = PartitionConfig(**federated["partition"]) if federated else None
 
     def read(fixed_size: bool) -> DataInfo:
+        if video := job.settings["video"]:
+            from hyperprune.data.video import prepare_videos
+
+            return prepare_videos(data, restore(ClipConfig, video), restore(FilesConfig, video), folder, size)
         # A function's datasets open their files only as they are read.
         function = split_function(data.source)
         with chdir(Path(function[0]).parent if function else "."):

@@ -10,8 +10,9 @@ from hyperprune.engine.loop import Course
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import read_weights
+from hyperprune.models.widths import lacks_head
 from hyperprune.parts import Source, Task
-from hyperprune.stages.backbones import pretrain_backbone
+from hyperprune.stages.backbones import pretrain_backbone, solve_head
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver, whole_devices
 from hyperprune.stages.operations import supernet_training
@@ -26,11 +27,13 @@ def pretrain(context: Context) -> None:
     if supernet:
         card = in_space(card, **supernet)
     model = Classifier(apply_cuts(context.fresh_network(card), card.cuts), card)
-    if context.weights_given:
-        model.net.load_state_dict(read_weights(Path(PREPARE, WEIGHTS)), strict=False)  # prepare matched them
+    weights = read_weights(file) if (file := Path(PREPARE, WEIGHTS)).exists() else {}
+    model.net.load_state_dict(weights, strict=False)  # prepare matched them
     model.place(context.replica.device)
+    as_given = context.weights_given and not (context.settings["train"]["epochs"] or supernet)
+    headless = as_given and not context.data.info.clients and lacks_head(model, weights)
     if "slimmable" in context.settings:
-        pretrain_backbone(context, model)
+        pretrain_backbone(context, model, headless)
         return
 
     config = context.training(TrainConfig, model if context.weights_given else None)
@@ -39,6 +42,9 @@ def pretrain(context: Context) -> None:
         if (stop := context.settings["stop_epoch"]) is not None:
             course = replace(course, stop=stop * course.period)
         context.engine.fit(task, data, course)
+    elif headless:
+        log.info("the weights have no head for these classes, so it is solved in closed form")
+        solve_head(context, model.eval())
     elif not context.weights_given:
         log.warning(
             "pretrain.epochs is 0 and there are no model.weights, so the network stays as it is built"

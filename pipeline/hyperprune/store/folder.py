@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError, some
 from hyperprune.files import read_json, replacing, write_json
+from hyperprune.models.assembly import around
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.weights import read_weights
 from hyperprune.models.zoo import Build, build_network, call_builder
@@ -66,14 +67,15 @@ def read_card(folder: Path) -> Card:
 
 def fresh_network(card: Card, build: Build | None = None) -> nn.Module:
     """The dense network of `card`, with new weights."""
+    classes = len(card.classes)
     if build is not None:
-        return call_builder(build, len(card.classes))
+        return around(lambda: call_builder(build, classes), classes, card.options)
     if split_function(card.name):
         raise InputError(
             f"This model is of your own class ({card.name}), and opening a folder never runs code that it "
             f"names. Use hyperprune.load(folder, build=function), or its {ONNX}."
         )
-    return build_network(card.name, len(card.classes), card.options)
+    return around(lambda: build_network(card.name, classes, card.options), classes, card.options)
 
 
 def apply_cuts(net: nn.Module, cuts: list[dict[str, Any]]) -> nn.Module:

@@ -32,6 +32,10 @@ class Teacher(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         channels, *size = self.card.input_shape
+        if max(images.ndim - 1, 1 + len(size)) > 3 and list(images.shape[1:]) != self.card.input_shape:
+            raise InputError(
+                f"takes {self.card.input_shape}, not {list(images.shape[1:])}. Clips must be alike."
+            )
         if images.shape[1] != channels:
             images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)
         if list(images.shape[2:]) != size:

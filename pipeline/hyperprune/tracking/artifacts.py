@@ -10,7 +10,7 @@ import yaml
 from hyperprune.config.jobs import Plan, Variant
 
 
-def gather(run: Path, plan: Plan, variant: Variant, model: Path, target: Path) -> None:
+def gather(run: Path, plan: Plan, variant: Variant, model: str | None, target: Path) -> None:
     """Fill the empty folder `target`."""
     config = yaml.safe_dump(plan.config, sort_keys=False, allow_unicode=True)
     (target / "config.yaml").write_text(config, encoding="utf-8")
@@ -18,8 +18,8 @@ def gather(run: Path, plan: Plan, variant: Variant, model: Path, target: Path) -
     for folder in variant.jobs:
         if plan.jobs[folder].stage == "search":
             shutil.copy(run / folder / "structure.json", target)
-    if (model / "model.onnx").exists():
-        _save_model(model, target / "model")
+    if model and (run / model / "model.onnx").exists():  # an ensemble has none
+        _save_model(run / model, target / "model")
 
 
 def _save_model(source: Path, target: Path) -> None:

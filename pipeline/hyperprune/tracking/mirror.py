@@ -118,7 +118,7 @@ class Mirror:
         rows, end = rows_of(self._run, variant), evaluation.events[-1]["time"]
         self._log(run, _points(figures_of(rows), end, 0))
         with tempfile.TemporaryDirectory() as folder:
-            artifacts.gather(self._run, self._plan, variant, self._run / rows[0]["model"], Path(folder))
+            artifacts.gather(self._run, self._plan, variant, rows[0]["model"], Path(folder))
             self._client.log_artifacts(run.info.run_id, folder)
         self._set_status(run, "FINISHED", end)
         self._log(run, tags={_DELIVERED: "all"})

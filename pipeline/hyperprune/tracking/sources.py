@@ -12,7 +12,7 @@ from hyperprune.config.jobs import EVENTS, STATE, Job, Plan, Variant
 from hyperprune.files import read_json, write_text
 from hyperprune.tracking.events import Event, read_events
 
-FIGURES = ("top1", "top5", "val_top1", "macs", "params", "latency_ms")
+FIGURES = ("top1", "top5", "val_top1", "mean_class_top1", "macs", "params", "latency_ms")
 FEDERATED_FIGURES = (
     *("mean_client_top1", "worst_client_top1", "pooled_client_top1", "val_mean_client_top1"),
     *("bytes_sent", "communication_seconds"),
@@ -93,8 +93,12 @@ def figures_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
 
 
 def shown_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, less the `federated` of a run that is not."""
-    return {name: value for name, value in config.items() if name != "federated" or value}
+    """The settings, less the sections that are turned off or that this run does not read."""
+    read = {
+        "contrastive": config.get("pretrain", {}).get("task", "supervised") != "supervised",
+        "probe": config.get("retrain", {}).get("mode") == "probe",
+    }
+    return {name: value for name, value in config.items() if value is not None and read.get(name, True)}
 
 
 def params_of(plan: Plan, variant: Variant) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def unrolled_gradient(
     rate: float,
     alpha: Tensor,
     batches: tuple[Batch, Batch],
-    mean: Callable[[Sequence[Tensor], Batch], Sequence[Tensor]],
+    total: Callable[[Sequence[Tensor]], Sequence[Tensor]],
     exact: bool,
 ) -> tuple[Tensor, Metrics]:
     """The gradient for α of the loss on the second batch, after a step of SGD on the first."""
@@ -72,14 +72,21 @@ def unrolled_gradient(
     def gradient(loss: Tensor, inputs: Sequence[Tensor], graph: bool = False) -> Sequence[Tensor]:
         return torch.autograd.grad(loss, inputs, create_graph=graph, materialize_grads=True)
 
-    slopes = gradient(objective(weights, alpha, train)["loss"], weights, graph=exact)
+    def share(metrics: Metrics, batch: Batch) -> Tensor:
+        """Weighed ahead of the gradient, which synchronised BatchNorm carries to other processes."""
+        return metrics["loss"] * len(batch.labels) / batch.total
+
+    slopes = gradient(share(objective(weights, alpha, train), train), weights, graph=exact)
     stepped = []
-    for (weight, group), slope in zip(groups, mean([slope.detach() for slope in slopes], train), strict=True):
+    for (weight, group), slope in zip(groups, total([slope.detach() for slope in slopes]), strict=True):
         momentum = optimiser.state.get(weight, {}).get("momentum_buffer", 0)
-        move = group["momentum"] * momentum + slope + group["weight_decay"] * weight
+        pull = slope + group["weight_decay"] * weight
+        move = group["momentum"] * momentum + pull
+        if group["nesterov"]:
+            move = group["momentum"] * move + pull
         stepped.append((weight - rate * move).detach().requires_grad_())
     metrics = objective(stepped, alpha, held)
-    direct, *v = mean(gradient(metrics["loss"], [alpha, *stepped]), held)
+    direct, *v = total(gradient(share(metrics, held), [alpha, *stepped]))
     if exact:
         (mixed,) = gradient(
             torch.stack([(a * b).sum() for a, b in zip(slopes, v, strict=True)]).sum(), [alpha]
@@ -90,9 +97,10 @@ def unrolled_gradient(
             [w.detach() + sign * epsilon * part for w, part in zip(weights, v, strict=True)]
             for sign in (1, -1)
         )
-        above, below = (gradient(objective(side, alpha, train)["loss"], [alpha])[0] for side in sides)
+        above, below = (gradient(share(objective(side, alpha, train), train), [alpha])[0] for side in sides)
         mixed = (above - below) / (2 * epsilon)
-    return direct - rate * mean([mixed], train)[0], metrics
+    reach = 1 + optimiser.defaults["nesterov"] * optimiser.defaults["momentum"]  # of a slope, in the step
+    return direct - reach * rate * total([mixed])[0], metrics
 
 
 class WarmUp(Classify):
@@ -153,7 +161,7 @@ class Darts(LearnOperations):
         rate, batches = own.core.defaults["lr"] * own.schedule(step.progress), (step.peek("train"), batch)
         with torch.autocast(alpha.device.type, enabled=False):
             gradient, metrics = unrolled_gradient(
-                self.objective, own.core, rate, alpha, batches, step.mean, exact
+                self.objective, own.core, rate, alpha, batches, step.total, exact
             )
         # The loss keeps its value, and takes on that gradient.
         return metrics | {"loss": metrics["loss"].detach() + ((alpha - alpha.detach()) * gradient).sum()}

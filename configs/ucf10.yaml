@@ -1,0 +1,8 @@
+# A pretrained ResNet-18 on small frames: ten classes of UCF101, or any few hundred clips, on two cores.
+# Give data.source=FOLDER, which holds train/ and test/ with a folder of videos for each class.
+data: {source: videos, image_size: 64}
+model: {name: timm:resnet18.a1_in1k, weights: pretrained}
+video: {model: tsm, segments: 4}
+pretrain: {epochs: 4, batch_size: 16, clip: 20}
+search: {methods: [hypernet], budgets: [macs=50%], steps: 100, batch_size: 8, recalibrate: 8}
+retrain: {epochs: 2, batch_size: 16, clip: 20}

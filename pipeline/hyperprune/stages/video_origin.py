@@ -1,0 +1,52 @@
+"""The video network that a run starts from."""
+
+from dataclasses import asdict
+
+from hyperprune.config.data import DataConfig
+from hyperprune.config.model import BUILT_IN_MODELS, ModelConfig, short_name
+from hyperprune.config.video import NetworkConfig
+from hyperprune.data import DataInfo
+from hyperprune.errors import InputError, gist
+from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.video import flow_weights, normalisation, video_weights
+from hyperprune.models.weights import Weights
+from hyperprune.models.zoo import Habits
+from hyperprune.stages.origin import Origin
+from hyperprune.structure.copying import duplicate
+
+
+class VideoOrigin(Origin):
+    def __init__(self, config: ModelConfig, network: NetworkConfig, flow: str | None) -> None:
+        """`flow` is the file of a learnt flow network's weights."""
+        super().__init__(config)
+        self.network, self.flow = network, flow
+        if self.earlier and normalisation(self.earlier.options.get("video", {}).get("input", "rgb")):
+            self.habits = Habits(0)  # its mean and deviation are not those of colours
+
+    def input_size(self) -> tuple[int, bool]:
+        if self.earlier is not None:
+            return self.earlier.input_shape[-1], True
+        side = super().input_size()[0]
+        return 256 if side == 224 and str(self.network.model).startswith("busy") else side, False
+
+    def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
+        built_in = {"channels": 3, "norm": self.config.norm} if self.config.name in BUILT_IN_MODELS else {}
+        options = self.options | built_in | {"video": asdict(self.network), "shape": list(info.shape)}
+        net, kind, channels = self._build(len(info.classes), options), str(self.network.input), info.shape[1]
+        same = self.earlier is not None and self.earlier.classes == info.classes
+        weights = video_weights(self.weights, net, str(self.config.weights), same) if self.weights else {}
+        if kind == "raft" and not any(name.startswith("inputs.raft.") for name in weights):
+            weights |= flow_weights(net, self.flow)
+        net.load_state_dict(weights, strict=False)
+        mean, std = normalisation(kind) or self._normalisation(info, data, channels)
+        name, cuts = short_name(self.config.name), self.earlier.cuts if self.earlier else []
+        card = Card(name, options, info.classes, list(info.shape), mean, std, info.preprocess, cuts)
+        model = Classifier(net, card)
+        try:
+            duplicate(model).train()(model.example()).sum().backward()
+        except Exception as error:
+            raise InputError(
+                f"model.name: {name} fails on {'×'.join(map(str, info.shape))} clips ({gist(error)}).\n"
+                "Set data.image_size and video.segments to what it takes."
+            ) from None
+        return model.eval(), weights

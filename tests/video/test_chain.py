@@ -1,0 +1,129 @@
+"""Video through real Snakemake and torchrun processes."""
+
+import csv
+import re
+
+import av
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from sklearn import metrics
+
+import hyperprune
+from commands import command, rows_of
+from hyperprune.config.load import load_config
+from hyperprune.config.text import read_override
+from hyperprune.config.training import TrainConfig
+from hyperprune.config.video import ViewsConfig
+from hyperprune.data.video import VideoData
+from hyperprune.engine.optimisers import for_weights
+from hyperprune.errors import InputError
+from hyperprune.parts import Replica
+from hyperprune.tasks.videos import Verdicts, combined
+
+CONFIG = """
+data: {source: my clips, image_size: 16, augment: [], validation: 0.2}
+model: {name: resnet20}
+video: {model: tsm, segments: 3, dropout: 0, clips: 2, crops: 3}
+pretrain: {epochs: 6, batch_size: 8, lr: 0.02}
+search: {steps: 20, recalibrate: 2}
+retrain: {epochs: 2, batch_size: 8}
+launch: {threads: 1}
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Videos that grow brighter or darker."""
+    folder, random = tmp_path_factory.mktemp("video"), np.random.default_rng(0)
+    for split, count in (("train", 25), ("test", 6)):
+        for name, sign in (("=dawn", 1), ("dusk", -1)):
+            (place := folder / "my clips" / split / name).mkdir(parents=True)
+            for number in range(count):
+                with av.open(place / f"{number}.mp4", "w") as file:
+                    stream = file.add_stream("mpeg4", rate=10, width=32, height=24)
+                    for level in (random.integers(20, 80) + 18 * np.arange(9))[::sign]:
+                        pixels = (level + random.integers(0, 20, (24, 32, 3))).astype(np.uint8)
+                        file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+                    file.mux(stream.encode())
+    (folder / "small.yaml").write_text(CONFIG)
+    command("hyperprune", "run", "small.yaml", cwd=folder)
+    return folder
+
+
+def test_the_pruned_networks_onnx_file_reproduces_its_row_from_six_views(folder):
+    run = folder / "results/small"
+    rows, data = rows_of(run), VideoData(run / "prepare/data", Replica())
+    row = rows["hypernet"]
+    assert 0.48 < row["macs"] / rows["dense"]["macs"] <= 0.5
+    session, hits = onnxruntime.InferenceSession(run / row["model"] / "model.onnx"), []
+    for _, label, views in data.views("test", data.info.preprocess, ViewsConfig(2, 3)):
+        assert views.shape == (6, 3, 3, 16, 16)
+        hits.append(session.run(None, {"input": views.contiguous().numpy()})[0].mean(0).argmax() == label)
+    assert 80 < 100 * np.mean(hits) == pytest.approx(row["top1"]) == row["mean_class_top1"]
+
+    with (run / "seed0/hypernet-macs50/evaluate/predictions.csv").open() as file:
+        lines = list(csv.DictReader(file))
+    assert [line["label"] == line["prediction"] for line in lines] == hits and lines[0]["label"] == "'=dawn"
+    assert "mean class accuracy" in (run / "report.html").read_text()
+
+
+def test_predict_labels_video_files(folder):
+    model = f"results/small/{rows_of(folder / 'results/small')['dense']['model']}"
+    output = command(
+        "hyperprune", "predict", model, "my clips/test/dusk", "my clips/test/=dawn/0.mp4", cwd=folder
+    )
+    assert [line.split("\t")[1] for line in output.splitlines()] == ["dusk"] * 6 + ["=dawn"]
+
+
+def test_each_weight_gets_the_rate_and_decay_of_its_role(folder):
+    model = hyperprune.load(folder / "results/small/seed0/hypernet-macs50/retrain").train()
+    groups = for_weights(model, TrainConfig(lr=0.5, weight_decay=0.25).resolved(100), 1).core.param_groups
+    found = {(group["lr"], group["weight_decay"]): {p.ndim for p in group["params"]} for group in groups}
+    assert found == {(0.5, 0.25): {4}, (0.5, 0): {1}, (2.5, 0.25): {2}, (5, 0): {1}}
+
+
+@pytest.mark.slow
+def test_an_ensemble_is_evaluated_by_two_processes(folder):
+    parts = rows_of(folder / "results/small").values()
+    ensemble = ",".join(f"results/small/{row['model']}" for row in parts)
+    only = ["name=both", "pretrain.epochs=0", "search.methods=[]", "launch.processes=2"]
+    command("hyperprune", "run", "small.yaml", *only, f"video.ensemble=[{ensemble}]", cwd=folder)
+    row = rows_of(folder / "results/both")["ensemble"]
+    assert row["top1"] > 80 and (row["macs"], row["examples"]) == (sum(part["macs"] for part in parts), 12)
+
+
+def test_verdicts_agree_with_scikit_learn():
+    generator = torch.Generator().manual_seed(0)
+    a, b = (Verdicts(torch.randn(60, 7, generator=generator), torch.arange(60) ** 2 % 6) for _ in range(2))
+    both = combined([a, b], [1, 3], softmax=True)
+    torch.testing.assert_close(both.scores, a.scores.softmax(1) / 4 + 3 * b.scores.softmax(1) / 4)
+    labels, guesses = both.labels, both.scores.argmax(1)
+    assert both.confusion().tolist() == metrics.confusion_matrix(labels, guesses, labels=range(7)).tolist()
+    assert both.figures() == pytest.approx(
+        {
+            "top1": 100 * metrics.accuracy_score(labels, guesses),
+            "top5": 100 * metrics.top_k_accuracy_score(labels, both.scores, k=5, labels=range(7)),
+            "mean_class_top1": 100
+            * metrics.recall_score(labels, guesses, labels=labels.unique(), average="macro"),
+            "examples": 60,
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["video.partial_bn=true"], "video.partial_bn: would freeze"),
+        (["video.model=busy", "video.input=flow"], "always `bandpass`"),
+        (["model.name=torchvision:s3d"], "needs a 2-D backbone"),
+        (["video.crops=4"], "Use 1, 3, 5 or 10"),
+        (["video.ensemble=[gone]"], "is no model folder"),
+        (["federated.clients=2"], "for images only"),
+        (["video=null"], "video: is missing"),
+    ],
+)
+def test_bad_settings_are_named(overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_config(["demo_video"], map(read_override, overrides))
