@@ -19,6 +19,12 @@ def command(module, *arguments, cwd=ROOT, status=0):
     return done.stdout
 
 
+def in_two_processes(script, *arguments):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    environment = ENVIRONMENT | {"PYTHONPATH": str(ROOT / "tests")}
+    subprocess.run([sys.executable, *torchrun, script, *arguments], env=environment, check=True)
+
+
 def rows_of(run):
     return {row["method"]: row for row in json.loads((run / "summary.json").read_text())["rows"]}
 

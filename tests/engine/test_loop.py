@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from commands import in_two_processes
 from hyperprune.config.training import DistillConfig, EngineConfig, TrainConfig
 from hyperprune.engine.loop import Course, Engine
 from hyperprune.engine.optimisers import schedule_for
@@ -67,18 +68,10 @@ def test_warm_up_then_steps():
 
 def test_two_processes_train_and_score_as_one(tmp_path):
     script, tests = Path(__file__).with_name("replicated.py"), Path(__file__).parent.parent
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
-    for name, launcher in (("one", []), ("two", torchrun)):
-        environment = os.environ | {"PYTHONPATH": str(tests), "OMP_NUM_THREADS": "1"}
-        subprocess.run([sys.executable, *launcher, script, tmp_path / name], env=environment, check=True)
+    subprocess.run(
+        [sys.executable, script, tmp_path / "one"], env=os.environ | {"PYTHONPATH": str(tests)}, check=True
+    )
+    in_two_processes(script, tmp_path / "two")
     for one, two in zip(torch.load(tmp_path / "one"), torch.load(tmp_path / "two"), strict=True):
         torch.testing.assert_close(two["weights"], one["weights"], atol=1e-4, rtol=1e-3)
         for name in ("train/loss", "train/top1", "val/loss", "val/top1"):

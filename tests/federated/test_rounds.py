@@ -1,16 +1,13 @@
 import copy
 import itertools
-import os
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import hyperprune
-from commands import ROOT
+from commands import in_two_processes
 from federated import jobs
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.loop import Course, Engine
@@ -130,17 +127,7 @@ def test_an_entry_that_nobody_holds_keeps_its_bits_and_costs_no_bytes():
 
 
 def test_two_processes_train_as_one(tmp_path):
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, *torchrun, jobs.__file__, tmp_path / "two"], env=environment, check=True)
+    in_two_processes(jobs.__file__, tmp_path / "two")
     one, two = jobs.run_all(Replica()), torch.load(tmp_path / "two")
     # Under Adam, the biases ahead of BatchNorm follow rounding noise.
     for results in (one, two):

@@ -1,8 +1,5 @@
 import copy
-import os
 import signal
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
-from commands import ROOT
+from commands import in_two_processes
 from hyperprune.config.data import DataConfig
 from hyperprune.config.operations import PathsConfig
 from hyperprune.config.search import DartsConfig, GatesConfig
@@ -156,17 +153,7 @@ def test_a_fair_step_descends_the_sum_of_its_paths_gradients():
 
 
 def test_two_processes_search_as_one(tmp_path):
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, *torchrun, jobs.__file__, tmp_path / "two"], env=environment, check=True)
+    in_two_processes(jobs.__file__, tmp_path / "two")
     two = torch.load(tmp_path / "two")
     del two["guided"]  # its score depends on which batch a process has
     torch.set_default_dtype(torch.float64)

@@ -1,16 +1,13 @@
 import copy
 import math
-import os
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from commands import ROOT
+from commands import in_two_processes
 from hyperprune.config.slimmable import ContrastiveConfig
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.loop import Course
@@ -122,17 +119,7 @@ def test_moco_v2_normalises_a_query_and_its_key_among_different_images():
 
 
 def test_two_processes_learn_as_one(tmp_path):
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    subprocess.run([sys.executable, *torchrun, jobs.__file__, tmp_path / "two"], env=environment, check=True)
+    in_two_processes(jobs.__file__, tmp_path / "two")
     one, two = jobs.everything(Replica()), torch.load(tmp_path / "two")
     torch.testing.assert_close(two, one, atol=2e-3, rtol=1e-3)
     assert (one["simclr"]["0.model.net.3.weight"] - jobs.classifier().net[3].weight).abs().max() > 0.05

@@ -127,3 +127,12 @@ def test_verdicts_agree_with_scikit_learn():
 def test_bad_settings_are_named(overrides, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load_config(["demo_video"], map(read_override, overrides))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "sees_order"), [("tsm", True), ("busy_quiet", True), ("tsn", False)])
+def test_only_networks_that_see_order_tell_generated_clips_from_their_reversals(tmp_path, model, sees_order):
+    methods = "search.methods=" + ("hypernet" if model == "tsm" else "[]")
+    command("hyperprune", "run", "demo_video", f"video.model={model}", methods, cwd=tmp_path)
+    for row in rows_of(tmp_path / "results/demo_video").values():
+        assert row["top1"] > 90 if sees_order else row["top1"] < 60

@@ -1,1 +1,1 @@
-"""One short file for each rule: read inputs, put parts together, write outputs."""
+"""One module for each rule. What only one family needs is imported when it is used, so jobs start sooner."""

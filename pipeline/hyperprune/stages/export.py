@@ -11,10 +11,8 @@ from torch import Tensor
 from hyperprune.engine.replicas import averaged
 from hyperprune.models.classifier import Classifier
 from hyperprune.parts import Batch
-from hyperprune.stages.backbones import export_widths
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import cut_devices, deliver
-from hyperprune.stages.operations import export_operations
 from hyperprune.store.folder import WEIGHTS, restore_weights, save_model
 from hyperprune.store.structures import read_structures
 from hyperprune.structure import trace
@@ -28,8 +26,12 @@ _CHECKED_EXAMPLES, _COMPENSATION_BATCHES = 8, 20
 
 def export(context: Context) -> None:
     if "space" in context.settings:
+        from hyperprune.stages.operations import export_operations
+
         export_operations(context)
     elif "widths" in context.settings:
+        from hyperprune.stages.widths import export_widths
+
         export_widths(context)
     else:
         _export_channels(context)

@@ -10,37 +10,28 @@ from typing import Any
 
 import torch
 
-from hyperprune.config.budget import Budget, short
 from hyperprune.config.data import DataConfig
-from hyperprune.config.federated import PartitionConfig, device_budgets, require_inside
+from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.fields import SettingError, restore
-from hyperprune.config.jobs import FORMAT, PREPARE, RECORD, Job, Plan
+from hyperprune.config.jobs import PREPARE, Job, Plan
 from hyperprune.config.model import ModelConfig
 from hyperprune.config.paths import split_function
-from hyperprune.config.schema import LatencyConfig
 from hyperprune.config.spaces import SPACES
 from hyperprune.config.video import ClipConfig, FilesConfig, NetworkConfig
 from hyperprune.data import DataInfo
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.hardware import tune
 from hyperprune.errors import HyperpruneError, InputError
-from hyperprune.files import read_json
-from hyperprune.latency.measure import bench_for
-from hyperprune.latency.profile import table_for
-from hyperprune.latency.table import TABLE, Table
-from hyperprune.models.classifier import Card, Classifier
-from hyperprune.models.supernets import in_space
+from hyperprune.models.classifier import Classifier
 from hyperprune.models.weights import Weights
 from hyperprune.models.widths import Widths, lacks_head
-from hyperprune.search.operations.costs import RESOURCES, Costs
-from hyperprune.search.targets import target_for
-from hyperprune.stages.job import is_whole, publish, reporting_failure, start_logging
+from hyperprune.stages.feasibility import check_budgets, check_clients, check_ensemble, check_space, unchanged
+from hyperprune.stages.job import publish, reporting_failure, start_logging
 from hyperprune.stages.origin import InputSizeError, Origin
-from hyperprune.store.folder import WEIGHTS, read_card, save_card, save_weights
+from hyperprune.store.folder import WEIGHTS, save_card, save_weights
 from hyperprune.store.norms import save_norms
 from hyperprune.store.onnx_file import to_onnx
 from hyperprune.store.teacher import Teacher
-from hyperprune.structure import ChannelSpace, trace
 
 log = logging.getLogger("hyperprune")
 
@@ -62,14 +53,9 @@ def prepare(job: Job) -> None:
         if weights and not settings["pretrains"]:
             widths.load_norms(origin.narrow)
         save_norms(origin.narrow, job.staged)
-    for i, entry in enumerate(video["ensemble"] if video else ()):
-        card = read_card(Path(entry["folder"]))
-        if card.classes != model.card.classes or "video" not in card.options:
-            raise SettingError(
-                f"video.ensemble[{i}]", "is no video model of this data's classes. Use one that is."
-            )
+    check_ensemble(model.card, video["ensemble"] if video else [])
     if "federated" in settings:
-        _check_clients(DataInfo.load(job.staged / "data"), settings["federated"])
+        check_clients(DataInfo.load(job.staged / "data"), settings["federated"])
     untrained = [name for name, _ in model.net.named_parameters() if name not in weights]
     solved = backbone or ("federated" not in settings and lacks_head(model, weights))
     if weights and untrained and not settings["pretrains"] and not solved:
@@ -80,9 +66,9 @@ def prepare(job: Job) -> None:
         except HyperpruneError as error:
             raise InputError(f"latency.runtime: {error}\nSet it to pytorch to go without.") from None
     if "space" in settings:
-        _check_space(model.card, job)
+        check_space(model.card, job)
     elif settings["budgets"]:
-        _check_budgets(model, job)
+        check_budgets(model, job)
     if settings["teacher"]:
         try:
             Teacher(Path(settings["teacher"]), model.card.classes, torch.device("cpu"))(model.example())
@@ -129,87 +115,15 @@ def _searched(config: ModelConfig, settings: dict[str, Any]) -> dict[str, Any] |
     return settings["supernet"] or {"space": settings["space"], "genotype": space.genotype(space.plainest())}
 
 
-def _unchanged(job: Job, *names: str) -> bool:
-    """Whether the last run's result is whole, and had the same values for these settings."""
-    if not any(is_whole(stamp) for stamp in Path(PREPARE).glob(".done-*")):
-        return False
-    earlier = read_json(Path(PREPARE, RECORD), FORMAT)["settings"]
-    return all(earlier.get(name) == job.settings.get(name) for name in names)
-
-
 def _earlier_data(job: Job, folder: Path) -> DataInfo | None:
     """Take over the last run's arrays, if only budgets and the like have changed."""
-    if not _unchanged(job, "origin", "holding", "backbone"):
+    if not unchanged(job, "origin", "holding", "backbone"):
         return None
     try:
         shutil.copytree(Path(PREPARE, "data"), folder, copy_function=os.link)
     except OSError:  # a file system without hard links
         shutil.copytree(Path(PREPARE, "data"), folder, dirs_exist_ok=True)
     return DataInfo.load(folder)
-
-
-def _latency_table(model: Classifier, space: ChannelSpace, job: Job) -> Table:
-    if Path(PREPARE, TABLE).exists() and _unchanged(job, "origin", "latency"):
-        table = Table.load(Path(PREPARE, TABLE))
-    else:
-        config = LatencyConfig(**job.settings["latency"] | {"table": job.settings["table"]})
-        table = table_for(space, bench_for(model, config))
-    table.save(job.staged / TABLE)
-    return table
-
-
-def _check_budgets(model: Classifier, job: Job) -> None:
-    settings = job.settings
-    space = trace(model.net, model.normalise(model.example()), settings["exclude"])
-    dense = space.cost()
-    log.info(
-        "%s has %s MACs, %s parameters and %d prunable groups",
-        *(model.card.name, short(dense.macs), short(dense.params), len(space.groups)),
-    )
-    budgets = {key: Budget.parse(text) for key, text in settings["budgets"].items()}
-    timed = any(budget.resource == "latency" for budget in budgets.values())
-    table = _latency_table(model, space, job) if timed else None
-    for key, budget in budgets.items():
-        try:
-            targets = [
-                target_for(space, budget, model.card.name, n or None, table) for n in settings["aligns"]
-            ]
-        except InputError as error:
-            raise SettingError(key, str(error)) from None
-        if shared := budgets.get("federated.shared_budget"):
-            require_inside(key, budget, shared, targets[0].dense)
-
-
-def _check_space(card: Card, job: Job) -> None:
-    settings = job.settings
-    if settings["validated"] and DataInfo.load(job.staged / "data").counts["val"] < 2:
-        raise SettingError(
-            "data.validation", f"leaves {settings['validated'][0]} nothing to score on. Raise it."
-        )
-    costs = Costs(in_space(card, space=settings["space"]))
-    macs, params = ([short(costs.extreme(resource, pick)) for pick in (min, max)] for resource in RESOURCES)
-    log.info("networks of %s have %s to %s MACs, and %s to %s parameters", card.name, *macs, *params)
-    for key, budget in settings["budgets"].items():
-        try:
-            costs.limit(Budget.parse(budget), card.name)
-        except InputError as error:
-            raise SettingError(key, str(error)) from None
-
-
-def _check_clients(info: DataInfo, settings: dict[str, Any]) -> None:
-    count = len(info.clients)
-    device_budgets("macs=100%", settings["exceptions"], [client.name for client in info.clients])
-    if settings["processes"] > count:
-        raise SettingError(
-            "launch.processes", f"{settings['processes']} in all are too many for {count} clients. Use fewer."
-        )
-    for section, batch, passes in settings["batches"]:
-        if batch < 2 * passes * count:
-            raise SettingError(
-                f"{section}.batch_size",
-                f"is global, and {batch} leaves each of {count} clients fewer than 2 examples in a pass. "
-                f"Use at least {2 * passes * count}.",
-            )
 
 
 def main() -> None:

@@ -12,10 +12,8 @@ from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import read_weights
 from hyperprune.models.widths import lacks_head
 from hyperprune.parts import Source, Task
-from hyperprune.stages.backbones import pretrain_backbone, solve_head
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver, whole_devices
-from hyperprune.stages.operations import supernet_training
 from hyperprune.store.folder import WEIGHTS, apply_cuts, read_card
 from hyperprune.tasks.classify import Classify, course_of
 
@@ -33,16 +31,20 @@ def pretrain(context: Context) -> None:
     as_given = context.weights_given and not (context.settings["train"]["epochs"] or supernet)
     headless = as_given and not context.data.info.clients and lacks_head(model, weights)
     if "slimmable" in context.settings:
+        from hyperprune.stages.backbones import pretrain_backbone
+
         pretrain_backbone(context, model, headless)
         return
 
     config = context.training(TrainConfig, model if context.weights_given else None)
     if config.epochs:
-        task, data, course = (supernet_training if supernet else _supervised)(context, model, config)
+        task, data, course = _training(context, model, config)
         if (stop := context.settings["stop_epoch"]) is not None:
             course = replace(course, stop=stop * course.period)
         context.engine.fit(task, data, course)
     elif headless:
+        from hyperprune.stages.probe import solve_head
+
         log.info("the weights have no head for these classes, so it is solved in closed form")
         solve_head(context, model.eval())
     elif not context.weights_given:
@@ -53,6 +55,10 @@ def pretrain(context: Context) -> None:
     deliver(context, model, whole_devices(context), onnx=not supernet)
 
 
-def _supervised(context: Context, model: Classifier, config: TrainConfig) -> tuple[Task, Source, Course]:
+def _training(context: Context, model: Classifier, config: TrainConfig) -> tuple[Task, Source, Course]:
+    if "supernet" in context.settings:
+        from hyperprune.stages.operations import supernet_training
+
+        return supernet_training(context, model, config)
     course = course_of(config, context.data.info.counts)
     return Classify(model, config, course.total), context.data, course

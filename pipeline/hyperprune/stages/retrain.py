@@ -16,7 +16,6 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.search.adaptive import SHARE, Adapt
 from hyperprune.search.learnt import Gates
 from hyperprune.search.targets import target_for
-from hyperprune.stages.backbones import retrain_backbone
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in, cut_devices, deliver
 from hyperprune.store.folder import apply_cuts, restore_weights
@@ -30,7 +29,12 @@ from hyperprune.tasks.regularised import Regularised
 
 
 def retrain(context: Context) -> None:
-    (retrain_backbone if {"probe", "widths"} & context.settings.keys() else _retrain_whole)(context)
+    if {"probe", "widths"} & context.settings.keys():
+        from hyperprune.stages.widths import retrain_backbone
+
+        retrain_backbone(context)
+    else:
+        _retrain_whole(context)
 
 
 def _retrain_whole(context: Context) -> None:

@@ -17,10 +17,8 @@ from hyperprune.latency.table import TABLE, Table
 from hyperprune.parts import Batch, Metrics
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.targets import settle, target_for
-from hyperprune.stages.backbones import search_widths
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in
-from hyperprune.stages.operations import search_operations
 from hyperprune.store.folder import WEIGHTS, save_weights
 from hyperprune.store.structures import GENERATOR, Chosen, save_structure
 from hyperprune.structure import trace
@@ -31,8 +29,12 @@ log = logging.getLogger("hyperprune")
 
 def search(context: Context) -> None:
     if "space" in context.settings:
+        from hyperprune.stages.operations import search_operations
+
         search_operations(context)
     elif "widths" in context.settings:
+        from hyperprune.stages.widths import search_widths
+
         search_widths(context)
     else:
         _search_channels(context)

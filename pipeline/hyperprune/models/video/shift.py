@@ -26,12 +26,22 @@ class TemporalShift(nn.Module):
             self.register_buffer(name, (part == number).float(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_tracing():
+            return self._gathered(x)
         ahead, behind, still = (m.to(x.dtype).view(-1, 1, 1) for m in (self.ahead, self.behind, self.still))
-        if not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
+        if not torch.compiler.is_compiling():
             return _Shift.apply(x, self.segments, ahead, behind, still)
         clips = x.reshape(-1, self.segments, *x.shape[1:])
         padded = F.pad(clips, (0, 0, 0, 0, 0, 0, 1, 1))
         return (ahead * padded[:, 2:] + behind * padded[:, :-2] + still * clips).flatten(0, 1)
+
+    def _gathered(self, x: Tensor) -> Tensor:
+        """For ONNX: one lookup among a clip's planes, the last of which is zeros."""
+        moves, planes = (self.ahead - self.behind).long().tolist(), self.segments * len(self.still)
+        wanted = (plane + move * len(moves) for plane, move in enumerate(moves * self.segments))
+        index = torch.tensor([plane if 0 <= plane < planes else planes for plane in wanted], device=x.device)
+        padded = F.pad(x.reshape(-1, planes, *x.shape[2:]), (0, 0, 0, 0, 0, 1))
+        return padded.index_select(1, index).reshape(-1, len(moves), *x.shape[2:])
 
 
 register_rule(TemporalShift, channelwise=True)
