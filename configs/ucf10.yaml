@@ -3,6 +3,6 @@
 data: {source: videos, image_size: 64}
 model: {name: timm:resnet18.a1_in1k, weights: pretrained}
 video: {model: tsm, segments: 4}
-pretrain: {epochs: 4, batch_size: 16, clip: 20}
+pretrain: {epochs: 8, batch_size: 16, lr: 0.0015, clip: 20, keep: last}  # few clips validate
 search: {methods: [hypernet], budgets: [macs=50%], steps: 100, batch_size: 8, recalibrate: 8}
-retrain: {epochs: 2, batch_size: 16, clip: 20}
+retrain: {epochs: 4, batch_size: 16, lr: 0.0015, clip: 20, keep: last}
