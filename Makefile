@@ -9,7 +9,7 @@ run: .venv/.run  ## the demo
 test: .venv/.test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-slow: .venv/.test  ## the tests that start Slurm, a server or a browser, or kill or install a run
+test-slow: .venv/.test  ## the tests that start Slurm, a server or a browser, or take minutes
 	$(BIN)/pytest -m slow
 
 lint: .venv/.lint

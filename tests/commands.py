@@ -19,6 +19,12 @@ def command(module, *arguments, cwd=ROOT, status=0):
     return done.stdout
 
 
+def unmanaged(*arguments, cwd):
+    """As `hyperprune run`, without Snakemake and torchrun."""
+    script = Path(__file__).with_name("unmanaged.py")
+    subprocess.run([sys.executable, script, *arguments], cwd=cwd, env=ENVIRONMENT, check=True)
+
+
 def in_two_processes(script, *arguments):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     environment = ENVIRONMENT | {"PYTHONPATH": str(ROOT / "tests")}

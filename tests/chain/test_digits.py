@@ -172,6 +172,7 @@ def test_a_failure_says_why_and_leaves_earlier_results_untouched(chain, tmp_path
     assert not list(chain.run.glob(".state/work/**/model.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_result_that_lost_a_file_is_made_again_bit_for_bit(chain):
     folder = chain.run / "seed0/hypernet-macs50/retrain"
     weights, before = (folder / "model.safetensors").read_bytes(), results_of(chain.run)

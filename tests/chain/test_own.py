@@ -59,6 +59,7 @@ def start(home, *arguments, **streams):
     return subprocess.Popen(words, cwd=home, env=ENVIRONMENT, **streams)
 
 
+@pytest.mark.slow
 def test_two_processes_prune_to_a_latency_table_with_progress_on_the_terminal(home):
     command("hyperprune", "profile", "my net.py:build", "--input", "3x16x16", "--classes", 3, cwd=home)
     ours, theirs = pty.openpty()

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from commands import ROOT
 from hyperprune.cli.run import config_from
 from hyperprune.config.budget import Budget
 from hyperprune.config.entries import methods_of
@@ -22,8 +23,12 @@ def test_only_no_config_at_all_means_the_demo():
 
 
 @pytest.mark.parametrize("recipe", recipes())
-def test_every_recipe_plans(recipe):
-    assert make_plan(config_from([recipe])).config["name"] == recipe
+def test_every_recipe_plans(recipe, tmp_path):
+    for file in ("a/1.jpg", "a/1.mp4", "b/1.jpg", "b/1.mp4"):
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).touch()
+    asks = "Give data.source" in (ROOT / "configs" / f"{recipe}.yaml").read_text()
+    assert make_plan(config_from([recipe, *[f"data.source={tmp_path}"] * asks])).config["name"] == recipe
 
 
 def test_layers_merge_and_paths_follow_the_file_that_names_them(tmp_path):

@@ -94,8 +94,10 @@ def test_each_device_meets_its_own_budget_with_the_shared_weights_and_its_own_st
     [
         ("federated.clients=2000", "federated.clients"),
         ("search.budgets=macs=900K", r"search.budgets\[0\]: macs=900K is above federated.shared_budget"),
-        ("federated.device_budgets.device9=macs=20%", "device9: names no client"),
-        ("pretrain.batch_size=4", "pretrain.batch_size: .* Use at least 6"),
+        pytest.param(
+            "federated.device_budgets.device9=macs=20%", "device9: names no", marks=pytest.mark.slow
+        ),
+        pytest.param("pretrain.batch_size=4", "batch_size: .* Use at least 6", marks=pytest.mark.slow),
     ],
 )
 def test_what_only_the_data_can_tell_is_refused_before_training(run, override, message):

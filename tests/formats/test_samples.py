@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,10 +11,21 @@ import torch
 
 import hyperprune
 from commands import ROOT
+from hyperprune.config.jobs import Plan
 from hyperprune.config.reference import reference
+from hyperprune.config.training import EngineConfig, TrainConfig
+from hyperprune.engine.loop import Course, Engine
 from hyperprune.latency.table import Table
+from hyperprune.models.widths import Widths
+from hyperprune.report.page import render
+from hyperprune.report.plots import draw_plots
+from hyperprune.report.results import read_results
+from hyperprune.report.summary import write_summary
+from hyperprune.store.members import read_members
+from hyperprune.store.norms import read_norms
 from hyperprune.store.structures import read_structure
-from toys import convnet
+from hyperprune.tasks.classify import Classify
+from toys import Blobs, convnet
 
 SAMPLES = Path(__file__).with_name("version1")
 IMAGES = torch.linspace(0, 1, 2 * 3 * 8 * 8).view(2, 3, 8, 8)
@@ -23,6 +36,43 @@ EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
 def test_model_folders_open(folder, build):
     logits = hyperprune.load(SAMPLES / folder, build)(IMAGES)
     torch.testing.assert_close(logits, torch.tensor(EXPECTED[folder]), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["operations", "slimmable", "video"])
+def test_each_familys_model_folder_opens(family):
+    model, expected = hyperprune.load(SAMPLES / family), json.loads((SAMPLES / "families.json").read_text())
+    inputs = torch.linspace(0, 1, math.prod(model.card.input_shape)).view(1, *model.card.input_shape)
+    torch.testing.assert_close(model(inputs), torch.tensor(expected[family]), atol=1e-5, rtol=1e-4)
+    if family == "slimmable":
+        widths = Widths(model, [0.5])
+        widths.load_norms(read_norms(SAMPLES / family))
+        found = widths.eval().logits(1, inputs)
+        torch.testing.assert_close(found, torch.tensor(expected["width0.5"]), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "section"), [("federated", "clients"), ("operations", "architectures"), ("video", "confusion")]
+)
+def test_a_run_folder_gives_its_summary_and_report_again(tmp_path, family, section):
+    """The samples are whole but for their weights and data."""
+    shutil.unpack_archive(SAMPLES / "runs.zip", tmp_path)
+    run = tmp_path / family
+    plan, before = Plan.load(run), json.loads((run / "summary.json").read_text())["rows"]
+    results = read_results(run, plan)
+    write_summary(run, results, None, {}, "")
+    after = json.loads((run / "summary.json").read_text())["rows"]
+    assert [{key: new[key] for key in old} for old, new in zip(before, after, strict=True)] == before
+    assert f'id="{section}"' in render(plan.config, results, None, draw_plots(results, None, run / "plots"))
+    if family == "federated":
+        assert [member.client for member in read_members(run / "seed0/dense/pretrain")] == [None, 0, 1, 2]
+
+
+def test_a_resume_state_is_taken_up(tmp_path):
+    shutil.copy(SAMPLES / "state-0000000004.pt", tmp_path)
+    model, engine = convnet(), Engine(0, config=EngineConfig(precision="fp32"), resume=tmp_path)
+    engine.fit(Classify(model, TrainConfig(2, 22).resolved(88), 8), Blobs(), Course(8, 4))
+    expected = json.loads((SAMPLES / "families.json").read_text())["resumed"]
+    torch.testing.assert_close(model.eval()(IMAGES), torch.tensor(expected), atol=1e-3, rtol=1e-3)
 
 
 def test_structure_files_and_latency_tables_open():

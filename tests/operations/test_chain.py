@@ -1,4 +1,4 @@
-"""Architecture search through real Snakemake and torchrun processes."""
+"""Architecture search through the whole chain. The slow tests use Snakemake and torchrun."""
 
 import json
 
@@ -7,15 +7,14 @@ import onnxruntime
 import pytest
 
 import hyperprune
-from commands import command, rows_of
+from commands import command, rows_of, unmanaged
 from hyperprune.data import Data
 
 CONFIG = """
 extends: demo_oneshot
-data: {limit: 640}
-pretrain: {epochs: 6}
+pretrain: {epochs: 3}
 search: {methods: [oneshot], queries: 8}
-retrain: {epochs: 3}
+retrain: {epochs: 6, lr: 0.05}
 """
 FOUND = "results/small/seed0/oneshot-macs50"
 
@@ -24,7 +23,7 @@ FOUND = "results/small/seed0/oneshot-macs50"
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("operations")
     (folder / "small.yaml").write_text(CONFIG)
-    command("hyperprune", "run", "small.yaml", cwd=folder)
+    unmanaged("small.yaml", cwd=folder)
     return folder
 
 

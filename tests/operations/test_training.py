@@ -152,6 +152,7 @@ def test_a_fair_step_descends_the_sum_of_its_paths_gradients():
     torch.testing.assert_close(supernet.net.state_dict(), net.state_dict())
 
 
+@pytest.mark.slow
 def test_two_processes_search_as_one(tmp_path):
     in_two_processes(jobs.__file__, tmp_path / "two")
     two = torch.load(tmp_path / "two")

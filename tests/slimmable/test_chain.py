@@ -1,4 +1,4 @@
-"""Slimmable pretraining and probes through real Snakemake and torchrun processes."""
+"""Slimmable pretraining and probes through the whole chain. The slow tests use Snakemake and torchrun."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperprune
-from commands import command, rows_of
+from commands import command, rows_of, unmanaged
 from hyperprune.config.load import load_config
 from hyperprune.config.plan import make_plan
 from hyperprune.config.text import read_override
@@ -31,7 +31,7 @@ PRETRAINED = "results/small/seed0/dense/pretrain"
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slimmable")
     (folder / "small.yaml").write_text(CONFIG)
-    command("hyperprune", "run", "small.yaml", cwd=folder)
+    unmanaged("small.yaml", cwd=folder)
     return folder
 
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper, save
 
 from hyperprune.config.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.config.schema import Config
-from hyperprune.files import digest, replace_folder, write_json
+from hyperprune.files import digest, replace_folder, write_json, write_text
 from hyperprune.tracking.events import EventLog
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -26,6 +26,7 @@ def plan_run(run: Path, methods=("hypernet",), budgets=("macs=50%",), seeds=(0,)
         jobs[folder] = Job(folder.rpartition("/")[2], folder, {}, {}, digest([folder, settings]))
         return folder
 
+    write_text(run / jobs[add("prepare")].stamp, "")
     for seed in seeds:
         folder = f"seed{seed}/dense"
         own = [add(f"{folder}/pretrain"), add(f"{folder}/evaluate")]

@@ -1,4 +1,4 @@
-"""Video through real Snakemake and torchrun processes."""
+"""Video through the whole chain. The slow tests use Snakemake and torchrun."""
 
 import csv
 import re
@@ -11,7 +11,7 @@ import torch
 from sklearn import metrics
 
 import hyperprune
-from commands import command, rows_of
+from commands import command, rows_of, unmanaged
 from hyperprune.config.load import load_config
 from hyperprune.config.text import read_override
 from hyperprune.config.training import TrainConfig
@@ -48,7 +48,7 @@ def folder(tmp_path_factory):
                         file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
                     file.mux(stream.encode())
     (folder / "small.yaml").write_text(CONFIG)
-    command("hyperprune", "run", "small.yaml", cwd=folder)
+    unmanaged("small.yaml", cwd=folder)
     return folder
 
 

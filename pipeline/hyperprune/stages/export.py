@@ -84,16 +84,16 @@ def _run(model: Classifier, batch: Batch) -> Tensor:
 
 
 def _best(models: dict[str, Classifier], context: Context) -> Classifier:
-    """The one with the lowest validation loss; without a validation split, the last."""
+    """The best by validation top-1, then loss; without a validation split, the last."""
     if not context.data.info.counts["val"]:
         return list(models.values())[-1]
     scores = {
         kind: averaged(score(model.eval(), context.batches("val")), context.replica)
         for kind, model in models.items()
     }
-    best = min(scores, key=lambda kind: scores[kind]["loss"])
+    best = min(scores, key=lambda kind: (-scores[kind]["top1"], scores[kind]["loss"]))
     context.record({f"{kind}_val_top1": each["top1"] for kind, each in scores.items()})
     shown = ", ".join(f"{kind} {each['top1']:.2f}" for kind, each in scores.items())
-    choice = f"; keeping the {best} one, whose loss is lower" if len(models) > 1 else ""
+    choice = f"; keeping the {best} one" if len(models) > 1 else ""
     log.info("validation top-1 straight after the cut: %s%s", shown, choice)
     return models[best]

@@ -11,7 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from hyperprune.config.jobs import REPORT, Plan
+from hyperprune.config.jobs import PREPARE, REPORT, Plan
 from hyperprune.processes import collect_less
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.sources import activity
@@ -90,6 +90,10 @@ def _serve(run: Path, parent: int) -> None:
         last = over.wait(pause)
         if _modified(stamp) not in earlier:
             return  # the report has made the last pass
+        if not (run / plan.jobs[PREPARE].stamp).exists():  # a refusal does not wait for MLflow to load
+            if last:
+                return
+            continue
         if _modified(staged) not in earlier and not last:
             continue  # the report is about to
         seen, spent = activity(run, plan), time.process_time()
