@@ -120,7 +120,7 @@ class Task:
 
     @property
     def network(self) -> nn.Module:
-        """The part of `module` that clients train."""
+        """What batches run through. With the optimiser "train", the part of `module` that clients train."""
         return self.module
 
     def step(self, step: Step) -> None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from commands import in_two_processes
 from hyperprune.config.training import DistillConfig, EngineConfig, TrainConfig
+from hyperprune.engine.hardware import compute_dtype
 from hyperprune.engine.loop import Course, Engine
 from hyperprune.engine.optimisers import schedule_for
 from hyperprune.engine.replicas import averaged
@@ -59,6 +60,13 @@ def test_two_fits_follow_one_rate_schedule():
         Engine(0, config=FP32).fit(task, Blobs(), course)
     last = task.optimisers["train"].core.param_groups[0]["lr"]
     assert last == pytest.approx(0.05 * schedule_for(config, 12)(11 / 12))
+
+
+def test_a_cpu_with_bf16_uses_it_unless_the_network_is_depthwise(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    cpu, depthwise = torch.device("cpu"), torch.nn.Conv2d(4, 4, 3, groups=4)
+    assert compute_dtype("auto", cpu, convnet()) == compute_dtype("bf16", cpu, depthwise) == torch.bfloat16
+    assert compute_dtype("auto", cpu, depthwise) == torch.float32
 
 
 def test_warm_up_then_steps():

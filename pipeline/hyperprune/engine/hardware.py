@@ -6,6 +6,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from hyperprune.errors import InputError
 from hyperprune.parts import Replica
@@ -43,10 +44,16 @@ def tune(threads: int) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+def _is_depthwise(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv2d | nn.Conv3d) and module.groups == module.in_channels > 1
+
+
+def compute_dtype(precision: str, device: torch.device, network: nn.Module | None = None) -> torch.dtype:
     if precision != "auto":
         return _DTYPES[precision]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if network is not None and any(map(_is_depthwise, network.modules())):
+        return torch.float32  # in bf16, their backward pass on the CPU costs more than all else saves
     features = torch.cpu.get_capabilities()
     return torch.bfloat16 if features.get("avx512_bf16") or features.get("amx_bf16") else torch.float32

@@ -89,6 +89,10 @@ class LearnGates(Task):
         self.loss = loss
         self.optimisers = {"search": gates.optimiser(batch_size, drop_at)}
 
+    @property
+    def network(self) -> nn.Module:
+        return self.gates.space.model
+
     def confer(self, step: Step, repeat: int = 0) -> None:
         logits = self.gates(step.clients)
         z = logits.detach().requires_grad_()

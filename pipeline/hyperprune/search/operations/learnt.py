@@ -184,6 +184,10 @@ class GenerateOperations(LearnOperations):
         self.optimisers = {"search": Optimiser(core, drops([0.8]), config.batch_size)}
         self.remember(0)
 
+    @property
+    def network(self) -> nn.Module:
+        return self.supernet.model
+
     def logits(self) -> Tensor:
         return self.generator().view(self.shape)
 
