@@ -13,6 +13,7 @@ import hyperprune
 from hyperprune.parts import Batch
 from hyperprune.structure import Structure
 from hyperprune.tasks.compensate import compensate
+from hyperprune.tasks.refit import refit
 from hyperprune.tasks.statistics import recalibrate
 from toys import Blobs, convnet, seeded
 
@@ -167,3 +168,22 @@ def test_compensation_restores_channels_that_the_kept_ones_determine():
     lost = (small(images) - dense(images)).abs().max()
     compensate(dense, small, space.cut(structure), Blobs().batches("train", 30), lambda b: dense(b.inputs))
     assert lost > 0.01 and (small(images) - dense(images)).abs().max() < lost / 50
+
+
+def test_refitting_restores_a_channel_that_is_another_one_moved_and_keeps_batch_norms_function():
+    torch.manual_seed(0)
+    layers = (
+        nn.Conv2d(1, 2, 3, padding=1, bias=False),
+        nn.Conv2d(2, 3, 3, 2, 2, dilation=2),
+        nn.BatchNorm2d(3),
+    )
+    dense, images = nn.Sequential(*layers).eval(), F.pad(torch.randn(64, 1, 8, 8), (2, 2, 2, 2))
+    dense[0].weight.data.zero_()[:, 0, 1, ::2] = torch.eye(2)  # the left neighbour, and the right
+    dense[1].weight.data[:, 1, :, 2] = 0  # so a tap of the first channel can stand in for each of the second
+    space = hyperprune.trace(dense, images[:2])
+    structure = Structure({"0": [0]})
+    small, fresh = space.extract(structure), F.pad(torch.randn(8, 1, 8, 8), (2, 2, 2, 2))
+    lost = (small(fresh) - dense(fresh)).abs().max()
+    refit(dense, small, space.cut(structure), lambda: dense(images), lambda: small(images))
+    assert lost > 0.3 and (small(fresh) - dense(fresh)).abs().max() < lost / 100
+    torch.testing.assert_close(small(images), small.train()(images), atol=1e-3, rtol=1e-3)

@@ -20,6 +20,7 @@ from hyperprune.models.zoo import build_network, habits_of
 from hyperprune.store.folder import save_model
 from hyperprune.store.onnx_file import to_onnx
 from hyperprune.tasks.compensate import compensate
+from hyperprune.tasks.refit import refit
 from hyperprune.tasks.statistics import recalibrate
 
 OPTIONS = {"channels": 3, "norm": "batch"}
@@ -270,3 +271,13 @@ def test_raft_needs_trained_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(Raft_Small_Weights, "get_state_dict", offline)
     with pytest.raises(InputError, match="needs trained weights"):
         flow_weights(net, None)
+
+
+def test_refitting_brings_a_cut_network_nearer_on_other_clips():
+    model = calibrated(video())
+    clips, others = model.normalise(model.example(40)).split(32)
+    space = hyperprune.trace(model.net, others)
+    structure = space.sample(0.75)
+    plain, mended = space.extract(structure), space.extract(structure)
+    refit(model.net, mended, space.cut(structure), lambda: model.net(clips), lambda: mended(clips))
+    assert F.mse_loss(mended(others), model.net(others)) < F.mse_loss(plain(others), model.net(others)) / 2

@@ -16,8 +16,10 @@ from hyperprune.stages.members import cut_devices, deliver
 from hyperprune.store.folder import WEIGHTS, restore_weights, save_model
 from hyperprune.store.structures import read_structures
 from hyperprune.structure import trace
+from hyperprune.structure.copying import duplicate
 from hyperprune.tasks.classify import score
 from hyperprune.tasks.compensate import compensate
+from hyperprune.tasks.refit import examples_for, refit
 from hyperprune.tasks.statistics import recalibrate
 
 log = logging.getLogger("hyperprune")
@@ -68,8 +70,14 @@ def _export_channels(context: Context) -> None:
         compensate(
             dense.net, models["compensated"].net, cut, batches(_COMPENSATION_BATCHES), partial(_run, dense)
         )
+    refitted = {"refitted": duplicate(models["compensated"])} if "compensated" in models else {}
     for model in models.values():
         recalibrate(model, batches(context.settings["recalibrate"]), partial(_run, model))
+    for model in refitted.values():
+        count = min(examples_for(dense, partial(dense, dense.example(1))), data.info.counts["train"])
+        inputs = next(data.feed(count, context.seed, "refit")).inputs
+        refit(dense.net, model.eval().net, cut, partial(dense, inputs), partial(model, inputs))
+    models |= refitted
 
     save_model(_best(models, context), context.output)
     if "video" in card.options:
