@@ -104,9 +104,10 @@ def _correction(x: Tensor, residual: Tensor) -> Tensor:
     """Ridge regression. The last eighth of the rows chooses the ridge, or no change at all."""
     edge = len(x) - len(x) // 8
     gram, moment = (x[:edge].T @ x[:edge]).double(), (x[:edge].T @ residual[:edge]).double()
-    scale, candidates = gram.diagonal().mean(), [torch.zeros_like(moment, dtype=x.dtype)]
+    diagonal, candidates = gram.diagonal().clone(), [torch.zeros_like(moment, dtype=x.dtype)]
     for ridge in _RIDGES:
-        factor, failed = torch.linalg.cholesky_ex(gram + (ridge * scale).expand(len(gram)).diag())
+        gram.diagonal().copy_(diagonal + ridge * diagonal.mean())
+        factor, failed = torch.linalg.cholesky_ex(gram)
         if not failed:
             candidates.append(torch.cholesky_solve(moment, factor).to(x.dtype))
     return min(candidates, key=lambda change: float((x[edge:] @ change - residual[edge:]).square().sum()))

@@ -1,0 +1,96 @@
+"""Torch-Pruning's side of `peers.py`: its importances choose the channels, and the rest is as for ours."""
+
+import json
+from dataclasses import replace
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch_pruning as tp
+
+from hyperprune.config.budget import Budget
+from hyperprune.config.training import RetrainConfig
+from hyperprune.data import Data
+from hyperprune.engine.loop import Engine
+from hyperprune.engine.optimisers import typical_size
+from hyperprune.files import write_text
+from hyperprune.models.classifier import Classifier
+from hyperprune.search.repair import Ranking, choose
+from hyperprune.search.targets import target_for
+from hyperprune.store.folder import save_model
+from hyperprune.structure import trace
+from hyperprune.structure.copying import duplicate
+from hyperprune.tasks.classify import Classify, course_of, score
+from hyperprune.tasks.statistics import recalibrate
+
+IMPORTANCES = {
+    "L1": tp.importance.GroupMagnitudeImportance(p=1),
+    "group norm": tp.importance.GroupMagnitudeImportance(p=2),
+    "Taylor": tp.importance.GroupTaylorImportance(),
+}
+CANDIDATES = [" ".join(pair) for pair in product(("local", "global"), IMPORTANCES)]
+CPU, BATCH, TAYLOR_BATCHES = torch.device("cpu"), 128, 10
+
+
+def top1(model: Classifier, data: Data, split: str) -> float:
+    sums = score(model.place(CPU).eval(), data.batches(split, BATCH))
+    return float(sums["top1"] / sums["examples"])
+
+
+class Peer:
+    def __init__(self, dense: Classifier, data: Data, retrain: RetrainConfig, recalibration: int) -> None:
+        self.dense, self.data = dense.place(CPU), data
+        self.retrain, self.recalibration = retrain, recalibration
+        # Torch-Pruning cannot cut the residual streams through a shortcut that pads with zeros.
+        streams = ["conv1", "*.conv2"]
+        self.space = trace(dense.net, dense.normalise(dense.example()), streams)
+
+    def _ranking(self, candidate: str, seed: int) -> Ranking:
+        """As its pruner ranks: one threshold for all layers, or the same share of each."""
+        scope, name = candidate.split(" ", 1)
+        model = duplicate(self.dense).eval()
+        graph = tp.DependencyGraph().build_dependency(model.net, model.normalise(model.example()))
+        for batch in islice(self.data.feed(BATCH, seed), TAYLOR_BATCHES if name == "Taylor" else 0):
+            F.cross_entropy(model(batch.inputs), batch.labels).backward()
+        scores = []
+        for group in self.space.groups:
+            layer, channels = model.net.get_submodule(group.name), list(range(group.width))
+            scores.append(
+                IMPORTANCES[name](graph.get_pruning_group(layer, tp.prune_conv_out_channels, channels))
+            )
+        if scope == "local":
+            scores = [(each.argsort().argsort() + 0.5) / len(each) for each in scores]
+        return Ranking(scores)
+
+    def pruned(self, candidate: str, macs: int, seed: int) -> Classifier:
+        target = target_for(self.space, Budget.parse(f"macs={macs}"), self.dense.card.name, align=1)
+        structure = choose(self.space.groups, self._ranking(candidate, seed), target)
+        card = replace(self.dense.card, cuts=[self.space.cut(structure).to_json()])
+        model = Classifier(self.space.extract(structure), card).place(CPU)
+        batches = islice(self.data.feed(BATCH, seed), self.recalibration)
+        recalibrate(model, batches, lambda batch: model(batch.inputs))
+        return model
+
+    def screened(self, macs: int, record: Path) -> str:
+        """The candidate with the best validation top-1 after one epoch. `record` keeps each one's."""
+        scores = json.loads(record.read_text()) if record.exists() else {}
+        counts = self.data.info.counts | {"val": 0}
+        for candidate in (each for each in CANDIDATES if each not in scores):
+            model = self.pruned(candidate, macs, 0)
+            config = replace(self.retrain, epochs=1).resolved(counts["train"], typical_size(model))
+            course = course_of(config, counts)
+            Engine(0).fit(
+                Classify(model, config, course.total, (self.dense, config.distill)), self.data, course
+            )
+            scores[candidate] = top1(model, self.data, "val")
+            print(f"{candidate}: validation top-1 {scores[candidate]:.2f} after one epoch", flush=True)
+            write_text(record, json.dumps(scores))
+        return max(scores, key=scores.get)
+
+    def save(self, candidate: str, macs: int, seed: int, folder: Path, notes: dict[str, Any]) -> None:
+        scratch = folder.with_name(f"{folder.name}.partial")
+        save_model(self.pruned(candidate, macs, seed), scratch)
+        write_text(scratch / "peer.json", json.dumps(notes))
+        scratch.rename(folder)
