@@ -21,6 +21,7 @@ _MOST_INPUTS = 4608  # of one output; the work grows with their cube
 _ROWS, _ENTRIES = 2**15, 2**25  # at most, in one layer's regression
 _ACTIVATIONS = 2**25  # at most, in one layer's output
 _RIDGES = (1e-3, 1e-2, 1e-1, 1.0)
+_ROUNDING = 1e-5  # a layer whose outputs are this near stays as it is
 Run = Callable[[], Any]
 
 
@@ -84,7 +85,8 @@ def refit(dense: nn.Module, small: nn.Module, cut: Cut, run_dense: Run, run_smal
                 return
             x = x[places].flatten(1)
             residual = target - F.linear(x, layer.weight.flatten(1), layer.bias)
-            layer.weight += _correction(x, residual).T.reshape(layer.weight.shape)
+            if residual.norm() > _ROUNDING * target.norm():
+                layer.weight += _correction(x, residual).T.reshape(layer.weight.shape)
 
     _watching({path: dense.get_submodule(path) for path in layers}, remember, run_dense)
     norms = {p: m for p, m in small.named_modules() if isinstance(m, _BatchNorm)}
