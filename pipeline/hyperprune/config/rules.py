@@ -4,7 +4,7 @@ import re
 from itertools import product
 from pathlib import Path
 
-from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS
 from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of, parse_budget
 from hyperprune.config.federated import FederatedConfig, require_inside
 from hyperprune.config.fields import SettingError
@@ -33,7 +33,7 @@ def check_combinations(config: Config) -> None:
     _check_files(config)
     if config.video is not None:
         check_video(config, config.video)
-    elif is_three_d(config.model.name) or config.data.source == "moving_shapes":
+    elif is_three_d(config.model.name) or config.data.source == GENERATED_VIDEOS:
         raise SettingError(
             "video", "is missing, but the model or the data is for video. Set video.segments, say to 8."
         )

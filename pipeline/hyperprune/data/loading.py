@@ -58,12 +58,9 @@ class _Rows:
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
         """Each example once over all processes, which take whole batches in turn."""
-        count = len(self._rows[split])
-        starts = range(0, count, batch_size)[self.replica.rank :: self.replica.count]
-        if not starts:
+        if not (wanted := turns(len(self._rows[split]), batch_size, self.replica)):
             return
         store, labels = self._open(split)
-        wanted = [np.arange(start, min(start + batch_size, count)) for start in starts]
         for indices, images in zip(wanted, store.fetch(wanted), strict=True):
             inputs = plain(images, self.info.preprocess, self.info.shape)
             yield Batch(inputs, to_device(labels[indices], self.replica.device), len(indices))
@@ -170,6 +167,12 @@ class Data(_Rows):
 
 def _random(seed: int, stream: str, purpose: int, number: int) -> np.random.Generator:
     return np.random.default_rng([zlib.crc32(stream.encode()), purpose, number, seed % 2**64])
+
+
+def turns(count: int, batch_size: int, replica: Replica) -> list[np.ndarray]:
+    """The indices of this process's batches, when all take whole ones in turn."""
+    starts = range(0, count, batch_size)[replica.rank :: replica.count]
+    return [np.arange(start, min(start + batch_size, count)) for start in starts]
 
 
 def batch_draws(seed: int, stream: str, number: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -44,10 +44,8 @@ class Stepper:
         self._sharing = replica.count  # processes that share a batch
         self._weight = 1.0  # of the batch at hand, in the mean over clients
         self.progress = 0.0
-        self._dtype, self._sync_bn = (
-            compute_dtype(config.precision, replica.device, task.network),
-            config.sync_bn,
-        )
+        self._dtype = compute_dtype(config.precision, replica.device, task.network)
+        self._sync_bn = config.sync_bn
         self._examples = 0  # drawn by this process since `take_means`
         self._drawn = dict.fromkeys(task.optimisers, 0)
         self._feeds: dict[str, Iterator[Batch]] = {}

@@ -62,22 +62,17 @@ def _export_channels(context: Context) -> None:
     def batches(count: int) -> Iterator[Batch]:
         return islice(data.feed(min(context.inference_batch, data.info.counts["train"]), context.seed), count)
 
-    kinds = ["plain", "compensated"] if context.settings["compensate"] else ["plain"]
-    models = {
-        kind: Classifier(space.extract(structure), card).place(context.replica.device) for kind in kinds
-    }
-    if "compensated" in models:
-        compensate(
-            dense.net, models["compensated"].net, cut, batches(_COMPENSATION_BATCHES), partial(_run, dense)
-        )
-    refitted = {"refitted": duplicate(models["compensated"])} if "compensated" in models else {}
-    for model in models.values():
-        recalibrate(model, batches(context.settings["recalibrate"]), partial(_run, model))
-    for model in refitted.values():
+    models = {"plain": Classifier(space.extract(structure), card).place(context.replica.device)}
+    if context.settings["compensate"]:
+        mended = models["compensated"] = duplicate(models["plain"])
+        compensate(dense.net, mended.net, cut, batches(_COMPENSATION_BATCHES), partial(_run, dense))
+        refitted = models["refitted"] = duplicate(mended).eval()
         count = min(examples_for(dense, partial(dense, dense.example(1))), data.info.counts["train"])
         inputs = next(data.feed(count, context.seed, "refit")).inputs
-        refit(dense.net, model.eval().net, cut, partial(dense, inputs), partial(model, inputs))
-    models |= refitted
+        refit(dense.net, refitted.net, cut, partial(dense, inputs), partial(refitted, inputs))
+    for kind, model in models.items():
+        if kind != "refitted":  # that one has its statistics already
+            recalibrate(model, batches(context.settings["recalibrate"]), partial(_run, model))
 
     save_model(_best(models, context), context.output)
     if "video" in card.options:

@@ -1,4 +1,4 @@
-"""What prepare and evaluate do for video: several views, each video's prediction, and ensembles."""
+"""What evaluate does for video: several views, each video's prediction, and ensembles."""
 
 import csv
 import io

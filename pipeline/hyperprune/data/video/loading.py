@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hyperprune.config.video import ViewsConfig
 from hyperprune.data.info import DataInfo
-from hyperprune.data.loading import batch_draws, shuffled
+from hyperprune.data.loading import batch_draws, shuffled, turns
 from hyperprune.data.stores import Direct, Rows, Streamed, to_device
 from hyperprune.data.video.crops import CROP_DRAWS, Framing, cut, evaluation_boxes, training_box
 from hyperprune.data.video.decoding import VideoFile
@@ -84,7 +84,7 @@ class VideoData:
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
         """One view of each video, once over all processes, which take whole batches in turn."""
-        shelf, wanted = self._shelf(split), self._turns(split, batch_size)
+        shelf, wanted = self._shelf(split), turns(self.info.counts[split], batch_size, self.replica)
         clips = self._fetch(_Viewed(shelf, self._framing, ViewsConfig()), wanted, shelf.cached)
         for indices, inputs in zip(wanted, clips, strict=True):
             yield Batch(inputs, to_device(shelf.labels[indices], self.replica.device), len(indices))
@@ -96,7 +96,8 @@ class VideoData:
         self, split: str, preprocess: dict[str, Any], views: ViewsConfig
     ) -> Iterator[tuple[int, int, Tensor]]:
         """This process's videos: the index, label and V×frames×C×S×S views of each, as a model reads them."""
-        shelf, wanted, framing = self._shelf(split), self._turns(split, 1), Framing.of(preprocess)
+        shelf, framing = self._shelf(split), Framing.of(preprocess)
+        wanted = turns(self.info.counts[split], 1, self.replica)
         cached = shelf.cached and framing.short == self._framing.short
         if framing.shape[1] != self._framing.shape[1]:
             shelf, cached = self._other_kind(split, framing), False
@@ -121,10 +122,6 @@ class VideoData:
         if split not in self._shelves:
             self._shelves[split] = Shelf(self.folder, split, self._framing)
         return self._shelves[split]
-
-    def _turns(self, split: str, size: int) -> list[np.ndarray]:
-        total, (rank, count, _) = self.info.counts[split], self.replica
-        return [np.arange(start, min(start + size, total)) for start in range(0, total, size)[rank::count]]
 
     def _fetch(self, clips: Rows, requests: Iterable[np.ndarray], cached: bool) -> Iterator[Tensor]:
         """Workers read ahead, unless the frames are cached and the network waits for the same cores."""
