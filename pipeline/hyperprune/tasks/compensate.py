@@ -1,7 +1,6 @@
 """Letting the kept channels stand in for the removed ones, by least squares."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from hyperprune.parts import Batch
 from hyperprune.structure import Cut
+from hyperprune.tasks.hooks import watching
 
 # By exact class: a subclass may do more with its weights than multiply by them.
 _CHANNEL_AXIS = {nn.Linear: -1, nn.Conv1d: -2, nn.Conv2d: -3, nn.Conv3d: -4}
@@ -37,11 +37,9 @@ def compensate(
         x = x.reshape(-1, x.shape[-1])
         grams[path] = grams.get(path, 0) + (x.T @ x).double()
 
-    hooks = [layer.register_forward_pre_hook(partial(gather, path)) for path, layer in layers.items()]
-    for batch in batches if layers else ():
-        run(batch)
-    for hook in hooks:
-        hook.remove()
+    with watching(layers, gather, before=True):
+        for batch in batches if layers else ():
+            run(batch)
     for path, gram in grams.items():
         kept, weight = cut.tensors[f"{path}.weight"].kept, cast(Tensor, layers[path].weight)
         rows = weight[list(kept[0])] if 0 in kept else weight

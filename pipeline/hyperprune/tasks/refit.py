@@ -5,9 +5,7 @@ its input arrives, so it also makes up for the errors of those before it.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hyperprune.structure import Cut
+from hyperprune.tasks.hooks import watching
 
 _MOST_INPUTS = 4608  # of one output; the work grows with their cube
 _ROWS, _ENTRIES = 2**15, 2**25  # at most, in one layer's regression
@@ -33,22 +32,13 @@ def _fits(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear and layer.in_features <= _MOST_INPUTS
 
 
-def _watching(
-    layers: Mapping[str, nn.Module], hook: Callable[..., None], run: Run, before: bool = False
-) -> None:
-    with ExitStack() as hooks:
-        for path, layer in layers.items():
-            register: Any = layer.register_forward_pre_hook if before else layer.register_forward_hook
-            hooks.enter_context(register(partial(hook, path)))
-        run()
-
-
 @torch.no_grad()
 def examples_for(dense: nn.Module, run_one: Run) -> int:
     """How many examples `refit` should get, given a function that feeds `dense` a single one."""
     sizes = [1]
     layers = {p: m for p, m in dense.named_modules() if isinstance(m, nn.Conv2d | nn.Conv3d | nn.Linear)}
-    _watching(layers, lambda *call: sizes.append(call[-1].numel()), run_one)
+    with watching(layers, lambda *call: sizes.append(call[-1].numel())):
+        run_one()
     return min(1024, max(16, _ACTIVATIONS // max(sizes)))
 
 
@@ -88,9 +78,11 @@ def refit(dense: nn.Module, small: nn.Module, cut: Cut, run_dense: Run, run_smal
             if residual.norm() > _ROUNDING * target.norm():
                 layer.weight += _correction(x, residual).T.reshape(layer.weight.shape)
 
-    _watching({path: dense.get_submodule(path) for path in layers}, remember, run_dense)
+    with watching({path: dense.get_submodule(path) for path in layers}, remember):
+        run_dense()
     norms = {p: m for p, m in small.named_modules() if isinstance(m, _BatchNorm)}
-    _watching(layers | norms, solve, run_small, before=True)
+    with watching(layers | norms, solve, before=True):
+        run_small()
 
 
 def _patches(layer: Any, x: Tensor) -> Tensor:
