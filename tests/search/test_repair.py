@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -68,3 +70,12 @@ def test_a_whole_budget_keeps_everything(resnet):
 def test_an_impossible_budget_names_the_floor(resnet):
     with pytest.raises(hyperprune.InputError, match=r"(?s)1.94M MACs, 4.8% .* macs=5% or more"):
         target_for(resnet, Budget.parse("macs=2%"), "resnet20", None)
+
+
+def test_by_default_only_narrow_widths_are_unaligned(resnet):
+    target = target_for(resnet, Budget.parse("macs=40%"), "resnet20", None)
+    wanted = [1, 3, 5, 13, 21, 7, 42, 9, 30]
+    scores = [n - 0.5 - torch.arange(g.units) for n, g in zip(wanted, resnet.groups, strict=True)]
+    target = replace(target, ceiling=target.of([1, 3, 5, 13, 20, 7, 40, 9, 32]))
+    widths = resnet.widths(choose(resnet.groups, Ranking(scores, 0), target))
+    assert list(widths.values()) == [1, 3, 5, 13, 20, 7, 40, 9, 32]

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from hyperprune.structure import Group, Structure
 
 Price = Callable[[Tensor], Tensor]  # kept units [..., groups] → cost [...]; differentiable, never falling
 _FILL = 0.97  # below this share of the budget, default alignment gives way
+_NARROW = 16  # up to this width, ONNX Runtime gains little from alignment
 
 
 @dataclass(frozen=True)
@@ -38,20 +40,21 @@ class Ranking:
         return [max(1, int((scores >= self.threshold).sum())) for scores in self.scores]
 
 
-def stride_of(group: Group, align: int | None) -> int:
-    """How many of a group's units go together, so that its width stays a multiple of `align`.
+def widths_for(group: Group, align: int | None) -> list[int]:
+    """The numbers of units that a group may keep, rising.
 
     Convolution kernels work on blocks of 8 or 16 channels, and ONNX Runtime leaves its fast path for widths
-    that 4 does not divide. By default, wider groups can afford the larger blocks.
+    that 4 does not divide. By default, wider groups can afford the larger blocks, and narrow widths are free.
     """
-    if align is None:
-        align = next(step for least, step in ((128, 16), (64, 8), (16, 4), (0, 1)) if group.width >= least)
-    return group.stride(align)
+    block = align or next(step for least, step in ((128, 16), (64, 8), (0, 4)) if group.width >= least)
+    stride = group.stride(block)
+    free = 0 if align else _NARROW * group.units // group.width
+    return [n for n in range(1, group.units + 1) if n <= free or n % stride == 0 or n == group.units]
 
 
 def floor_of(groups: Sequence[Group], align: int | None) -> list[int]:
     """The fewest units that each group can keep."""
-    return [min(group.units, stride_of(group, align or 1)) for group in groups]
+    return [widths_for(group, align or 1)[0] for group in groups]
 
 
 def choose(
@@ -68,13 +71,13 @@ def choose(
         return Structure({name: [units[i] for i in chosen[name]] for name, units in offered.items()})
     ranked = [scores.detach().double().cpu().sort(descending=True, stable=True) for scores in ranking.scores]
     values = [each.values for each in ranked]
-    strides = [stride_of(group, target.align) for group in groups]
-    while max(strides, default=1) > 1 and target.of(_first_blocks(values, strides)) > target.ceiling:
-        strides = [max(1, stride // 2) for stride in strides]
-    blocks = _blocks(values, strides)
+    allowed = [widths_for(group, target.align) for group in groups]
+    if target.of([widths[0] for widths in allowed]) > target.ceiling:
+        allowed = [widths_for(group, 1) for group in groups]
+    blocks = _blocks(values, allowed)
 
     def top(number: int) -> list[int]:
-        counts = _first_blocks(values, strides)
+        counts = [widths[0] for widths in allowed]
         for _, group, _, end in blocks[:number]:
             counts[group] = end
         return counts
@@ -83,7 +86,8 @@ def choose(
     fitting = bisect_left(range(1, wanted + 1), True, key=lambda n: target.of(top(n)) > target.ceiling)
     counts = _restore(top(fitting), blocks, target, target.ceiling)
     if target.align is None:
-        counts = _restore(counts, _blocks(values, [1] * len(groups)), target, _FILL * target.ceiling)
+        singles = _blocks(values, [widths_for(group, 1) for group in groups])
+        counts = _restore(counts, singles, target, _FILL * target.ceiling)
     kept = zip(groups, ranked, counts, strict=True)
     return Structure({group.name: each.indices[:count].tolist() for group, each, count in kept})
 
@@ -91,19 +95,15 @@ def choose(
 _Block = tuple[float, int, int, int]  # minus the mean score, the group, and the range of ranks
 
 
-def _first_blocks(values: list[Tensor], strides: list[int]) -> list[int]:
-    return [min(len(scores), stride) for scores, stride in zip(values, strides, strict=True)]
-
-
-def _blocks(values: list[Tensor], strides: list[int]) -> list[_Block]:
-    """Every block but each group's first, best first."""
+def _blocks(values: list[Tensor], allowed: list[list[int]]) -> list[_Block]:
+    """The steps from each allowed width to the next, best first."""
     blocks = []
-    for group, (scores, stride) in enumerate(zip(values, strides, strict=True)):
+    for group, (scores, widths) in enumerate(zip(values, allowed, strict=True)):
         listed, ceiling = scores.tolist(), math.inf
-        for start in range(stride, len(listed), stride):
-            part = listed[start : start + stride]
-            ceiling = min(ceiling, sum(part) / len(part))  # rounding must not put a block before a better one
-            blocks.append((-ceiling, group, start, start + len(part)))
+        for start, end in pairwise(widths):
+            # Rounding must not put a block before a better one.
+            ceiling = min(ceiling, sum(listed[start:end]) / (end - start))
+            blocks.append((-ceiling, group, start, end))
     return sorted(blocks)
 
 
