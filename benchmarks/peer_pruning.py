@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import torch_pruning as tp
 
 from hyperprune.config.budget import Budget
-from hyperprune.config.training import RetrainConfig
+from hyperprune.config.training import FEATURES, RetrainConfig
 from hyperprune.data import Data
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.optimisers import typical_size
@@ -22,7 +22,9 @@ from hyperprune.search.targets import target_for
 from hyperprune.store.folder import save_model
 from hyperprune.structure import trace
 from hyperprune.structure.copying import duplicate
-from hyperprune.tasks.classify import Classify, course_of, score
+from hyperprune.tasks.classify import course_of, score
+from hyperprune.tasks.hints import hint_for
+from hyperprune.tasks.regularised import Regularised
 from hyperprune.tasks.statistics import recalibrate
 
 IMPORTANCES = {
@@ -41,8 +43,9 @@ def top1(model: Classifier, data: Data, split: str) -> float:
 
 class Peer:
     def __init__(self, dense: Classifier, data: Data, retrain: RetrainConfig, recalibration: int) -> None:
-        self.dense, self.data = dense.place(CPU), data
+        self.dense, self.data = dense.place(CPU).eval(), data
         self.retrain, self.recalibration = retrain, recalibration
+        self.features = FEATURES if retrain.distill.features is None else retrain.distill.features
         # Torch-Pruning cannot cut the residual streams through a shortcut that pads with zeros.
         streams = ["conv1", "*.conv2"]
         self.space = trace(dense.net, dense.normalise(dense.example()), streams)
@@ -81,9 +84,12 @@ class Peer:
             model = self.pruned(candidate, macs, 0)
             config = replace(self.retrain, epochs=1).resolved(counts["train"], typical_size(model))
             course = course_of(config, counts)
-            Engine(0).fit(
-                Classify(model, config, course.total, (self.dense, config.distill)), self.data, course
+            hint = hint_for(model, self.dense)
+            assert hint is not None
+            task = Regularised(
+                model, config, course.total, (self.dense, config.distill), (hint, self.features)
             )
+            Engine(0).fit(task, self.data, course)
             scores[candidate] = top1(model, self.data, "val")
             print(f"{candidate}: validation top-1 {scores[candidate]:.2f} after one epoch", flush=True)
             write_text(record, json.dumps(scores))

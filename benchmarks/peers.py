@@ -45,7 +45,7 @@ def resplit(source: Path, target: Path) -> None:
         np.savez(written, **arrays)
 
 
-def chain(args: argparse.Namespace, name: str, **settings: Any) -> list[Row]:
+def chain(args: argparse.Namespace, name: str, settings: dict[str, Any]) -> list[Row]:
     """The rows of a `hyperprune run`, with the folders of their variants."""
     common = {
         "output": str(args.output),
@@ -56,7 +56,7 @@ def chain(args: argparse.Namespace, name: str, **settings: Any) -> list[Row]:
         "retrain.epochs": args.epochs,
         "retrain.keep": "best",
     }
-    words = [f"{key.replace('__', '.')}={json.dumps(value)}" for key, value in (common | settings).items()]
+    words = [f"{key}={json.dumps(value)}" for key, value in (common | settings).items()]
     command = [sys.executable, "-m", "hyperprune", "run", "cifar10_trained", *args.settings, *words]
     subprocess.run([*command, "--cores", str(args.cores)], check=True)
     rows = json.loads((args.output / name / "summary.json").read_text())["rows"]
@@ -77,14 +77,17 @@ def peer_row(args: argparse.Namespace, peer: Peer, ours: Row, dense: Row) -> Row
         extra = math.ceil(args.epochs * seconds(ours, "search", "export") / seconds(ours, "retrain"))
         peer.save(winner, ours["macs"], ours["seed"], start, {"epochs": args.epochs + extra})
     epochs = json.loads((start / "peer.json").read_text())["epochs"]
-    *_, row = chain(
-        *(args, f"{name}-seed{ours['seed']}"),
-        **{"model.weights": str(start), "retrain.epochs": epochs},
-        seeds=[ours["seed"]],
-        search__methods=[],
-        retrain__control=True,
-        retrain__distill__teacher=str(dense["model"]),
-    )
+    # The peer's cut network goes in as a chain's dense one, and comes out as its control.
+    settings = {
+        "seeds": [ours["seed"]],
+        "model.weights": str(start),
+        "search.methods": [],
+        "retrain.control": True,
+        "retrain.epochs": epochs,
+        "retrain.distill.teacher": str(dense["model"]),
+        "retrain.distill.features": peer.features,
+    }
+    *_, row = chain(args, f"{name}-seed{ours['seed']}", settings)
     assert abs(row["macs"] / ours["macs"] - 1) <= 0.01, "the peer's MACs are not within 1% of ours"
     method = f"Torch-Pruning, {winner}, {epochs} epochs"
     return row | {"method": method, "budget": ours["budget"], "start": start, "s": seconds(row, "retrain")}
@@ -117,15 +120,15 @@ def main() -> None:
     parser.add_argument("--budgets", type=int, nargs="+", default=[50, 25], help="percent of the MACs")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--no-control", action="store_true")
+    parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--output", type=lambda path: Path(path).resolve(), default="results/peers")
     args = parser.parse_args()
     tune(args.cores)
     resplit(args.npz, args.output / "cifar10.npz")
     budgets = [f"macs={budget}%" for budget in args.budgets]
-    rows = chain(
-        args, args.model, seeds=args.seeds, search__budgets=budgets, retrain__control=not args.no_control
-    )
+    settings = {"seeds": args.seeds, "search.budgets": budgets, "retrain.control": not args.no_control}
+    rows = chain(args, args.model, settings)
     run, dense = args.output / args.model, rows[0]
     config, data = Plan.load(run).config, Data(run / "prepare/data")
     retrain = restore(RetrainConfig, config["retrain"])
@@ -135,7 +138,7 @@ def main() -> None:
             row["s"] = seconds(row, "retrain")
         elif row["budget"]:
             row |= {"start": row["model"].parent / "export", "s": seconds(row, "search", "export", "retrain")}
-            rows.append(peer_row(args, peer, row, dense))
+            rows += [] if args.no_peer else [peer_row(args, peer, row, dense)]
     print(table(rows, data))
 
 

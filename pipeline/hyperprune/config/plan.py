@@ -7,7 +7,7 @@ from hyperprune.config.budget import Budget
 from hyperprune.config.entries import MethodEntry
 from hyperprune.config.jobs import Plan
 from hyperprune.config.operations import GivenConfig, PathsConfig, searches_operations
-from hyperprune.config.planner import Planner
+from hyperprune.config.planner import Planner, keyed
 from hyperprune.config.schema import Config
 from hyperprune.config.search import CotrainConfig, DartsConfig, LearntConfig
 from hyperprune.config.slimmable import SlimmableConfig
@@ -102,11 +102,12 @@ class _Channels(Planner):
 
     def _searching(self, method: MethodEntry, budget: Budget) -> dict[str, Any]:
         federated, resources = self.config.federated, {budget.resource}
+        values = asdict(method.settings, dict_factory=keyed)
         settings: dict[str, Any] = {
             "method": method.name,
             "budget": str(budget),
             "exclude": self.config.search.exclude,
-            "search": {k: v for k, v in asdict(method.settings).items() if federated or k != "per_device"},
+            "search": {k: v for k, v in values.items() if federated or k != "per_device"},
         }
         if federated:
             settings["exceptions"] = federated.device_budgets

@@ -19,6 +19,13 @@ from hyperprune.config.training import TrainConfig
 from hyperprune.config.video import FilesConfig, NetworkConfig, ViewsConfig
 from hyperprune.files import digest
 
+_NEWER = ("features", "objective")  # than the first stored runs
+
+
+def keyed(settings: list[tuple[str, Any]]) -> dict[str, Any]:
+    """What goes into a job's key. A newer setting counts only if given, so an upgrade reruns nothing."""
+    return {name: value for name, value in settings if value is not None or name not in _NEWER}
+
 
 class Planner(ABC):
     def __init__(self, config: Config) -> None:
@@ -125,7 +132,8 @@ class Planner(ABC):
     def _training(self, train: TrainConfig) -> dict[str, Any]:
         if not train.epochs:
             return {"train": {"epochs": 0}}
-        settings = {"train": {k: v for k, v in asdict(train).items() if k != "control"}, **self.fitting}
+        values = asdict(train, dict_factory=keyed)
+        settings = {"train": {k: v for k, v in values.items() if k != "control"}, **self.fitting}
         return settings | ({"recalibrate": self.config.search.recalibrate} if self.partition else {})
 
     def _pretrain(

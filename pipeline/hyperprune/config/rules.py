@@ -134,6 +134,10 @@ def _check_backbone(config: Config, methods: list[MethodEntry]) -> None:
 
 
 def _check_aids(config: Config) -> None:
+    if config.retrain.distill.features and config.federated:
+        raise SettingError("retrain.distill.features", "is not offered in a federated run. Remove it.")
+    if config.retrain.distill.features and not config.retrain.distill.alpha:
+        raise SettingError("retrain.distill.features", "needs a teacher. Set retrain.distill.alpha above 0.")
     for name in ("auxiliary", "drop_path", "cutout"):
         if getattr(config.retrain, name) and config.federated:
             raise SettingError(f"retrain.{name}", "is not offered in a federated run. Remove it.")

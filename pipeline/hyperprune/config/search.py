@@ -11,7 +11,9 @@ from hyperprune.config.operations import GivenConfig, MethodConfig, OneShotConfi
 @dataclass
 class BaselineConfig(MethodConfig):
     align: int | None = setting(
-        None, "Keep widths at multiples of this. Default: 4, 8 or 16, by the group's width.", least=1
+        None,
+        "Keep widths at multiples of this. Default: any up to 16, then 4, 8 or 16, by the group's width.",
+        least=1,
     )
     per_device: bool = setting(
         True, "In a federated run, give each device its own structure. If false, all get the same one."
@@ -73,6 +75,12 @@ class DartsConfig(EpochsConfig, RateConfig, SupernetConfig):
 @dataclass
 class FrozenConfig(LearntConfig):
     batch_statistics: bool = setting(True, "Normalise by each batch while searching a frozen network.")
+    objective: str | None = setting(
+        None,
+        "What the gates preserve: the dense network's `features`, or the loss on the `labels`. "
+        "Default: `features` for pooled images.",
+        choices=("features", "labels"),
+    )
 
 
 @dataclass

@@ -7,6 +7,7 @@ from hyperprune.config.fields import setting
 from hyperprune.config.slimmable import CONTRASTIVE
 
 _SMALL_DATA = 10_000  # training examples
+FEATURES = 50.0  # the weight of a feature map's relative error, in retraining
 CLIENT_BATCH = 16  # fewer examples give poor batch statistics
 
 
@@ -85,8 +86,14 @@ class PretrainConfig(TrainConfig):
 
 @dataclass
 class DistillConfig:
-    alpha: float = setting(0.5, "Weight of the teacher's outputs. 0 turns it off.", least=0, most=1)
+    alpha: float = setting(0.5, "Weight of the teacher's outputs. 0 turns distillation off.", least=0, most=1)
     temperature: float = setting(4.0, "Softens both networks' outputs.", above=0)
+    features: float | None = setting(
+        None,
+        "Weight of the teacher's last feature map. Default: 50 when images are pooled and the dense "
+        "network teaches its own weights, else 0.",
+        least=0,
+    )
     teacher: str | None = setting(None, "A model folder. Default: the dense network, where there is one.")
 
 

@@ -49,6 +49,10 @@ class Context:
         return self.plan.config["model"]["weights"] is not None
 
     @property
+    def pooled_images(self) -> bool:
+        return not (self.plan.config.get("video") or self.data.info.clients)
+
+    @property
     def inference_batch(self) -> int:
         """Depends on the image size alone, so that a model's scores do not depend on other settings."""
         *frames, _, height, width = self.data.info.shape

@@ -1,5 +1,6 @@
 """Retrain an exported network, or the dense one as a control."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 
 from hyperprune.config.fields import restore
 from hyperprune.config.search import METHODS, LearntConfig
-from hyperprune.config.training import DistillConfig, RetrainConfig
+from hyperprune.config.training import FEATURES, DistillConfig, RetrainConfig
 from hyperprune.engine.loop import Course
 from hyperprune.engine.replicas import everyone
 from hyperprune.models.classifier import Classifier
@@ -25,7 +26,10 @@ from hyperprune.store.teacher import Teacher
 from hyperprune.structure import ChannelSpace, Cut, Structure, trace
 from hyperprune.tasks.classify import Classify, course_of
 from hyperprune.tasks.devices import ClassifyParts
+from hyperprune.tasks.hints import Hint, hint_for
 from hyperprune.tasks.regularised import Regularised
+
+log = logging.getLogger("hyperprune")
 
 
 def retrain(context: Context) -> None:
@@ -52,7 +56,9 @@ def _retrain_whole(context: Context) -> None:
         inner = _space_of(model, context.settings["searched"])
         model = Classifier(inner.model, model.card).place(context.replica.device)
     torch.manual_seed(context.seed)  # for an auxiliary head
-    task: Classify = Regularised(model, config, course.total, _teacher(context, config.distill))
+    teacher = _teacher(context, config.distill)
+    hint = _hint(context, model, teacher[0], config) if teacher else None
+    task: Classify = Regularised(model, config, course.total, teacher, hint)
     if mode == "adaptive":
         course = replace(course, first=int(SHARE * course.total))
         members = _adapt(context, task, inner, Course(course.total, course.period, stop=course.first))
@@ -68,6 +74,21 @@ def _teacher(context: Context, config: DistillConfig) -> tuple[nn.Module, Distil
         path = Path(context.plan.config["retrain"]["distill"]["teacher"])
         return Teacher(path, context.data.info.classes, context.replica.device), config
     return (context.model("dense"), config) if config.alpha and "dense" in context.job.inputs else None
+
+
+def _hint(
+    context: Context, model: Classifier, teacher: nn.Module, config: RetrainConfig
+) -> tuple[Hint, float] | None:
+    asked, inputs = config.distill.features, context.job.inputs
+    # Only weights that come from the teacher's have its channels. Co-trained ones do not.
+    origin = context.plan.jobs[inputs["model"]].inputs.get("model", inputs["model"])
+    inherited = config.mode == "finetune" and not config.distill.teacher and origin == inputs.get("dense")
+    weight = FEATURES * (inherited and context.pooled_images) if asked is None else asked
+    network = teacher.model if isinstance(teacher, Teacher) else teacher
+    hint = hint_for(model, network) if weight and isinstance(network, Classifier) else None
+    if asked and hint is None:
+        log.warning("retrain.distill.features is passed over: the teacher has no feature map like this one's")
+    return None if hint is None else (hint, weight)
 
 
 def _space_of(model: Classifier, searched: dict[str, Any]) -> ChannelSpace:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ from hyperprune.config.budget import Budget, short
 from hyperprune.config.fields import restore
 from hyperprune.config.jobs import PREPARE
 from hyperprune.config.schema import LatencyConfig
-from hyperprune.config.search import METHODS
+from hyperprune.config.search import METHODS, BaselineConfig, FrozenConfig
 from hyperprune.config.training import TrainConfig
 from hyperprune.latency.measure import bench_for
 from hyperprune.latency.table import TABLE, Table
+from hyperprune.models.classifier import Classifier
 from hyperprune.parts import Batch, Metrics
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.targets import settle, target_for
@@ -21,8 +22,10 @@ from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in
 from hyperprune.store.folder import WEIGHTS, save_weights
 from hyperprune.store.structures import GENERATOR, Chosen, save_structure
-from hyperprune.structure import trace
+from hyperprune.structure import ChannelSpace, trace
+from hyperprune.structure.copying import duplicate
 from hyperprune.tasks.classify import supervised
+from hyperprune.tasks.hints import hint_for, imitation
 
 log = logging.getLogger("hyperprune")
 
@@ -55,9 +58,7 @@ def _search_channels(context: Context) -> None:
     trained = model if context.weights_given else None
     train = context.training(TrainConfig, trained) if "train" in settings else None
 
-    def loss(net: Callable[..., Any], batch: Batch, smoothing: float = 0.0) -> Metrics:
-        return supervised(model.through(net, batch.inputs), batch.labels, smoothing)
-
+    loss = _objective(context, model, space, config)
     examples, wanted = context.data.info.counts["train"], [targets[each] for each in devices]
     problem = Problem(
         space, targets[budget], context.data, examples, loss, context.engine, train, devices=wanted
@@ -86,3 +87,20 @@ def _search_channels(context: Context) -> None:
             save_weights(ranking.generator, context.output / GENERATOR)
         if train is not None:
             save_weights(space.model.state_dict(), context.output / WEIGHTS)
+
+
+def _objective(
+    context: Context, model: Classifier, space: ChannelSpace, config: BaselineConfig
+) -> Callable[..., Metrics]:
+    def on_labels(net: Callable[..., Any], batch: Batch, smoothing: float = 0.0) -> Metrics:
+        return supervised(model.through(net, batch.inputs), batch.labels, smoothing)
+
+    if not isinstance(config, FrozenConfig):
+        return on_labels
+    if (config.objective or ("features" if context.pooled_images else "labels")) == "labels":
+        return on_labels
+    dense = duplicate(model).eval()
+    if (hint := hint_for(Classifier(space.model, model.card), dense)) is None:
+        log.info("%s has no feature map to preserve, so the search follows the labels", model.card.name)
+        return on_labels
+    return partial(imitation, dense, hint)

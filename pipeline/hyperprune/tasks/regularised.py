@@ -1,4 +1,4 @@
-"""Classification with the aids that DARTS retrains with: an auxiliary head, drop-path and cutout.
+"""Classification with retraining's aids: a feature hint, and DARTS's auxiliary head, drop-path and cutout.
 
 Cutout: DeVries and Taylor, 2017. Drop-path: Larsson, Maire and Shakhnarovich, ICLR 2017.
 """
@@ -15,6 +15,7 @@ from hyperprune.models.supernets import Searchable
 from hyperprune.parts import Batch, Metrics, Step
 from hyperprune.structure.copying import in_mode
 from hyperprune.tasks.classify import Classify, supervised
+from hyperprune.tasks.hints import Hint
 
 
 def cutout(images: Tensor, share: float, fill: Tensor) -> Tensor:
@@ -63,9 +64,10 @@ class Regularised(Classify):
         config: RetrainConfig,
         steps: int,
         teacher: tuple[nn.Module, DistillConfig] | None,
+        hint: tuple[Hint, float] | None = None,  # with its weight
     ) -> None:
         super().__init__(_WithHead(model) if config.auxiliary else model, config, steps, teacher)
-        self.aids = config
+        self.aids, self.hint = config, hint
         self._paths = [module for module in model.modules() if isinstance(module, DropPath)]
         grey = model.card.input_shape[0] == 1
         self._fill = model.mean.mean() if grey else model.mean  # zero, once it is normalised
@@ -76,6 +78,15 @@ class Regularised(Classify):
         super().step(step)
 
     def loss(self, batch: Batch, stand_in: Callable[[Tensor], Tensor] | None = None) -> Metrics:
+        if self.hint is None:
+            return self._aided(batch, stand_in)
+        hint, weight = self.hint
+        with hint.recording() as maps:
+            metrics = self._aided(batch, stand_in)
+        error = hint.error(maps)
+        return metrics | {"loss": metrics["loss"] + weight * error, "feature_error": error}
+
+    def _aided(self, batch: Batch, stand_in: Callable[[Tensor], Tensor] | None) -> Metrics:
         if self.aids.cutout:
             batch = batch._replace(inputs=cutout(batch.inputs, self.aids.cutout, self._fill))
         if not isinstance(self.module, _WithHead):

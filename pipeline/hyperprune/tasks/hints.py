@@ -1,0 +1,118 @@
+"""Distilling the last feature map, after the hints of Romero et al., FitNets, ICLR 2015.
+
+A cut network's channels are some of its teacher's, so they are compared as they are, with no layer between.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperprune.models.classifier import Classifier
+from hyperprune.parts import Batch, Metrics
+from hyperprune.structure import Cut
+from hyperprune.structure.copying import in_mode
+from hyperprune.tasks.classify import distillation, supervised
+from hyperprune.tasks.hooks import watching
+
+_FEATURES, _LOGITS, _TEMPERATURE = 3.0, 0.03, 4.0  # in a search; much more would outweigh the budget
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Where two networks' features answer to each other."""
+
+    ours: nn.Module
+    theirs: nn.Module
+    axis: int = 1
+    kept: Tensor | None = None  # the teacher's channels that the student still has, if not all
+
+    @contextmanager
+    def recording(self) -> Iterator[dict[str, Tensor]]:
+        """Run both networks inside this, and pass what it yields to `error`."""
+        maps: dict[str, Tensor] = {}
+        layers = {"ours": self.ours, "theirs": self.theirs}
+        with watching(layers, lambda name, _, __, output: maps.update({name: output})):
+            yield maps
+
+    def error(self, maps: dict[str, Tensor]) -> Tensor:
+        """The mean over examples of ‖ours − theirs‖² / ‖theirs‖²."""
+        theirs = maps["theirs"] if self.kept is None else maps["theirs"].index_select(self.axis, self.kept)
+        theirs, axes = theirs.float(), list(range(1, theirs.ndim))
+        sizes = theirs.square().sum(axes)
+        errors = (maps["ours"].float() - theirs).square().sum(axes)
+        return (errors / torch.where(sizes > 0, sizes, torch.inf)).mean()
+
+
+def imitation(dense: Classifier, hint: Hint, net: Callable[..., Any], batch: Batch) -> Metrics:
+    """How far `net`, a gated copy of `dense.net`, is from it. The logits count too, for the last gates."""
+    with hint.recording() as maps:
+        with torch.no_grad():
+            target = dense(batch.inputs)
+        logits = dense.through(net, batch.inputs)
+    error, soft = hint.error(maps), distillation(logits, target, _TEMPERATURE)
+    loss = _FEATURES * error + _LOGITS * soft
+    return supervised(logits, batch.labels) | {"loss": loss, "feature_error": error}
+
+
+def hint_for(student: Classifier, teacher: Classifier) -> Hint | None:
+    """None unless the student is a cut of the teacher's architecture, with a feature map to compare."""
+    ours, theirs, shared = student.card, teacher.card, len(teacher.card.cuts)
+    if (ours.name, ours.options, ours.input_shape) != (theirs.name, theirs.options, theirs.input_shape):
+        return None
+    if ours.cuts[:shared] != theirs.cuts:
+        return None
+    calls, layers = _calls(teacher), dict(student.net.named_modules())
+    weighted = [i for i, (path, _) in enumerate(calls) if _has_weight(teacher.net.get_submodule(path))]
+    maps = [i for i in range(max(weighted, default=0)) if sum(size > 1 for size in calls[i][1][1:]) > 1]
+    if not maps:
+        return None
+    last = maps[-1]
+    path, whole = calls[last]
+    shape = dict(_calls(student)).get(path, ())
+    if dict(calls)[path] != whole or len(shape) != len(whole):
+        return None
+    pair = layers[path], teacher.net.get_submodule(path)
+    if shape == whole:
+        return Hint(*pair)
+    axis, *others = (axis for axis, size in enumerate(shape) if size != whole[axis])
+    # The layer that reads the map knows its channels, or else the one that wrote it.
+    reader = [(calls[i][0], 1) for i in weighted if i > last][:1]
+    writer = [(calls[i][0], 0) for i in weighted if i <= last][-1:]
+    cuts = [Cut.from_json(cut) for cut in ours.cuts[shared:]]
+    for layer, side in [] if others else reader + writer:
+        width, kept = _kept(cuts, f"{layer}.weight", side)
+        if (width, len(kept)) == (whole[axis], shape[axis]):
+            return Hint(*pair, axis, torch.tensor(kept, device=student.mean.device))
+    return None
+
+
+def _has_weight(layer: nn.Module) -> bool:
+    return isinstance(getattr(layer, "weight", None), Tensor)
+
+
+@torch.no_grad()
+def _calls(model: Classifier) -> list[tuple[str, tuple[int, ...]]]:
+    """The modules in the order in which they return, with the shapes that they give."""
+    calls = []
+
+    def note(path: str, _: nn.Module, __: Any, output: Any) -> None:
+        calls.append((path, tuple(output.shape) if isinstance(output, Tensor) else ()))
+
+    layers = {p: m for p, m in model.net.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
+    with in_mode(model, False), watching(layers, note):
+        model(model.example())
+    return calls
+
+
+def _kept(cuts: list[Cut], name: str, axis: int) -> tuple[int, list[int]]:
+    """An axis's length before `cuts`, and the indices that outlast them all. Nothing, if none touches it."""
+    steps = [each for cut in cuts if (each := cut.tensors.get(name)) and axis in each.kept]
+    width = steps[0].dense[axis] if steps else 0
+    kept = list(range(width))
+    for step in steps:
+        kept = [kept[index] for index in step.kept[axis]]
+    return width, kept

@@ -1,0 +1,112 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import hyperprune
+from hyperprune.config.training import DistillConfig, RetrainConfig
+from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.zoo import build_network
+from hyperprune.parts import Batch
+from hyperprune.structure import Structure
+from hyperprune.structure.copying import duplicate
+from hyperprune.tasks.hints import hint_for, imitation
+from hyperprune.tasks.regularised import Regularised
+
+OPTIONS = {"channels": 3, "norm": "batch"}
+
+
+def classifier(net, size=8):
+    return Classifier(net, Card("toy", {}, list("abc"), [3, size, size], [0.5] * 3, [0.25] * 3, {})).eval()
+
+
+def flat():
+    """Its last map is flattened, so the reading layer does not count in channels."""
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(128, 3)]
+    return classifier(nn.Sequential(*layers))
+
+
+def cut(model, choose):
+    space = hyperprune.trace(model.net, model.normalise(model.example()))
+    structure = Structure({group.name: choose(group) for group in space.groups})
+    card = replace(model.card, cuts=[*model.card.cuts, space.cut(structure).to_json()])
+    return Classifier(space.extract(structure), card).eval()
+
+
+def error(student, teacher, images):
+    hint = hint_for(student, teacher)
+    with hint.recording() as maps:
+        student(images), teacher(images)
+    return hint.error(maps).item()
+
+
+def odd(group):
+    return range(1, group.units, 2)
+
+
+def test_channels_are_followed_through_two_cuts():
+    dense = flat()
+    small = dense
+    for _ in range(2):
+        small = cut(small, lambda group: odd(group) if group.name == "2" else range(group.units))
+    assert hint_for(small, dense).kept.tolist() == [3, 7]
+    assert error(small, dense, dense.example()) == pytest.approx(0, abs=1e-10)
+
+
+def test_retraining_adds_the_weighted_error_of_each_example():
+    dense = flat()
+    small, batch = cut(dense, odd), Batch(dense.example(5), torch.arange(5) % 3, 5)
+    ours, theirs = (model.net[:4](model.normalise(batch.inputs)) for model in (small, dense))
+    pairs = zip(ours, theirs[:, 1::2], strict=True)
+    expected = sum((a - b).norm() ** 2 / b.norm() ** 2 for a, b in pairs) / 5
+    config, teacher = RetrainConfig().resolved(88), (dense, DistillConfig())
+    without = Regularised(small, config, 1, teacher).loss(batch)["loss"]
+    hinted = Regularised(small, config, 1, teacher, (hint_for(small, dense), 7)).loss(batch)["loss"]
+    assert expected > 0.1
+    torch.testing.assert_close(hinted, without + 7 * expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "path", "kept"),
+    [
+        ("resnet20", 32, "layer3", None),
+        ("torchvision:resnet18", 64, "layer4", 256),
+        ("torchvision:mobilenet_v3_small", 64, "features", 288),
+        ("torchvision:squeezenet1_1", 64, "classifier.0", 256),
+    ],
+)
+def test_the_last_map_is_found(name, size, path, kept):
+    dense = classifier(build_network(name, 3, OPTIONS if name == "resnet20" else {}), size)
+    hint = hint_for(cut(dense, odd), dense)
+    assert hint.theirs is dense.net.get_submodule(path)
+    assert hint.kept is None if kept is None else hint.kept.tolist() == list(range(1, 2 * kept, 2))
+
+
+def test_only_a_cut_of_the_teacher_with_a_map_gets_a_hint():
+    dense = flat()
+    small, other = cut(dense, odd), Classifier(dense.net, replace(dense.card, name="other"))
+    perceptron = classifier(nn.Sequential(nn.Flatten(), nn.Linear(192, 8), nn.ReLU(), nn.Linear(8, 3)))
+    assert hint_for(dense, small) is None
+    assert hint_for(small, other) is None
+    assert hint_for(cut(perceptron, odd), perceptron) is None
+
+
+def test_a_search_pays_for_closing_a_gate_and_not_for_an_idle_one():
+    dense = flat()
+    with torch.no_grad():
+        dense.net[2].weight[:, 0] = 0
+        dense.net[5].weight *= 30
+    space = hyperprune.trace(duplicate(dense.net), dense.normalise(dense.example()))
+    hint = hint_for(Classifier(space.model, dense.card), dense)
+
+    def loss(group, unit):
+        gates = [torch.ones(each.units) for each in space.groups]
+        gates[group][unit] = 0
+        batch = Batch(dense.example(4), torch.zeros(4).long(), 4)
+        return imitation(dense, hint, space.gated(gates), batch)["loss"].item()
+
+    assert loss(0, 0) == pytest.approx(0, abs=1e-6)
+    assert loss(0, 1) > 1e-2
+    assert loss(1, 0) > 1e-3  # the last map's gates act after it, so only the logits show them
