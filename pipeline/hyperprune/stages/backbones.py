@@ -41,7 +41,7 @@ def pretrain_backbone(context: Context, model: Classifier, headless: bool) -> No
     elif trains:
         config = context.training(TrainConfig, model if context.weights_given else None)
         course = course_of(config, info.counts)
-        context.engine.fit(ClassifyWidths(widths, config, slimmable, course), context.data, course)
+        context.engine.fit(ClassifyWidths(widths, config, slimmable, course), context.images, course)
     if not trains and not context.weights_given:
         log.warning("pretrain.epochs is 0 and there are no model.weights, so the backbone is random")
     if contrasts or not (trains or context.weights_given):  # it has seen only distorted views, or nothing
@@ -61,7 +61,7 @@ def _recalibrate(context: Context, widths: Widths, number: int) -> None:
 
 
 def _contrast(context: Context, widths: Widths, measures: SlimmableConfig) -> None:
-    settings, data, info = context.settings, context.data, context.data.info
+    settings, data, info = context.settings, context.images, context.data.info
     method, examples = settings["train"]["task"], info.counts["train"] + info.unlabelled
     trained = widths.model if context.weights_given else None
     train = context.training(TrainConfig, trained, examples, batch_size=_CONTRASTIVE_BATCH, optimizer="sgd")

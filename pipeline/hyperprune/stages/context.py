@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -26,6 +26,9 @@ from hyperprune.models.zoo import Build, build_network
 from hyperprune.parts import Batch, Clients, Replica
 from hyperprune.store.folder import fresh_network, load_classifier, read_card
 from hyperprune.tracking.events import EventLog
+
+if TYPE_CHECKING:
+    from hyperprune.data.video import VideoData
 
 log = logging.getLogger("hyperprune")
 T = TypeVar("T", bound=TrainConfig)
@@ -60,22 +63,24 @@ class Context:
         return max(4, images // self.data.info.preprocess["video"]["segments"]) if frames else images
 
     @cached_property
-    def data(self) -> Data:
+    def data(self) -> "Data | VideoData":
         if not self.plan.config.get("video"):
             return Data(Path(PREPARE, "data"), self.replica)
         from hyperprune.data.video import VideoData
 
-        # What only images have is refused with the config.
-        return cast(Data, VideoData(Path(PREPARE, "data"), self.replica))
+        return VideoData(Path(PREPARE, "data"), self.replica)
+
+    @property
+    def images(self) -> Data:
+        """`data`, for what the config refuses with video."""
+        assert isinstance(self.data, Data)
+        return self.data
 
     @cached_property
     def alone(self) -> Data:
         """Gives every process the same whole batches."""
-        return (
-            self.data
-            if self.replica.count == 1
-            else Data(self.data.folder, Replica(device=self.replica.device))
-        )
+        one = Replica(device=self.replica.device)
+        return self.images if self.replica.count == 1 else Data(self.data.folder, one)
 
     @cached_property
     def engine(self) -> Engine:
@@ -84,7 +89,7 @@ class Context:
         if clients := self.data.info.clients:
             sizes = [client.counts["train"] for client in clients]
             federation = Federation(
-                RoundConfig(**self.settings.get("rounds", {})), Clients(sizes, self.data.client)
+                RoundConfig(**self.settings.get("rounds", {})), Clients(sizes, self.images.client)
             )
         return Engine(
             self.seed, self.job.folder, self.replica, config, self.job.work, self.record, federation
@@ -97,7 +102,7 @@ class Context:
 
     def batches(self, split: str) -> Iterator[Batch]:
         """This process's part of a split."""
-        sources = map(self.data.client, self.hosted) if self.data.info.clients else [self.data]
+        sources = map(self.images.client, self.hosted) if self.data.info.clients else [self.data]
         return (batch for source in sources for batch in source.batches(split, self.inference_batch))
 
     def close(self) -> None:

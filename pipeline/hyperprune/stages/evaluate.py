@@ -53,7 +53,7 @@ def _rows(context: Context) -> list[dict[str, Any]]:
             model = context.model("model", member.name)
             scores[member.name] = {split: _scores(context, model, split) for split in splits}
         elif member.client in context.hosted:
-            model, own = context.model("model", member.name), context.data.client(member.client)
+            model, own = context.model("model", member.name), context.images.client(member.client)
             totals = {split: score(model, own.batches(split, context.inference_batch)) for split in splits}
             sums[member.client] = {s: {name: float(x) for name, x in totals[s].items()} for s in splits}
     sums = merged(sums, context.replica)

@@ -87,7 +87,7 @@ def _recalibrate(context: Context, model: Classifier, client: int) -> None:
         clients = context.data.info.clients
         size = min(context.inference_batch, clients[client].counts["train"])
         count = min(total, max(_LEAST_BATCHES, total // len(clients)))
-        batches = islice(context.data.client(client).feed(size, context.seed), count)
+        batches = islice(context.images.client(client).feed(size, context.seed), count)
         recalibrate(model, batches, lambda batch: model(batch.inputs))
 
 

@@ -48,7 +48,7 @@ def _supernet(context: Context, model: Classifier) -> Supernet:
 def supernet_training(
     context: Context, model: Classifier, config: TrainConfig
 ) -> tuple[Task, Source, Course]:
-    supernet, data = _supernet(context, model), context.data
+    supernet, data = _supernet(context, model), context.images
     if model.card.options.get("mixed"):
         course = darts_course(config, data)
         return WarmUp(supernet, config, course.total), data.halves(), course
@@ -64,7 +64,7 @@ def search_operations(context: Context) -> None:
     settings, card = context.settings, read_card(Path(PREPARE))
     costs = Costs(in_space(card, space=settings["space"]))
     limit = costs.limit(Budget.parse(settings["budget"]) if settings["budget"] else None, card.name)
-    problem = Problem(limit, context.data, context.engine, partial(context.batches, "val"))
+    problem = Problem(limit, context.images, context.engine, partial(context.batches, "val"))
     if "model" in context.job.inputs:
         problem = replace(problem, supernet=_supernet(context, model := context.model("model")))
         if "train" in settings:

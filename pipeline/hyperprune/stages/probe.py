@@ -41,7 +41,7 @@ def probe(context: Context, backbones: Backbones, widths: Widths) -> None:
         assert usual.batch_size and usual.optimizer
         rate = (config.base_lr or _PROBE_RATES[usual.optimizer]) * usual.batch_size / 256
         train = context.training(RetrainConfig, None, weight_decay=0.0, lr=rate)
-        data: Source = Encoded(context.data if config.augment else context.data.unaugmented(), backbones)
+        data: Source = Encoded(context.data if config.augment else context.images.unaugmented(), backbones)
         fits = (
             4 * sum(backbones.sizes) * (info.counts["train"] + info.counts["val"]) <= config.cache_mb * 2**20
         )
