@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hyperprune
 from commands import command, results_of, rows_of
+from hyperprune.config.jobs import EVENTS
 from hyperprune.files import lock
 
 CONFIG = """
@@ -95,6 +96,15 @@ def test_a_frozen_search_hands_on_the_dense_weights_and_cotraining_its_own(chain
 
     assert torch.equal(stem("hypernet-macs50/export"), stem("dense/pretrain"))
     assert not torch.equal(stem("cotrain-macs50/export"), stem("cotrain/pretrain"))
+
+
+def test_features_are_matched_only_where_the_weights_came_from_the_dense_ones(chain):
+    matched = {
+        path.parent.relative_to(chain.run / "seed0").as_posix()
+        for path in chain.run.glob(f"seed0/*/*/{EVENTS}")
+        if "feature_error" in path.read_text()
+    }
+    assert matched == {"control/retrain", "hypernet-macs50/search", "hypernet-macs50/retrain"}
 
 
 def test_mlflow_has_each_variant_with_its_stages_curves_and_lineage(chain):

@@ -21,6 +21,8 @@ def jobs(variants, stages):
     [
         ("retrain.epochs=3", jobs("hypernet-macs50 magnitude-macs50", ["retrain", "evaluate"])),
         ("search.steps=3", jobs("hypernet-macs50", AFTER_SEARCH)),
+        ("search.objective=labels", jobs("hypernet-macs50", AFTER_SEARCH)),
+        ("retrain.distill.features=0", jobs("hypernet-macs50 magnitude-macs50", ["retrain", "evaluate"])),
         ("search.recalibrate=3", jobs("hypernet-macs50 magnitude-macs50", AFTER_SEARCH[1:])),
         ("search.budgets=[macs=50%,params=9%]", jobs("hypernet-params9 magnitude-params9", AFTER_SEARCH)),
         ("retrain.control=true", jobs("control", ["retrain", "evaluate"])),
@@ -52,3 +54,8 @@ def test_a_file_counts_by_its_content(tmp_path):
     moved.write_text("two")
     os.utime(moved, (0, 0))
     assert not keys(f"model.weights={moved}").items() & before.items()
+
+
+def test_an_upgrade_reruns_no_finished_job():
+    """The key that the first release gave the demo's last job. A new setting belongs in `planner._NEWER`."""
+    assert keys()["seed0/magnitude-macs50/evaluate"] == "f78567b23204cfbf"
