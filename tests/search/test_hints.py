@@ -93,20 +93,26 @@ def test_only_a_cut_of_the_teacher_with_a_map_gets_a_hint():
     assert hint_for(cut(perceptron, odd), perceptron) is None
 
 
-def test_a_search_pays_for_closing_a_gate_and_not_for_an_idle_one():
-    dense = flat()
+def pooled():
+    torch.manual_seed(0)
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3)]
+    return classifier(nn.Sequential(*flat().net[:4], *head))
+
+
+@pytest.mark.parametrize("build", [flat, pooled])
+def test_a_search_pays_for_closing_a_gate_and_not_for_an_idle_one(build):
+    dense = build()
     with torch.no_grad():
         dense.net[2].weight[:, 0] = 0
-        dense.net[5].weight *= 30
     space = hyperprune.trace(duplicate(dense.net), dense.normalise(dense.example()))
-    hint = hint_for(Classifier(space.model, dense.card), dense)
+    hint, images = hint_for(Classifier(space.model, dense.card), dense), dense.example(4)
 
-    def loss(group, unit):
+    def closing(group, unit):
         gates = [torch.ones(each.units) for each in space.groups]
         gates[group][unit] = 0
-        batch = Batch(dense.example(4), torch.zeros(4).long(), 4)
-        return imitation(dense, hint, space.gated(gates), batch)["loss"].item()
+        return imitation(dense, hint, space.gated(gates), Batch(images, torch.zeros(4).long(), 4))
 
-    assert loss(0, 0) == pytest.approx(0, abs=1e-6)
-    assert loss(0, 1) > 1e-2
-    assert loss(1, 0) > 1e-3  # the last map's gates act after it, so only the logits show them
+    assert closing(0, 0)["loss"].item() == pytest.approx(0, abs=1e-6)
+    assert closing(0, 1)["loss"] > 1e-2
+    energy = dense.net[:4](dense.normalise(images)).square().sum((2, 3))
+    torch.testing.assert_close(closing(1, 5)["feature_error"], (energy[:, 5] / energy.sum(1)).mean())

@@ -1,6 +1,7 @@
 """Switching units off without cutting: gates scale the weights that read them, and weigh statistics."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -57,6 +58,11 @@ class Gating:
         }
         return _Statistics({module: path for path, module in model.named_modules()}, reductions)
 
+    def inputs(self, name: str, gates: Sequence[Tensor]) -> Tensor | None:
+        """The gate of each input that the weight `name` reads, if it has any."""
+        number = dict(self._columns.get(name, ())).get(1)
+        return None if number is None else self._spread(gates)[number]
+
     def run(self, model: nn.Module, gates: Sequence[Tensor], args: Any, kwargs: Any) -> Any:
         """Call `model` under `gates`. Its weights are swapped for scaled ones while it runs."""
         spread = self._spread(gates)
@@ -90,6 +96,18 @@ class Gating:
             model.register_forward_pre_hook(statistics.start, prepend=True)
             model.register_forward_hook(statistics.stop, always_call=True)
         return model
+
+
+@dataclass(frozen=True)
+class Gated:
+    """A model under some gates, to call as the model is called."""
+
+    gating: Gating
+    model: nn.Module
+    gates: Sequence[Tensor]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.gating.run(self.model, self.gates, args, kwargs)
 
 
 class _Statistics(TorchFunctionMode):

@@ -16,7 +16,7 @@ from hyperprune.structure.copying import duplicate, named_tensors
 from hyperprune.structure.cost import Cost, CostModel, Layer
 from hyperprune.structure.cut import Cut
 from hyperprune.structure.flow import Flow
-from hyperprune.structure.gating import Gating
+from hyperprune.structure.gating import Gated, Gating
 from hyperprune.structure.grouping import Group, Whole
 from hyperprune.structure.layout import Layout
 from hyperprune.structure.recording import fixed_randomness, tensors_in
@@ -98,7 +98,7 @@ class ChannelSpace:
             raise InputError(
                 f"Give one vector of gates for each of the {len(self.groups)} groups, as long as its units."
             )
-        return lambda *args, **kwargs: self._gating.run(self.model, gates, args, kwargs)
+        return Gated(self._gating, self.model, gates)
 
     def masked(self, structure: Structure) -> nn.Module:
         """A full-size copy of the model with the dropped channels switched off."""

@@ -3,9 +3,9 @@
 A cut network's channels are some of its teacher's, so they are compared as they are, with no layer between.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.parts import Batch, Metrics
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import in_mode
+from hyperprune.structure.gating import Gated
 from hyperprune.tasks.classify import distillation, supervised
 from hyperprune.tasks.hooks import watching
 
@@ -27,6 +28,7 @@ class Hint:
 
     ours: nn.Module
     theirs: nn.Module
+    reader: str  # the weight that takes the map in, perhaps pooled or flattened
     axis: int = 1
     kept: Tensor | None = None  # the teacher's channels that the student still has, if not all
 
@@ -47,15 +49,27 @@ class Hint:
         return (errors / torch.where(sizes > 0, sizes, torch.inf)).mean()
 
 
-def imitation(dense: Classifier, hint: Hint, net: Callable[..., Any], batch: Batch) -> Metrics:
-    """How far `net`, a gated copy of `dense.net`, is from it. The logits count too, for the last gates."""
+def imitation(dense: Classifier, hint: Hint, net: Gated, batch: Batch) -> Metrics:
+    """How far `net`, a gated copy of `dense.net`, is from it."""
     with hint.recording() as maps:
         with torch.no_grad():
             target = dense(batch.inputs)
         logits = dense.through(net, batch.inputs)
+    # Gates act on the layers that read a channel. The map's own would go unseen, and be the first to close.
+    if (gates := net.gating.inputs(hint.reader, net.gates)) is not None:
+        maps["ours"] = _under(gates, maps["ours"])
     error, soft = hint.error(maps), distillation(logits, target, _TEMPERATURE)
     loss = _FEATURES * error + _LOGITS * soft
     return supervised(logits, batch.labels) | {"loss": loss, "feature_error": error}
+
+
+def _under(gates: Tensor, features: Tensor) -> Tensor:
+    """Channels come first or last. A reader of the flattened map has a gate for each entry."""
+    if features.shape[1] == len(gates):
+        return features * gates.view(-1, *[1] * (features.ndim - 2))
+    if features.shape[-1] == len(gates):
+        return features * gates
+    return features * gates.view(features.shape[1:]) if features[0].numel() == len(gates) else features
 
 
 def hint_for(student: Classifier, teacher: Classifier) -> Hint | None:
@@ -66,7 +80,7 @@ def hint_for(student: Classifier, teacher: Classifier) -> Hint | None:
     if ours.cuts[:shared] != theirs.cuts:
         return None
     calls, layers = _calls(teacher), dict(student.net.named_modules())
-    weighted = [i for i, (path, _) in enumerate(calls) if _has_weight(teacher.net.get_submodule(path))]
+    weighted = [i for i, (path, _) in enumerate(calls) if _mixes(teacher.net.get_submodule(path))]
     maps = [i for i in range(max(weighted, default=0)) if sum(size > 1 for size in calls[i][1][1:]) > 1]
     if not maps:
         return None
@@ -75,23 +89,24 @@ def hint_for(student: Classifier, teacher: Classifier) -> Hint | None:
     shape = dict(_calls(student)).get(path, ())
     if dict(calls)[path] != whole or len(shape) != len(whole):
         return None
-    pair = layers[path], teacher.net.get_submodule(path)
+    reader = next(f"{calls[i][0]}.weight" for i in weighted if i > last)
+    hint = Hint(layers[path], teacher.net.get_submodule(path), reader)
     if shape == whole:
-        return Hint(*pair)
+        return hint
     axis, *others = (axis for axis, size in enumerate(shape) if size != whole[axis])
     # The layer that reads the map knows its channels, or else the one that wrote it.
-    reader = [(calls[i][0], 1) for i in weighted if i > last][:1]
-    writer = [(calls[i][0], 0) for i in weighted if i <= last][-1:]
+    writer = [(f"{calls[i][0]}.weight", 0) for i in weighted if i <= last][-1:]
     cuts = [Cut.from_json(cut) for cut in ours.cuts[shared:]]
-    for layer, side in [] if others else reader + writer:
-        width, kept = _kept(cuts, f"{layer}.weight", side)
+    for weight, side in [] if others else [(reader, 1), *writer]:
+        width, kept = _kept(cuts, weight, side)
         if (width, len(kept)) == (whole[axis], shape[axis]):
-            return Hint(*pair, axis, torch.tensor(kept, device=student.mean.device))
+            return replace(hint, axis=axis, kept=torch.tensor(kept, device=student.mean.device))
     return None
 
 
-def _has_weight(layer: nn.Module) -> bool:
-    return isinstance(getattr(layer, "weight", None), Tensor)
+def _mixes(layer: nn.Module) -> bool:
+    """Whether it has a kernel or a matrix, and not just a scale."""
+    return isinstance(weight := getattr(layer, "weight", None), Tensor) and weight.ndim > 1
 
 
 @torch.no_grad()
