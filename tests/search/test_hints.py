@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -68,19 +69,26 @@ def test_retraining_adds_the_weighted_error_of_each_example():
     torch.testing.assert_close(hinted, without + 7 * expected)
 
 
+def test_a_far_teacher_counts_by_the_logarithm():
+    dense = flat()
+    maps = {"ours": torch.tensor([2.0, 101.0]).view(2, 1, 1, 1), "theirs": torch.ones(2, 1, 1, 1)}
+    assert hint_for(dense, dense).error(maps).item() == pytest.approx((1 + 2 + 2 * math.log(5000)) / 2)
+
+
 @pytest.mark.parametrize(
     ("name", "size", "path", "kept"),
     [
         ("resnet20", 32, "layer3", None),
         ("torchvision:resnet18", 64, "layer4", 256),
         ("torchvision:mobilenet_v3_small", 64, "features", 288),
-        ("torchvision:squeezenet1_1", 64, "classifier.0", 256),
+        ("torchvision:squeezenet1_1", 64, "features", 256),
     ],
 )
 def test_the_last_map_is_found(name, size, path, kept):
     dense = classifier(build_network(name, 3, OPTIONS if name == "resnet20" else {}), size)
     hint = hint_for(cut(dense, odd), dense)
     assert hint.theirs is dense.net.get_submodule(path)
+    assert hint.final == ("mobilenet" not in name)
     assert hint.kept is None if kept is None else hint.kept.tolist() == list(range(1, 2 * kept, 2))
 
 

@@ -95,12 +95,14 @@ def _objective(
     def on_labels(net: Callable[..., Any], batch: Batch, smoothing: float = 0.0) -> Metrics:
         return supervised(model.through(net, batch.inputs), batch.labels, smoothing)
 
-    if not isinstance(config, FrozenConfig):
+    if not isinstance(config, FrozenConfig) or config.objective == "labels":
         return on_labels
-    if (config.objective or ("features" if context.pooled_images else "labels")) == "labels":
+    if not (config.objective or context.pooled_images):
         return on_labels
     dense = duplicate(model).eval()
-    if (hint := hint_for(Classifier(space.model, model.card), dense)) is None:
-        log.info("%s has no feature map to preserve, so the search follows the labels", model.card.name)
+    hint = hint_for(Classifier(space.model, model.card), dense)
+    # Hidden layers behind the map would have too little to hold their gates open.
+    if hint is None or not (hint.final or config.objective):
+        log.info("the head of %s reads no feature map, so the search follows the labels", model.card.name)
         return on_labels
     return partial(imitation, dense, hint)

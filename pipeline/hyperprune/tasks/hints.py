@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from hyperprune.models.classifier import Classifier
 from hyperprune.parts import Batch, Metrics
@@ -19,6 +20,7 @@ from hyperprune.structure.gating import Gated
 from hyperprune.tasks.classify import distillation, supervised
 from hyperprune.tasks.hooks import watching
 
+_FAR = 2.0
 _FEATURES, _LOGITS, _TEMPERATURE = 3.0, 0.03, 4.0  # in a search; much more would outweigh the budget
 
 
@@ -29,6 +31,7 @@ class Hint:
     ours: nn.Module
     theirs: nn.Module
     reader: str  # the weight that takes the map in, perhaps pooled or flattened
+    final: bool  # whether that weight is the network's last
     axis: int = 1
     kept: Tensor | None = None  # the teacher's channels that the student still has, if not all
 
@@ -41,12 +44,14 @@ class Hint:
             yield maps
 
     def error(self, maps: dict[str, Tensor]) -> Tensor:
-        """The mean over examples of ‖ours − theirs‖² / ‖theirs‖²."""
+        """The mean over examples of ‖ours − theirs‖² / ‖theirs‖², which grows by its logarithm from 2."""
         theirs = maps["theirs"] if self.kept is None else maps["theirs"].index_select(self.axis, self.kept)
         theirs, axes = theirs.float(), list(range(1, theirs.ndim))
         sizes = theirs.square().sum(axes)
         errors = (maps["ours"].float() - theirs).square().sum(axes)
-        return (errors / torch.where(sizes > 0, sizes, torch.inf)).mean()
+        errors = errors / torch.where(sizes > 0, sizes, torch.inf)
+        # A teacher with stale BatchNorm statistics can be a thousandfold off, and must not blow a step up.
+        return (errors.clamp(max=_FAR) + _FAR * (errors.clamp(min=_FAR) / _FAR).log()).mean()
 
 
 def imitation(dense: Classifier, hint: Hint, net: Gated, batch: Batch) -> Metrics:
@@ -89,8 +94,8 @@ def hint_for(student: Classifier, teacher: Classifier) -> Hint | None:
     shape = dict(_calls(student)).get(path, ())
     if dict(calls)[path] != whole or len(shape) != len(whole):
         return None
-    reader = next(f"{calls[i][0]}.weight" for i in weighted if i > last)
-    hint = Hint(layers[path], teacher.net.get_submodule(path), reader)
+    reader, *later = (f"{calls[i][0]}.weight" for i in weighted if i > last)
+    hint = Hint(layers[path], teacher.net.get_submodule(path), reader, not later)
     if shape == whole:
         return hint
     axis, *others = (axis for axis, size in enumerate(shape) if size != whole[axis])
@@ -117,7 +122,8 @@ def _calls(model: Classifier) -> list[tuple[str, tuple[int, ...]]]:
     def note(path: str, _: nn.Module, __: Any, output: Any) -> None:
         calls.append((path, tuple(output.shape) if isinstance(output, Tensor) else ()))
 
-    layers = {p: m for p, m in model.net.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
+    passed_over = (torch.jit.ScriptModule, _DropoutNd)  # the one takes no hooks, and the other adds noise
+    layers = {path: each for path, each in model.net.named_modules() if not isinstance(each, passed_over)}
     with in_mode(model, False), watching(layers, note):
         model(model.example())
     return calls
