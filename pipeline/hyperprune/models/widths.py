@@ -11,21 +11,17 @@ from hyperprune.errors import InputError, some
 from hyperprune.models.classifier import Classifier
 from hyperprune.structure import Cut, trace
 from hyperprune.structure.copying import duplicate, in_mode
+from hyperprune.structure.hooks import watching
 from hyperprune.structure.slimming import Slimmable, leading
 
 
 def head_of(model: Classifier) -> str:
     """The path of the linear layer that gives the logits. What it reads are the features."""
     seen: list[tuple[str, Tensor]] = []
-    hooks = [
-        layer.register_forward_hook(lambda _, __, output, path=path: seen.append((path, output)))
-        for path, layer in model.net.named_modules()
-        if isinstance(layer, nn.Linear)
-    ]
-    with torch.no_grad(), in_mode(model, False):
+    layers = {path: layer for path, layer in model.net.named_modules() if isinstance(layer, nn.Linear)}
+    noting = watching(layers, lambda path, _, __, output: seen.append((path, output)))
+    with torch.no_grad(), in_mode(model, False), noting:
         logits = model(model.example())
-    for hook in hooks:
-        hook.remove()
     for path, output in reversed(seen):
         if output.shape == logits.shape and torch.equal(output, logits):
             return path

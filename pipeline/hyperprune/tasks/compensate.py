@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hyperprune.parts import Batch
 from hyperprune.structure import Cut
-from hyperprune.tasks.hooks import watching
+from hyperprune.structure.hooks import watching
 
 # By exact class: a subclass may do more with its weights than multiply by them.
 _CHANNEL_AXIS = {nn.Linear: -1, nn.Conv1d: -2, nn.Conv2d: -3, nn.Conv3d: -4}

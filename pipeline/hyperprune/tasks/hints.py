@@ -17,8 +17,8 @@ from hyperprune.parts import Batch, Metrics
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import in_mode
 from hyperprune.structure.gating import Gated
+from hyperprune.structure.hooks import watching
 from hyperprune.tasks.classify import distillation, supervised
-from hyperprune.tasks.hooks import watching
 
 _FAR = 2.0
 _FEATURES, _LOGITS, _TEMPERATURE = 3.0, 0.03, 4.0  # in a search; much more would outweigh the budget

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hyperprune.structure import Cut
-from hyperprune.tasks.hooks import watching
+from hyperprune.structure.hooks import watching
 
 _MOST_INPUTS = 4608  # of one output; the work grows with their cube
 _ROWS, _ENTRIES = 2**15, 2**25  # at most, in one layer's regression
