@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--output", type=lambda path: Path(path).resolve(), default="results/peers")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     tune(args.cores)
     resplit(args.npz, args.output / "cifar10.npz")
     budgets = [f"macs={budget}%" for budget in args.budgets]
