@@ -29,6 +29,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --editable .
 	touch $@
 
-.venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[$*]'
+.venv/.test: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable '.[test]'
 	touch $@ .venv/.run
+
+.venv/.lint: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable '.[test,lint]'
+	touch $@ .venv/.test .venv/.run
