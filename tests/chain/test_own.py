@@ -16,6 +16,7 @@ from PIL import Image
 
 import hyperprune
 from commands import ENVIRONMENT, command, rows_of
+from hyperprune.config.jobs import EVENTS
 
 MODEL = """
 from torch import nn
@@ -87,6 +88,16 @@ def test_two_processes_prune_to_a_latency_table_with_progress_on_the_terminal(ho
     model = hyperprune.load(folder, build=runpy.run_path(home / "my net.py")["build"])
     assert type(model.net).__name__ == "Net" and model(torch.rand(5, 3, 16, 16)).shape == (5, 3)
     assert "\tgrün\t" in command("hyperprune", "predict", folder, home / "my pictures/grün/0.png")
+
+
+@pytest.mark.slow
+def test_a_teacher_of_the_users_class_gives_its_features(home):
+    command("hyperprune", *OWN, "search.methods=[]", "pretrain.epochs=2", cwd=home)
+    dense = home / "results/run" / rows_of(home / "results/run")["dense"]["model"]
+    student = ["name=student", "search.methods=[]", "pretrain.epochs=0", "retrain.control=true"]
+    taught = [f"retrain.distill.teacher={dense}", "retrain.distill.features=5", "retrain.epochs=1"]
+    command("hyperprune", *OWN, *student, *taught, f"model.weights={dense}", cwd=home)
+    assert "feature_error" in (home / "results/student/seed0/control/retrain" / EVENTS).read_text()
 
 
 def test_a_run_that_was_killed_goes_on_to_the_same_weights(home):

@@ -18,11 +18,13 @@ from hyperprune.data import Data
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.loop import Course
 from hyperprune.errors import InputError, Interrupted
+from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.operations import DropPath
 from hyperprune.parts import Batch
 from hyperprune.search.operations.learnt import Darts, GenerateOperations, unrolled_gradient
 from hyperprune.search.operations.supernet import TrainPaths, fair_choices
-from hyperprune.store.folder import save_model
+from hyperprune.store.folder import ONNX, save_model
+from hyperprune.store.onnx_file import to_onnx
 from hyperprune.store.teacher import Teacher
 from hyperprune.tasks.regularised import Regularised, cutout
 from hyperprune.tasks.statistics import frozen, untracked
@@ -232,3 +234,19 @@ def test_a_teacher_sees_the_images_at_its_own_size_and_must_know_the_classes(tmp
     torch.testing.assert_close(found, model(grey.expand(2, 3, 16, 16)))
     with pytest.raises(InputError, match="other classes"):
         Teacher(tmp_path, list("abcd"), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("width", "activation", "built"), [(4, nn.ReLU, True), (4, nn.Tanh, False), (5, nn.ReLU, False)]
+)
+def test_a_teacher_of_the_users_class_is_built_only_to_its_own_outputs(tmp_path, width, activation, built):
+    def network(width, activation):
+        return nn.Sequential(nn.Conv2d(3, width, 4), activation(), nn.Flatten(), nn.Linear(width, 2))
+
+    card = Card("own.py:build", {}, ["a", "b"], [3, 4, 4], [0.5] * 3, [0.2] * 3, {})
+    model, images = Classifier(seeded(network, 4, nn.ReLU), card).eval(), torch.rand(3, 3, 4, 4)
+    save_model(model, tmp_path)
+    (tmp_path / ONNX).write_bytes(to_onnx(model, images))
+    teacher = Teacher(tmp_path, card.classes, torch.device("cpu"), lambda: network(width, activation))
+    assert (teacher.model is not None) == built
+    torch.testing.assert_close(teacher(images), model(images))

@@ -135,17 +135,17 @@ class Context:
     def fresh_network(self, card: Card) -> nn.Module:
         """The dense network, with the new weights that this job's seed gives."""
         torch.manual_seed(self.seed)
-        return fresh_network(card, self._build)
+        return fresh_network(card, self.build)
 
     def model(self, role: str, member: str | None = None) -> Classifier:
         return self.load(self.input(role) / (member or ""))
 
     def load(self, folder: Path) -> Classifier:
-        build = self._build if split_function(read_card(folder).name) else None
+        build = self.build if split_function(read_card(folder).name) else None
         return load_classifier(folder, build).place(self.replica.device)
 
     @property
-    def _build(self) -> Build | None:
+    def build(self) -> Build | None:
         """The user's own function, which is run because the config names it."""
         if not split_function(self._model_name):
             return None

@@ -72,7 +72,8 @@ def _retrain_whole(context: Context) -> None:
 def _teacher(context: Context, config: DistillConfig) -> tuple[nn.Module, DistillConfig] | None:
     if config.alpha and config.teacher:  # the job knows it by its contents, and the config by its path
         path = Path(context.plan.config["retrain"]["distill"]["teacher"])
-        return Teacher(path, context.data.info.classes, context.replica.device), config
+        build = context.build if config.features else None  # an ONNX file does not give its feature maps
+        return Teacher(path, context.data.info.classes, context.replica.device, build), config
     return (context.model("dense"), config) if config.alpha and "dense" in context.job.inputs else None
 
 

@@ -1,5 +1,6 @@
 """Any model folder as a teacher."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -8,14 +9,20 @@ from torch import Tensor, nn
 
 from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError
+from hyperprune.models.zoo import Build
 from hyperprune.store.folder import ONNX, load_classifier, read_card
 from hyperprune.store.onnx_file import INPUT, session
 
 
 class Teacher(nn.Module):
-    """Sees the student's images at its own size. One of the user's own class runs from its ONNX file."""
+    """Sees the student's images at its own size.
 
-    def __init__(self, path: Path, classes: list[str], device: torch.device) -> None:
+    One of the user's own class runs from its ONNX file, unless `build` makes a network with the same outputs.
+    """
+
+    def __init__(
+        self, path: Path, classes: list[str], device: torch.device, build: Build | None = None
+    ) -> None:
         super().__init__()
         folder = path.parent if path.is_file() else path
         self.card = card = read_card(folder)
@@ -29,6 +36,12 @@ class Teacher(nn.Module):
         own_class = split_function(card.name) and (folder / ONNX).exists()
         self.runtime = session((folder / ONNX).read_bytes(), torch.get_num_threads()) if own_class else None
         self.model = None if own_class else load_classifier(folder).place(device)
+        if own_class and build is not None:
+            with suppress(InputError), torch.no_grad():  # the function may make another network by now
+                model = load_classifier(folder, build)
+                images = torch.rand(2, *card.input_shape, generator=torch.Generator().manual_seed(0))
+                if torch.allclose(model(images), self(images), rtol=1e-3, atol=1e-3):
+                    self.runtime, self.model = None, model.place(device)
 
     def forward(self, images: Tensor) -> Tensor:
         channels, *size = self.card.input_shape
