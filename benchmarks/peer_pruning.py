@@ -16,6 +16,7 @@ from hyperprune.data import Data
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.optimisers import typical_size
 from hyperprune.files import write_text
+from hyperprune.models.builtin import CifarBlock
 from hyperprune.models.classifier import Classifier
 from hyperprune.search.repair import Ranking, choose
 from hyperprune.search.targets import target_for
@@ -47,7 +48,8 @@ class Peer:
         self.retrain, self.recalibration = retrain, recalibration
         self.features = FEATURES if retrain.distill.features is None else retrain.distill.features
         # Torch-Pruning cannot cut the residual streams through a shortcut that pads with zeros.
-        streams = ["conv1", "*.conv2"]
+        padded = any(isinstance(each, CifarBlock) and each.padding for each in dense.modules())
+        streams = ["conv1", "*.conv2"] if padded else []
         self.space = trace(dense.net, dense.normalise(dense.example()), streams)
 
     def _ranking(self, candidate: str, seed: int) -> Ranking:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import projected
 from peer_pruning import Peer, top1
 from tabulate import tabulate
 
@@ -28,6 +29,7 @@ from hyperprune.data import Data
 from hyperprune.engine.hardware import tune
 from hyperprune.files import replacing
 from hyperprune.latency.measure import interleaved, timed_call
+from hyperprune.models.classifier import Classifier
 from hyperprune.store.folder import load_classifier
 from hyperprune.tracking.events import read_events
 
@@ -51,7 +53,7 @@ def chain(args: argparse.Namespace, name: str, settings: dict[str, Any]) -> list
         "output": str(args.output),
         "name": name,
         "data.source": str(args.output / "cifar10.npz"),
-        "model.name": args.model,
+        "model.name": f"{projected.__file__}:{args.model}" if args.projected else args.model,
         "model.weights": str(args.weights),
         "retrain.epochs": args.epochs,
         "retrain.keep": "best",
@@ -63,6 +65,14 @@ def chain(args: argparse.Namespace, name: str, settings: dict[str, Any]) -> list
     return [row | {"model": args.output / name / row["model"]} for row in rows]
 
 
+def load(args: argparse.Namespace, folder: Path) -> Classifier:
+    return load_classifier(folder, getattr(projected, args.model) if args.projected else None)
+
+
+def label(args: argparse.Namespace) -> str:
+    return f"{args.model}-projected" if args.projected else args.model
+
+
 def seconds(row: Row, *stages: str) -> float:
     events = [read_events(row["model"].parent / stage / EVENTS) for stage in stages]
     return sum(each[-1]["time"] - each[0]["time"] for each in events) / 1000
@@ -70,7 +80,7 @@ def seconds(row: Row, *stages: str) -> float:
 
 def peer_row(args: argparse.Namespace, peer: Peer, ours: Row, dense: Row) -> Row:
     """At our MACs, with the time of our search and export as further epochs."""
-    name = f"{args.model}-peer-{ours['budget'].strip('macs=%')}"
+    name = f"{label(args)}-peer-{ours['budget'].strip('macs=%')}"
     winner = peer.screened(ours["macs"], args.output / f"{name}.json")
     start = args.output / f"{name}-seed{ours['seed']}-start"
     if not start.exists():
@@ -89,16 +99,18 @@ def peer_row(args: argparse.Namespace, peer: Peer, ours: Row, dense: Row) -> Row
     }
     *_, row = chain(args, f"{name}-seed{ours['seed']}", settings)
     assert abs(row["macs"] / ours["macs"] - 1) <= 0.01, "the peer's MACs are not within 1% of ours"
+    hinted = "feature_error" in (row["model"].parent / "retrain" / EVENTS).read_text()
+    assert hinted == bool(peer.features), "the peer's distillation is not ours"
     method = f"Torch-Pruning, {winner}, {epochs} epochs"
     return row | {"method": method, "budget": ours["budget"], "start": start, "s": seconds(row, "retrain")}
 
 
-def table(rows: list[Row], data: Data) -> str:
-    config, models = LatencyConfig(), [load_classifier(row["model"]) for row in rows]
+def table(args: argparse.Namespace, rows: list[Row], data: Data) -> str:
+    config, models = LatencyConfig(), [load(args, row["model"]) for row in rows]
     times = interleaved([timed_call(model, model.example(), config) for model in models], config.threads)
     variants = defaultdict(list)
     for row, ms in zip(rows, times, strict=True):
-        before = top1(load_classifier(row["start"]), data, "test") if "start" in row else math.nan
+        before = top1(load(args, row["start"]), data, "test") if "start" in row else math.nan
         variants[row["method"], row["budget"]].append(
             [row["macs"] / 1e6, before, row["top1"], row.get("s", math.nan) / 60, ms]
         )
@@ -116,6 +128,7 @@ def main() -> None:
     parser.add_argument("weights", type=lambda path: Path(path).resolve())
     parser.add_argument("settings", nargs="*", metavar="key=value")
     parser.add_argument("--model", default="resnet20")
+    parser.add_argument("--projected", action="store_true", help="with 1×1 convolutions as shortcuts")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--budgets", type=int, nargs="+", default=[50, 25], help="percent of the MACs")
     parser.add_argument("--epochs", type=int, default=10)
@@ -126,20 +139,23 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     tune(args.cores)
     resplit(args.npz, args.output / "cifar10.npz")
+    if args.projected:
+        original, args.weights = args.weights, args.output / f"{label(args)}.safetensors"
+        projected.convert(args.model, original, args.weights)
     budgets = [f"macs={budget}%" for budget in args.budgets]
     settings = {"seeds": args.seeds, "search.budgets": budgets, "retrain.control": not args.no_control}
-    rows = chain(args, args.model, settings)
-    run, dense = args.output / args.model, rows[0]
+    rows = chain(args, label(args), settings)
+    run, dense = args.output / label(args), rows[0]
     config, data = Plan.load(run).config, Data(run / "prepare/data")
     retrain = restore(RetrainConfig, config["retrain"])
-    peer = Peer(load_classifier(dense["model"]), data, retrain, config["search"]["recalibrate"])
+    peer = Peer(load(args, dense["model"]), data, retrain, config["search"]["recalibrate"])
     for row in list(rows):
         if row["method"] == "control":
             row["s"] = seconds(row, "retrain")
         elif row["budget"]:
             row |= {"start": row["model"].parent / "export", "s": seconds(row, "search", "export", "retrain")}
             rows += [] if args.no_peer else [peer_row(args, peer, row, dense)]
-    print(table(rows, data))
+    print(table(args, rows, data))
 
 
 if __name__ == "__main__":
