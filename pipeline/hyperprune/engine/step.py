@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.hardware import compute_dtype
+from hyperprune.engine.kernels import sound_kernels
 from hyperprune.engine.replicas import (
     Objective,
     Sum,
@@ -172,7 +173,7 @@ class Stepper:
         passes = list(product(_split(self._draw(name), self._optimisers[name].accumulate), losses))
         for number, (part, loss) in enumerate(passes, 1):
             with replicated.no_sync() if replicated and number < len(passes) else nullcontext():
-                with statistics(), self._autocast():
+                with statistics(), self._autocast(), sound_kernels(self._replica.device):
                     metrics = replicated(partial(loss, part)) if replicated else loss(part)
                 # DDP takes the plain mean of the processes, whose shares may differ in size.
                 share = len(part.labels) * self._sharing / part.total

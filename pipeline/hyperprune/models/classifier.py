@@ -7,6 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from hyperprune.engine.kernels import sound_kernels
+
 
 @dataclass(frozen=True)
 class Card:
@@ -58,7 +60,8 @@ class Classifier(nn.Module):
 
     def through(self, net: Callable[..., Any], images: Tensor) -> Tensor:
         """The logits, with `net` standing in for the network."""
-        return logits_of(net(self.normalise(images)))
+        with sound_kernels(images.device):
+            return logits_of(net(self.normalise(images)))
 
     def example(self, batch: int = 2) -> Tensor:
         """The same random images on every call."""
