@@ -39,7 +39,7 @@ class Teacher(nn.Module):
         if own_class and build is not None:
             with suppress(InputError), torch.no_grad():  # the function may make another network by now
                 model = load_classifier(folder, build)
-                images = torch.rand(2, *card.input_shape, generator=torch.Generator().manual_seed(0))
+                images = model.example()
                 if torch.allclose(model(images), self(images), rtol=1e-3, atol=1e-3):
                     self.runtime, self.model = None, model.place(device)
 
