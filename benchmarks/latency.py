@@ -13,7 +13,6 @@ import time
 import warnings
 from pathlib import Path
 
-import onnxruntime
 import timm
 import torch
 import torchvision
@@ -39,6 +38,8 @@ def images_from(folder: Path, count: int) -> torch.Tensor:
 
 def milliseconds(models: list[nn.Module], image: torch.Tensor) -> list[float]:
     """Each model's median over 10 alternating blocks of 5 calls."""
+    import onnxruntime  # after hyperprune, which turns its telemetry off
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     sessions = []

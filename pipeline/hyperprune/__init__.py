@@ -4,8 +4,13 @@ The names in `__all__` are the public API. Every submodule is internal and may c
 They are imported on first use, so that reading a config does not wait for torch.
 """
 
+import os
 from importlib import import_module
 from typing import Any
+
+# These libraries report their use to their makers by default, and read the switch as they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "InputError": "errors",
