@@ -1,13 +1,19 @@
 """Running the real commands."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+
+import forked
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(forked.IMPORTS)
 
 
 def command(module, *arguments, cwd=ROOT, status=0):
@@ -19,10 +25,26 @@ def command(module, *arguments, cwd=ROOT, status=0):
     return done.stdout
 
 
-def unmanaged(*arguments, cwd):
-    """As `hyperprune run`, without Snakemake and torchrun."""
-    script = Path(__file__).with_name("unmanaged.py")
-    subprocess.run([sys.executable, script, *arguments], cwd=cwd, env=ENVIRONMENT, check=True)
+def unmanaged(*arguments, cwd, until="report", status=0):
+    """As `hyperprune run`, up to the jobs of the stage `until`, without Snakemake and torchrun."""
+    return _forked(forked.chain, [list(map(str, arguments)), until], cwd, status)
+
+
+def quick(*arguments, cwd=ROOT, status=0):
+    """Any other `hyperprune` command, without the wait for its imports."""
+    return _forked(forked.command, [list(map(str, arguments))], cwd, status)
+
+
+def _forked(function, arguments, cwd, status):
+    with tempfile.NamedTemporaryFile() as screen:
+        process = _SERVER.Process(
+            target=forked.main, args=(function, arguments, cwd, ENVIRONMENT, screen.name)
+        )
+        process.start()
+        process.join()
+        printed = screen.read().decode()
+    assert process.exitcode == status and "Traceback" not in printed, printed
+    return printed
 
 
 def in_two_processes(script, *arguments):

@@ -1,6 +1,7 @@
 """The `data` section."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hyperprune.config.fields import setting
 
@@ -10,12 +11,28 @@ AUGMENTATIONS = ("crop", "flip")
 MAX_SIDE = 4096
 
 
+class Columns(NamedTuple):
+    """The headers that the user has named in a table."""
+
+    path: str | None = None
+    label: str | None = None
+    split: str | None = None
+
+
+UNNAMED = Columns()
+
+
 @dataclass
 class DataConfig:
     source: str = setting(
         "digits",
         "`digits`, `fashion_mnist`, `cifar10`, `cifar100`, a folder of class folders, `FILE.npz`, "
         "`FILE.csv` or `FILE.py:function`. For video: `moving_shapes`, a folder or a list file.",
+    )
+    path_column: str | None = setting(None, "In a table: the header of the files' paths.")
+    label_column: str | None = setting(None, "In a table: the header of the labels.")
+    split_column: str | None = setting(
+        None, "In a table: the header of the splits, or `none` to use no column."
     )
     unlabelled: str | None = setting(
         None, "A folder of further images, at any depth, which contrastive pretraining uses without labels."
@@ -58,3 +75,7 @@ class DataConfig:
         least=0,
     )
     workers: int = setting(2, "Processes that read ahead when a set streams.", least=0, most=64)
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.path_column, self.label_column, self.split_column)

@@ -7,7 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS
+from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS, UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.listing import Listing, contents, list_source, list_unlabelled
 from hyperprune.config.table import TABLE_SUFFIXES, list_table
@@ -91,7 +91,11 @@ def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
 
 
 def fingerprint(
-    key: str, value: str | None, partition: PartitionConfig | None = None, videos: FilesConfig | None = None
+    key: str,
+    value: str | None,
+    partition: PartitionConfig | None = None,
+    videos: FilesConfig | None = None,
+    columns: Columns = UNNAMED,
 ) -> str | None:
     """`value`, with any file that it names replaced by something that changes when the file does.
 
@@ -105,18 +109,20 @@ def fingerprint(
         if key == "data.unlabelled":
             return _of_listing(list_unlabelled(path, key), path)
         if key == "data.source" and videos:
-            return _of_videos(list_videos(path, videos))
-        return (_of_data(path, partition) if key == "data.source" else _of_model(path)) + value[len(file) :]
+            return _of_videos(list_videos(path, videos, columns))
+        return (_of_data(path, partition, columns) if key == "data.source" else _of_model(path)) + value[
+            len(file) :
+        ]
     except OSError as error:
         place = error.filename or path
         raise InputError(f"{key}: {place} cannot be read ({error.strerror}). Check the path.") from None
 
 
-def _of_data(path: Path, partition: PartitionConfig | None) -> str:
+def _of_data(path: Path, partition: PartitionConfig | None, columns: Columns) -> str:
     if path.is_dir():
         return _of_listing(list_source(path, partition, labels_optional=True), path)
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return _of_listing(list_table(path, partition), path.parent)
+        return _of_listing(list_table(path, partition, columns), path.parent)
     return _of_file(path)
 
 

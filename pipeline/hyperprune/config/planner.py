@@ -53,7 +53,9 @@ class Planner(ABC):
             entry | {"folder": fingerprint("video.ensemble", entry["folder"])}
             for entry in video.get("ensemble", ())
         ]
-        data_key = digest(data | {"source": fingerprint("data.source", source, self.partition, files)})
+        data_key = digest(
+            data | {"source": fingerprint("data.source", source, self.partition, files, config.data.columns)}
+        )
         named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
         self.origin = digest([data_key, model | named])
         self.teacher = fingerprint("retrain.distill.teacher", config.retrain.distill.teacher)

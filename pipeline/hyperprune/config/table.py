@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from hyperprune.config.data import UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.listing import (
     CLIENT_WORDS,
@@ -64,7 +65,7 @@ class _Layout(NamedTuple):
     client: int | None
 
 
-def list_table(table: Path, partition: PartitionConfig | None = None) -> Listing:
+def list_table(table: Path, partition: PartitionConfig | None = None, columns: Columns = UNNAMED) -> Listing:
     """Paths are relative to the table. Labels that are whole numbers come in their plainest spelling."""
     text = _text(table)
     delimiter = max(",;\t|", key=lambda mark: _fit(text, mark))

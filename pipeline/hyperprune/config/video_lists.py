@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from hyperprune.config.data import GENERATED_VIDEOS
+from hyperprune.config.data import GENERATED_VIDEOS, UNNAMED, Columns
 from hyperprune.config.listing import SPLIT_NAMES
 from hyperprune.config.table import MAX_TABLE_BYTES, TABLE_SUFFIXES
 from hyperprune.config.text import decode
@@ -31,7 +31,7 @@ class _Line(NamedTuple):
     label: int | str
 
 
-def list_videos(source: Path, files: FilesConfig) -> VideoListing:
+def list_videos(source: Path, files: FilesConfig, columns: Columns = UNNAMED) -> VideoListing:
     """What `data.source` holds, be it a folder or the training list."""
     if source.is_dir():
         return list_video_folder(source)

@@ -46,7 +46,7 @@ def _read(
     if path.suffix.lower() == ".npz":
         return read_npz(path, scratch)
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return read_listing(list_table(path, partition), name, numbers=True)
+        return read_listing(list_table(path, partition, config.columns), name, numbers=True)
     problem = "is of a kind that is not read" if path.exists() else "does not exist"
     raise InputError(
         f"data.source: {path} {problem}. Give a folder of class folders, FILE.npz, FILE.csv, "

@@ -47,7 +47,7 @@ def prepare_videos(
     """Check the source, fix its splits, and cache as many of its frames in `folder` as `cache_mb` allows."""
     if config.channels not in (None, 3):
         raise SettingError("data.channels", "follows from video.input for videos. Remove it.")
-    listing, probe = _source(config.source, files, clip.input == "flow")
+    listing, probe = _source(config, files, clip.input == "flow")
     for notice in listing.notices:
         log.warning("%s", notice)
     entries = split_videos(listing.splits, config, files.recording)
@@ -91,11 +91,14 @@ def prepare_videos(
     return info
 
 
-def _source(source: str, files: FilesConfig, flow: bool) -> tuple[VideoListing, Callable[[Entry], Footage]]:
+def _source(
+    config: DataConfig, files: FilesConfig, flow: bool
+) -> tuple[VideoListing, Callable[[Entry], Footage]]:
+    source = config.source
     if source in NAMED_SETS:
         raise SettingError("data.source", f"{source} holds images. Give videos, or {GENERATED_VIDEOS}.")
     if source != GENERATED_VIDEOS:
-        return list_videos(Path(source).absolute(), files), partial(
+        return list_videos(Path(source).absolute(), files, config.columns), partial(
             _probe, template=files.template, flow=flow
         )
     if flow:
