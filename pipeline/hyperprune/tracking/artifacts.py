@@ -8,11 +8,12 @@ from pathlib import Path
 import yaml
 
 from hyperprune.config.jobs import Plan, Variant
+from hyperprune.tracking.sharing import without_paths
 
 
 def gather(run: Path, plan: Plan, variant: Variant, model: str | None, target: Path) -> None:
     """Fill the empty folder `target`."""
-    config = yaml.safe_dump(plan.config, sort_keys=False, allow_unicode=True)
+    config = yaml.safe_dump(without_paths(plan.config), sort_keys=False, allow_unicode=True)
     (target / "config.yaml").write_text(config, encoding="utf-8")
     shutil.copy(run / variant.jobs[-1] / "metrics.json", target)
     for folder in variant.jobs:

@@ -19,6 +19,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from hyperprune.config.jobs import Plan, Variant
 from hyperprune.tracking import artifacts
+from hyperprune.tracking.sharing import without_paths
 from hyperprune.tracking.sources import Attempt, attempts_of, figures_of, folder_id, params_of, rows_of
 
 KIND = "kind"  # "variant", or the stage's name
@@ -185,7 +186,7 @@ def _points(values: Mapping[str, float | None], when: int, step: int) -> list[Me
 def _texts(values: Mapping[str, Any]) -> dict[str, str]:
     return {
         _name(name): (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:5000]
-        for name, value in values.items()
+        for name, value in without_paths(values).items()
     }
 
 

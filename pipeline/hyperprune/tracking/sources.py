@@ -11,6 +11,7 @@ from typing import Any
 from hyperprune.config.jobs import EVENTS, STATE, Job, Plan, Variant
 from hyperprune.files import read_json, write_text
 from hyperprune.tracking.events import Event, read_events
+from hyperprune.tracking.sharing import without_paths
 
 FIGURES = ("top1", "top5", "val_top1", "mean_class_top1", "macs", "params", "latency_ms")
 FEDERATED_FIGURES = (
@@ -93,12 +94,13 @@ def figures_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
 
 
 def shown_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, less the sections that are turned off or that this run does not read."""
+    """The settings, fit to share, less the sections that are turned off or that this run does not read."""
     read = {
         "contrastive": config.get("pretrain", {}).get("task", "supervised") != "supervised",
         "probe": config.get("retrain", {}).get("mode") == "probe",
     }
-    return {name: value for name, value in config.items() if value is not None and read.get(name, True)}
+    shown = {name: value for name, value in config.items() if value is not None and read.get(name, True)}
+    return without_paths(shown)
 
 
 def params_of(plan: Plan, variant: Variant) -> dict[str, Any]:
