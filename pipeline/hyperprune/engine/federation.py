@@ -19,6 +19,7 @@ from hyperprune.config.federated import RoundConfig
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.packing import Packed
 from hyperprune.engine.replicas import everyone, merged
+from hyperprune.engine.scores import pooled
 from hyperprune.engine.step import Stepper, seed_of
 from hyperprune.parts import Batch, Clients, Holding, Loss, Replica, Source, Task
 
@@ -57,12 +58,8 @@ class Federation:
 
 def over_clients(sums: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
     """From each client's sums: the means over all examples, and the clients' mean and worst top-1."""
-    examples = sum(each["examples"] for each in sums.values())
-    pooled = {
-        name: sum(each[name] for each in sums.values()) / examples for name in next(iter(sums.values()))
-    }
     top1 = [each["top1"] / each["examples"] for each in sums.values()]
-    return pooled | {"examples": examples, "mean_top1": statistics.fmean(top1), "worst_top1": min(top1)}
+    return pooled(sums.values()) | {"mean_top1": statistics.fmean(top1), "worst_top1": min(top1)}
 
 
 class _Seat(NamedTuple):

@@ -19,6 +19,7 @@ from hyperprune.config.training import EngineConfig
 from hyperprune.engine.checkpoints import load_state, save_state
 from hyperprune.engine.federation import Federation, Rounds
 from hyperprune.engine.replicas import add_up, everyone
+from hyperprune.engine.scores import is_count
 from hyperprune.engine.step import Stepper, seed_of
 from hyperprune.errors import HyperpruneError, Interrupted
 from hyperprune.parts import Replica, Source, Task
@@ -33,6 +34,7 @@ _SHOWN = (
     "search/skips",
     "search/best_top1",
     "val/top1",
+    "val/mean_class_top1",
     "val/worst_top1",
     "images_per_second",
 )
@@ -151,7 +153,7 @@ class _Loop:
         if self.course.keep_best and scores["top1"] >= self.best.get("top1", 0):
             weights = {k: v.to("cpu", copy=True) for k, v in self.task.module.state_dict().items()}
             self.best = {"top1": scores["top1"], "step": done, "weights": weights}
-        return {f"val/{name}": score for name, score in scores.items() if name != "examples"}
+        return {f"val/{name}": score for name, score in scores.items() if not is_count(name)}
 
     def finish(self, stop: int) -> None:
         module = self.task.module

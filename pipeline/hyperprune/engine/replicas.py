@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hyperprune.engine.scores import pooled
 from hyperprune.parts import Metrics, Replica
 
 K = TypeVar("K")
@@ -48,9 +49,7 @@ def summed(tensors: Sequence[Tensor], factor: float) -> list[Tensor]:
 
 def averaged(sums: Metrics, replica: Replica) -> dict[str, float]:
     """The means over all processes' examples, from each one's sums, and their number."""
-    totals = add_up(sums, replica)
-    examples = totals.pop("examples")
-    return {name: total / examples for name, total in totals.items()} | {"examples": examples}
+    return pooled(everyone({name: float(total) for name, total in sums.items()}, replica))
 
 
 def everyone(own: T, replica: Replica) -> list[T]:

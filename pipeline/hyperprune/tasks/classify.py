@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hyperprune.config.training import DistillConfig, TrainConfig
 from hyperprune.engine.loop import Course
 from hyperprune.engine.optimisers import for_weights
+from hyperprune.engine.scores import CLASS_EXAMPLES, CLASS_HITS
 from hyperprune.parts import Batch, Metrics, Step, Task
 
 
@@ -25,15 +26,28 @@ def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
 
 @torch.no_grad()
 def score(model: Callable[[Tensor], Tensor], batches: Iterable[Batch]) -> Metrics:
-    """Sums of the loss and of top-1 and top-5 in percent, and the number of examples."""
-    sums = {name: torch.zeros((), dtype=torch.float64) for name in ("loss", "top1", "top5", "examples")}
+    """Sums over the examples, which `engine.scores.pooled` turns into scores.
+
+    They are the loss; top-1, top-5 and "nonfinite" in percent; and the examples and hits of each class.
+    An example with a NaN or infinite logit is a miss.
+    """
+    names = ("loss", "top1", "top5", "nonfinite", "examples")
+    sums = {name: torch.zeros((), dtype=torch.float64) for name in names}
+    by_class = torch.zeros((), dtype=torch.float64)
     for inputs, labels, _ in batches:
         logits = model(inputs).float()
-        hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+        finite = logits.isfinite().all(1)
+        first = (logits.argmax(1) == labels) & finite
+        five = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) & finite
         sums["loss"] = sums["loss"] + F.cross_entropy(logits, labels, reduction="sum")
-        sums["top1"] = sums["top1"] + 100 * hits[:, 0].sum()
-        sums["top5"] = sums["top5"] + 100 * hits.sum()
+        for name, which in {"top1": first, "top5": five | first, "nonfinite": ~finite}.items():
+            sums[name] = sums[name] + 100 * which.sum()
         sums["examples"] += len(labels)
+        members = F.one_hot(labels, logits.shape[1])
+        by_class = by_class + torch.stack([members.sum(0), members.mul(first[:, None]).sum(0)], 1).double()
+    for index, (examples, hits) in enumerate(by_class.cpu() if by_class.ndim else ()):
+        if examples:
+            sums |= {f"{CLASS_EXAMPLES}{index}": examples, f"{CLASS_HITS}{index}": hits}
     return sums
 
 

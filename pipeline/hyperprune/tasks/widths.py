@@ -11,6 +11,7 @@ from hyperprune.config.slimmable import InPlaceConfig, member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import Course
 from hyperprune.engine.optimisers import for_weights
+from hyperprune.engine.scores import CLASS_EXAMPLES
 from hyperprune.models.widths import Widths
 from hyperprune.parts import Batch, Metrics, Step, Task
 from hyperprune.structure.copying import in_mode
@@ -26,9 +27,8 @@ def soft_share(config: InPlaceConfig, epoch: int) -> float:
 def by_width(widths: Sequence[float], metrics: Sequence[Metrics]) -> Metrics:
     """Names like `width0.5/top1`, where there are several."""
     pairs = zip(widths, metrics, strict=False) if len(widths) > 1 else ()
-    return {
-        f"{member_name(width)}/{k}": v for width, each in pairs for k, v in each.items() if k != "examples"
-    }
+    named = ((member_name(width), k, v) for width, each in pairs for k, v in each.items())
+    return {f"{name}/{k}": v for name, k, v in named if not k.startswith(("examples", CLASS_EXAMPLES))}
 
 
 def widths_loss(
