@@ -1,6 +1,5 @@
 """Writing files so that a crash leaves the old one or the new one, and reading versioned JSON."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -96,10 +95,13 @@ def lock(path: Path, wait: bool) -> IO[str]:
 
     Raises BlockingIOError if another process has it and `wait` is false.
     """
+    from filelock import lock_descriptor  # only now, as most jobs' launchers take no lock
+
     path.parent.mkdir(parents=True, exist_ok=True)
     file = path.open("a")
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        if not lock_descriptor(file.fileno(), blocking=wait):
+            raise BlockingIOError(f"{path} is locked")
     except OSError:
         file.close()
         raise

@@ -180,13 +180,20 @@ class Planner(ABC):
         self, folder: str, method: str, budget: str | None, seed: int, jobs: list[str], dense: str | None
     ) -> None:
         settings = {"latency": self.timing | {"table": None}, **self.viewing}
-        inputs = {"model": jobs[-1]} | ({"dense": dense} if dense else {})
+        inputs = {"model": jobs[-1]} | ({"dense": dense} if dense else {}) | self._baseline(seed)
         evaluate = self._add(folder, "evaluate", inputs, settings)
         self.variants.append(
             Variant(short_name(self.config.model.name), method, budget, seed, folder, [*jobs, evaluate])
         )
 
+    def _baseline(self, seed: int) -> dict[str, str]:
+        """A seed's first evaluation sets the clock for its others. It is of the dense network, if any."""
+        first = next((variant for variant in self.variants if variant.seed == seed), None)
+        return {"baseline": first.jobs[-1]} if first else {}
+
     def _add_ensemble(self, seed: int, softmax: bool) -> None:
         settings = {"latency": self.timing | {"table": None}, "ensemble": self.ensemble, "softmax": softmax}
-        evaluate = self._add(folder := f"seed{seed}/ensemble", "evaluate", {}, settings | self.viewing)
+        evaluate = self._add(
+            folder := f"seed{seed}/ensemble", "evaluate", self._baseline(seed), settings | self.viewing
+        )
         self.variants.append(Variant("ensemble", "ensemble", None, seed, folder, [evaluate]))

@@ -3,7 +3,6 @@
 Every job passes through here, so it imports little.
 """
 
-import fcntl
 import os
 import re
 import socket
@@ -11,8 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NoReturn
+
+from hyperprune.files import lock
 
 _TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 _MASTER = "HYPERPRUNE_MASTER"  # set for the tasks of `srun`
@@ -40,12 +42,8 @@ def claim(gpus: list[str], count: int) -> dict[str, IO[str]]:
     while True:
         held: dict[str, IO[str]] = {}
         for gpu in gpus:
-            file = (folder / gpu.replace("/", "_")).open("a")
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held[gpu] = file
-            except BlockingIOError:
-                file.close()
+            with suppress(BlockingIOError):
+                held[gpu] = lock(folder / gpu.replace("/", "_"), wait=False)
             if len(held) == count:
                 return held
         for claimed in held.values():  # two jobs must not each sit on half of what they need
