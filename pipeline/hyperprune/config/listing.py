@@ -1,28 +1,24 @@
 """Finding the images in a folder, and the class, split and client that its subfolders give each."""
 
-import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hyperprune.config.federated import PartitionConfig
+from hyperprune.config.folders import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from hyperprune.config.folders import contents as contents
+from hyperprune.config.folders import is_image as is_image
+from hyperprune.config.folders import walk as walk
 from hyperprune.config.jobs import STATE
+from hyperprune.config.splits import SPLIT_NAMES as SPLIT_NAMES
+from hyperprune.config.splits import find_splits, said, splits_of
 from hyperprune.errors import InputError, some
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
-    *(".ppm", ".pgm", ".pbm"),
-)
 UNLABELLED = "unlabelled"  # the one class of images without labels
 MAX_IMAGES = 5_000_000
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 CLIENT_WORDS = (
     "client",
     "device",
@@ -37,7 +33,6 @@ CLIENT_WORDS = (
 )
 _CLIENT_NAME = re.compile(rf"({'|'.join(CLIENT_WORDS)})([\W_]*\d+|[\W_]+\w)", re.IGNORECASE)
 _UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg")
-_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found", "mlflow-artifacts")
 
 
 class NoLabelsError(InputError):
@@ -51,7 +46,7 @@ class Listing:
     splits: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     clients: dict[str, str] = field(default_factory=dict)  # by file, where the data's own are used
-    reading: str = ""  # for the log: where the clients were found
+    reading: str = ""  # for the log: what was taken for the classes, splits and clients
     labelled: bool = True
 
 
@@ -60,17 +55,22 @@ def images_in(folder: Path) -> list[Path]:
     return [Path(path) for path in walk(folder) if is_image(path)]
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
+def list_folder(
+    root: Path, partition: PartitionConfig | None = None, named: list[str] | None = None
+) -> Listing:
+    """`root/CLASS/...`, or `root/SPLIT/CLASS/...`. With a `partition`, CLIENT/ may come before CLASS/.
 
-
-def list_folder(root: Path, partition: PartitionConfig | None = None) -> Listing:
-    """`root/CLASS/...`, or `root/SPLIT/CLASS/...`. With a `partition`, CLIENT/ may come before CLASS/."""
+    `named` is `data.split_folders`.
+    """
     listing = Listing()
-    if partition and _holds_clients(root, partition, listing.notices):
-        _list_clients(root, partition, listing)
-        return listing
-    splits = split_folders(root, listing.notices)
+    if partition:
+        outer = _outer_splits(root, named, notices := [])
+        if _holds_clients(root, outer.get("train", root), partition, listing.notices):
+            listing.notices += notices
+            _list_clients(root, outer, named, partition, listing)
+            return listing
+    splits = find_splits(root, listing.notices, _has_images, named)
+    listing.reading = said(root, splits)
     for split, folder in sorted(splits.items()):
         if entries := _classes(folder, listing.notices):
             listing.splits[split] = entries
@@ -90,10 +90,12 @@ def list_folder(root: Path, partition: PartitionConfig | None = None) -> Listing
     return listing
 
 
-def list_source(root: Path, partition: PartitionConfig | None, labels_optional: bool) -> Listing:
+def list_source(
+    root: Path, partition: PartitionConfig | None, labels_optional: bool, named: list[str] | None = None
+) -> Listing:
     """As `list_folder`. With `labels_optional`, a folder without classes is one training split."""
     try:
-        return list_folder(root, partition)
+        return list_folder(root, partition, named)
     except NoLabelsError:
         if not labels_optional:
             raise
@@ -139,9 +141,8 @@ def no_clients(source: str | Path) -> InputError:
     )
 
 
-def _holds_clients(root: Path, partition: PartitionConfig, notices: list[str]) -> bool:
-    """Whether the outer folders are clients. They clearly are if named so, or if classes recur in them."""
-    top = _outer_splits(root, []).get("train", root)
+def _holds_clients(root: Path, top: Path, partition: PartitionConfig, notices: list[str]) -> bool:
+    """Whether the folders in `top` are clients. They are if named so, or if classes recur in them."""
     outer = [folder for folder in contents(top)[0] if _has_images(folder)]
     nested = [names for folder in outer if (names := _inner_names(folder))]
     if partition.partition == "own":
@@ -167,7 +168,8 @@ def _holds_clients(root: Path, partition: PartitionConfig, notices: list[str]) -
 def _inner_names(folder: Path) -> set[str]:
     """The classes that `folder` would have as a client, or none if it looks like a class itself."""
     inner, files = contents(folder)
-    if classes := [one for item in inner if SPLIT_NAMES.get(item.name.lower()) for one in contents(item)[0]]:
+    splits = splits_of(item.name for item in inner)
+    if classes := [one for item in inner if item.name in splits for one in contents(item)[0]]:
         inner = classes
     names = {item.name for item in inner if _has_images(item)}
     if all(name.lower() in SPLIT_NAMES for name in names) or (len(names) == 1 and any(map(is_image, files))):
@@ -175,14 +177,16 @@ def _inner_names(folder: Path) -> set[str]:
     return names
 
 
-def _list_clients(root: Path, partition: PartitionConfig, listing: Listing) -> None:
+def _list_clients(
+    root: Path, outer: dict[str, Path], named: list[str] | None, partition: PartitionConfig, listing: Listing
+) -> None:
     notices, own = listing.notices, partition.partition in (None, "own")
-    if outer := _outer_splits(root, notices):
+    if outer:
         places = [
             (client, {split: client}) for split in sorted(outer) for client in contents(outer[split])[0]
         ]
     else:
-        places = [(client, split_folders(client, notices)) for client in contents(root)[0]]
+        places = [(client, find_splits(client, notices, _has_images, named)) for client in contents(root)[0]]
     empty = {}
     for client, splits in places:
         name = unicodedata.normalize("NFC", client.name)
@@ -205,6 +209,8 @@ def _list_clients(root: Path, partition: PartitionConfig, listing: Listing) -> N
     if "train" not in listing.splits:
         raise InputError(f"{root}: no client has training images. Add some, as CLIENT/train/cat/1.jpg.")
     listing.reading = f"{root}: read as {len(names)} client folders, each holding class folders."
+    if outer:
+        listing.reading += f" The splits are {', '.join(f'{folder.name}/' for folder in outer.values())}."
     if own:
         check_clients(listing, partition, root)
     else:
@@ -212,11 +218,12 @@ def _list_clients(root: Path, partition: PartitionConfig, listing: Listing) -> N
         listing.clients.clear()
 
 
-def _outer_splits(root: Path, notices: list[str]) -> dict[str, Path]:
+def _outer_splits(root: Path, named: list[str] | None, notices: list[str]) -> dict[str, Path]:
     """The split folders that lie around the clients', if any. Without train/, test/ is a client's name."""
-    if not any(SPLIT_NAMES.get(folder.name.lower()) == "train" for folder in contents(root)[0]):
+    names = [folder.name for folder in contents(root)[0]]
+    if not ((root / named[0]).is_dir() if named else "train" in splits_of(names).values()):
         return {}
-    splits = split_folders(root, notices)
+    splits = find_splits(root, notices, _has_images, named)
     return {} if splits["train"] == root else splits
 
 
@@ -252,6 +259,8 @@ def _classes(parent: Path, notices: list[str]) -> list[tuple[str, str]]:
         entries += found
         unread += others
         check_count(len(entries), parent)
+        if others and not found:
+            raise InputError(f"{folder}: has no image that can be read. {_unread(others)}")
         if not found and not any(folder.glob(f"*/{STATE}")):
             notices.append(f"{folder}: has no images, so is left out.")
     if unread:
@@ -277,24 +286,3 @@ def _unread(paths: list[str]) -> str:
 
 def _has_images(folder: Path) -> bool:
     return any(map(is_image, walk(folder)))
-
-
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Links are followed, unless they lead in a circle."""
-    if (real := folder.resolve()) not in above:
-        folders, files = contents(folder)
-        yield from files
-        for inner in folders:
-            yield from walk(inner, (*above, real))
-
-
-def contents(folder: Path) -> tuple[list[Path], list[str]]:
-    """The visible subfolders and files. A run's folder is left out, since its plots are images too."""
-    try:
-        with os.scandir(folder) as found:
-            entries = sorted((entry for entry in found if entry.name[0] != "."), key=lambda entry: entry.name)
-        folders = [Path(entry) for entry in entries if entry.is_dir() and entry.name not in _SYSTEM_FOLDERS]
-        files = [entry.path for entry in entries if not entry.is_dir()]
-        return [inner for inner in folders if not os.path.lexists(inner / STATE)], files
-    except OSError as error:
-        raise InputError(f"{folder}: cannot be read ({error.strerror}). Check the path.") from None
