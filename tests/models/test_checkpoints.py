@@ -1,4 +1,5 @@
 import logging
+import re
 from functools import partial
 
 import pytest
@@ -7,8 +8,8 @@ from torch import nn
 from torchvision import models
 
 from hyperprune import InputError
-from hyperprune.models.checkpoints import backbone_of
-from hyperprune.models.weights import match_weights, read_weights
+from hyperprune.models.fitting import Fitter
+from hyperprune.models.weights import match_weights, read_weights, take_weights
 from toys import convnet, seeded
 
 PROJECTOR = {"0.weight": torch.ones(7, 20), "2.weight": torch.ones(5, 7)}
@@ -18,12 +19,12 @@ def under(prefix, weights):
     return {prefix + key: tensor for key, tensor in weights.items()}
 
 
-def matched(weights, build=convnet):
-    return match_weights(weights, build(4), lambda: build(5), "w")
+def matched(weights, build=convnet, key=None):
+    return match_weights(weights, build(4), lambda: build(5), "w", key)
 
 
 def same(found, wanted):
-    torch.testing.assert_close(found, wanted, atol=0, rtol=0)
+    torch.testing.assert_close(dict(found), dict(wanted), atol=0, rtol=0)
 
 
 @pytest.fixture
@@ -70,10 +71,91 @@ def test_every_backbone_tensor_must_fit(body, layout):
     assert "9.weight" not in str(error.value)
 
 
-@pytest.mark.parametrize("prefix", ["encoder_q.other.", "encoder_k.", "unheard_of."])
-def test_a_checkpoint_that_matches_nothing_is_an_error(body, prefix):
-    with pytest.raises(InputError, match=f"matches no backbone key. It holds\n  {prefix}0.weight"):
-        matched(under(prefix, body))
+def test_a_checkpoint_that_matches_nothing_is_an_error(body):
+    with pytest.raises(InputError, match=r"matches no backbone key. It holds\n  layer0\.weight"):
+        matched(under("layer", body))
+
+
+def named(classes, **more):
+    layers = {"conv1": nn.Conv2d(3, 8, 1), "act": nn.ReLU(), "conv2": nn.Conv2d(8, 8, 1)}
+    return nn.ModuleDict(layers | more | {"fc": nn.Linear(8, classes)})
+
+
+@pytest.mark.parametrize("prefix", ["", "backbone.", "a.module.b._orig_mod.", "ema_", "net/"])
+def test_any_prefix_is_found_and_what_served_training_is_passed_over(prefix):
+    weights = named(4).state_dict()
+    others = {"criterion.weight": torch.ones(4), "loss_fn.vgg.0.weight": torch.ones(8, 3, 1, 1)}
+    others |= {"step": torch.tensor(3), f"{prefix}conv1.total_ops": torch.ones(1)}
+    same(matched(others | under(prefix, weights), named), weights)
+
+
+def test_the_network_may_be_the_one_that_is_wrapped():
+    weights = named(4).state_dict()
+    same(matched(weights, lambda n: nn.ModuleDict({"inner": named(n)})), under("inner.", weights))
+
+
+def test_a_head_next_to_its_backbone_is_kept():
+    weights = named(4).state_dict()
+    saved = {f"model.{'' if key[:2] == 'fc' else 'trunk.'}{key}": t for key, t in weights.items()}
+    same(matched(saved, named), weights)
+
+
+@pytest.mark.parametrize(("first", "second"), [("", "ema"), ("student", "teacher.module"), ("sd", "sd_ema")])
+def test_of_several_sets_that_fit_one_must_be_named(first, second):
+    a, b, prefix = named(4).state_dict(), named(4).state_dict(), first and f"{first}."
+    saved = under(prefix, a) | under(f"{second}.", b)
+    with pytest.raises(InputError, match=f"several sets(?s:.*)model.weights_key={second}"):
+        matched(saved, named)
+    same(matched(saved, named, first or "."), a)
+    same(matched(saved, named, second.partition(".")[0]), b)
+    with pytest.raises(InputError, match=r"model\.weights_key: w has no set 'best'"):
+        matched(saved, named, "best")
+    same(matched(under(prefix, a) | under(f"{second}.", a), named), a)
+
+
+@pytest.mark.parametrize("other", [lambda: named(4, conv3=nn.Conv2d(8, 8, 1)), lambda: named(9), convnet])
+def test_the_only_set_that_fits_is_taken(other):
+    weights = named(4).state_dict()
+    same(matched(under("teacher.", other().state_dict()) | under("student.", weights), named), weights)
+
+
+@pytest.mark.parametrize("layer", [{"conv3": nn.Conv2d(8, 8, 1)}, {"act": nn.PReLU()}])
+def test_a_deeper_network_is_never_taken_for_this_one(layer):
+    with pytest.raises(InputError, match=r"(conv3|act)\.weight: not in the model"):
+        matched(under("net.", named(4, **layer).state_dict()), named, "net")
+
+
+def test_a_layer_that_the_model_lacks_is_left_out_only_if_asked():
+    weights = named(4, norm=nn.BatchNorm2d(8)).state_dict()
+    with pytest.raises(InputError, match=r"model\.weights_key=\.  \(leaves out norm"):
+        matched(weights, named)
+    assert matched(weights, named, ".").keys() == named(4).state_dict().keys()
+    renamed = {key.replace("fc.", "classifier."): t for key, t in named(4).state_dict().items()}
+    with pytest.raises(InputError, match="leaves out classifier"):
+        matched(renamed, named)
+
+
+@pytest.mark.parametrize(
+    ("build", "new", "old"),
+    [
+        (partial(models.DenseNet, 4, (1, 1), 8), r"(layer\d\.(?:norm|conv))(\d)", r"\1.\2"),
+        (
+            partial(models.VisionTransformer, 8, 4, 1, 1, 8, 8),
+            r"mlp\.([03])",
+            lambda found: f"mlp.linear_{1 + int(found[1]) // 3}",
+        ),
+    ],
+)
+def test_the_keys_of_torchvisions_published_files_are_read(build, new, old):
+    weights = build(num_classes=4).state_dict()
+    saved = {re.sub(new, old, key): tensor for key, tensor in weights.items()}
+    assert saved.keys() != weights.keys()
+    same(matched(saved, lambda classes: build(num_classes=classes)), weights)
+
+
+def test_a_network_that_asks_for_its_version_loads_the_result():
+    net = models.mnasnet0_5(num_classes=4)
+    net.load_state_dict(match_weights(dict(net.state_dict()), net, lambda: net, "w"))
 
 
 def test_half_a_head_is_an_error(body):
@@ -86,7 +168,6 @@ def test_a_network_with_its_own_backbone_attribute_keeps_its_head():
         return nn.ModuleDict({"backbone": nn.Conv2d(3, 8, 1), "fc": nn.Linear(8, classes)})
 
     weights = dict(build(4).state_dict())
-    assert backbone_of(weights, build(4)) is None
     same(matched(weights, build), weights)
 
 
@@ -130,8 +211,8 @@ def slimclr(net, widths):
 def test_slimclrs_names_and_widths_are_read(name, prefix, widths):
     saved, wanted = slimclr(resnet(name, 4), widths)
     same(matched(under(prefix, saved), partial(resnet, name)), wanted[1])
-    backbone = backbone_of(under(prefix, saved), resnet(name, 4))
-    same({1: backbone.weights} | backbone.narrow, wanted)
+    full, narrow = take_weights(under(prefix, saved), Fitter(resnet(name, 4), partial(resnet, name, 5)), "w")
+    same({1: dict(full)} | narrow, wanted)
 
 
 def test_a_slimclr_checkpoint_must_be_whole_and_of_this_depth():

@@ -1,10 +1,13 @@
 import argparse
+import enum
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
 from hyperprune import InputError
 from hyperprune.models.weights import match_weights, read_weights
@@ -21,7 +24,34 @@ def prefixed(prefix, weights):
     return {prefix + key: tensor for key, tensor in weights.items()}
 
 
+class Settings(dict):
+    pass
+
+
+class Steps(list):
+    pass
+
+
+class Mode(enum.Enum):
+    TRAIN = 1
+
+
+def cluttered(weights):
+    settings = Settings(steps=Steps([1, 2]), by_mode={Mode.TRAIN: {1, 2}}, seen=defaultdict(list, a=[b"x"]))
+    settings.parent = settings["itself"] = settings
+    optimiser = {"state": {0: {"exp_avg": weights["0.weight"] + 1}}, "param_groups": [{"params": [0]}]}
+    others = {"args": argparse.Namespace(data=Path("x")), "best": np.float32(1), "loss": nn.BatchNorm1d(2)}
+    return Settings(optimiser=optimiser, settings=settings, run=[{"latest": Settings(weights)}], **others)
+
+
 SAVERS = {
+    "among other objects": lambda w, path: torch.save(cluttered(w), path),
+    "among other objects, in the old format": lambda w, path: torch.save(
+        cluttered(w), path, _use_new_zipfile_serialization=False
+    ),
+    "in the newest pickle protocol": lambda w, path: torch.save(cluttered(w), path, pickle_protocol=5),
+    "as parameters": lambda w, path: torch.save({k: nn.Parameter(t, False) for k, t in w.items()}, path),
+    "in double precision": lambda w, path: torch.save({k: t.double() for k, t in w.items()}, path),
     "plain": lambda w, path: torch.save(w, path),
     "safetensors under another suffix": lambda w, path: save_file(w, path),
     "old format": lambda w, path: torch.save(
@@ -45,16 +75,18 @@ SAVERS = {
 def test_checkpoints_are_read_as_people_save_them(tmp_path, saver):
     weights = seeded(convnet).state_dict()
     SAVERS[saver](weights, tmp_path / "w.pt")
-    torch.testing.assert_close(matched(tmp_path / "w.pt"), dict(weights), atol=0, rtol=0)
+    torch.testing.assert_close(dict(matched(tmp_path / "w.pt")), dict(weights), atol=0, rtol=0)
 
 
-def test_pickled_code_does_not_run(tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_code_does_not_run(tmp_path, zipped):
     class Writes:
         def __reduce__(self):
             return open, (str(tmp_path / "written"), "w")
 
-    torch.save({"model": convnet().state_dict(), "extra": Writes()}, tmp_path / "w.pt")
-    assert "0.weight" in read_weights(tmp_path / "w.pt")
+    content = {"model": convnet().state_dict(), "extra": Writes()}
+    torch.save(content, tmp_path / "w.pt", _use_new_zipfile_serialization=zipped)
+    assert "model.0.weight" in read_weights(tmp_path / "w.pt")
     assert not (tmp_path / "written").exists()
 
 
@@ -93,3 +125,36 @@ def test_an_unusable_file_is_named(tmp_path, damage):
     path.write_bytes(content[damage])
     with pytest.raises(InputError, match=r"w\.pt.*state_dict\(\)"):
         read_weights(path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "flaw"),
+    [("0.weight", "nan", "NaN"), ("9.bias", "-inf", "inf"), ("1.running_var", "-0.5", "a negative variance")],
+)
+def test_unsound_values_are_named(tmp_path, key, value, flaw):
+    weights = convnet().state_dict()
+    weights[key].view(-1)[1] = float(value)
+    torch.save(weights, tmp_path / "w.pt")
+    with pytest.raises(InputError, match=f"{key}: holds {flaw}\n.*earlier checkpoint") as error:
+        matched(tmp_path / "w.pt")
+    assert "model.name" not in str(error.value)
+
+
+class Masked(nn.Linear):
+    def __init__(self, note=None):
+        super().__init__(2, 2)
+        self.note = note
+        self.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def test_masks_and_extra_state_are_taken(tmp_path):
+    torch.save({"model": Masked({"scale": [1, 2.5]}).state_dict()}, tmp_path / "w.pt")
+    net = Masked()
+    net.load_state_dict(match_weights(read_weights(tmp_path / "w.pt"), net, Masked, "w"))
+    assert net.note == {"scale": [1, 2.5]} and net.mask[0, 1] == -torch.inf

@@ -1,85 +1,103 @@
-"""Finding the backbone in a checkpoint of MoCo, SimCLR or SlimCLR."""
+"""Finding the sets of a checkpoint's tensors that are named as a network's are, behind any prefix."""
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from fractions import Fraction
 
 from torch import Tensor, nn
 
 Weights = dict[str, Tensor]
-_WRAPPERS = ("module", "_orig_mod")
-_ENCODERS = ("encoder_q.", "base_encoder.", "backbone.")
-_HEADS = ("fc.", "head.")
+# What torch's own wrappers add to a key, at any depth.
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_STARTS = re.compile(r"^|(?<=[._/:])")
+_RESPELT = (
+    (re.compile(r"(denselayer\d+\.(?:norm|conv))\.(?=[12]\.)"), r"\1"),  # the published DenseNets
+    (re.compile(r"\.mlp\.linear_1\."), ".mlp.0."),  # and ViTs
+    (re.compile(r"\.mlp\.linear_2\."), ".mlp.3."),
+    (re.compile(r"\.net\."), "."),  # TSM's code wraps whatever it shifts
+)
 _BLOCK = re.compile(r"layer\d+\.\d+\.")
 _SLIM_BLOCK = re.compile(r"features\.(\d+)\.((?:conv|bn|shortcut).*)")
 _SWITCHED_NORM = re.compile(r"(.+)\.bn\.(\d+)\.(\w+)")
 
 
 @dataclass
-class Backbone:
-    weights: Weights  # the full width, under the network's own names, without the head
-    narrow: dict[float, Weights]  # each narrower width's norm tensors, at their narrow sizes
-    unknown: list[str] = field(default_factory=list)  # backbone tensors that the network has no place for
-    dropped: list[str] = field(default_factory=list)  # projector, key encoder, queue and the like
+class TensorSet:
+    prefix: str  # of its keys in the checkpoint
+    scope: str  # what the network's keys begin with, and the checkpoint's leave out
+    # Under the network's keys. Only SlimCLR has more than the first: the norm layers of narrower widths.
+    widths: dict[int, Weights] = field(default_factory=lambda: {0: {}})
+    taken: set[str] = field(default_factory=set)  # the checkpoint's keys
+
+    @property
+    def name(self) -> str:
+        return self.prefix[:-1] or "."
+
+    @property
+    def weights(self) -> Weights:
+        return self.widths[0]
+
+    @property
+    def narrow(self) -> dict[float, Weights]:
+        """Each narrower width's norm tensors, at their narrow sizes."""
+        others = [norms for index, norms in sorted(self.widths.items()) if index]
+        return {width: norms for norms in others if (width := _width(norms, self.weights))}
+
+    def rest(self, weights: Weights) -> Weights:
+        """What else lies behind the prefix, under the bare keys that it would have in the network."""
+        keys = [key for key in weights if key.startswith(self.prefix) and key not in self.taken]
+        return {bare(self.scope + key.removeprefix(self.prefix)): weights[key] for key in keys}
 
 
 def bare(key: str) -> str:
-    """A key without what DDP and `torch.compile` add."""
-    return ".".join(part for part in str(key).split(".") if part not in _WRAPPERS)
+    """A key without what DDP, `torch.compile` and the like add."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
-def unwrapped(weights: Weights, wanted: Collection[str]) -> Weights:
-    """`weights` under bare keys, and out of a training wrapper's attribute, as in Lightning."""
-    given = {bare(key): tensor for key, tensor in weights.items()}
-    for prefix in ("model.", "net."):
-        if given.keys().isdisjoint(wanted):
-            given = {key.removeprefix(prefix): tensor for key, tensor in given.items()}
-    return given
+def sets_in(weights: Weights, keys: Collection[str]) -> list[TensorSet]:
+    """One for each prefix that any of a network's `keys` has in `weights`. Most will be far from complete."""
+    sets = _sets(weights, keys, "")
+    first = next(iter(keys), "")
+    scopes = (first[: dot.end()] for dot in re.finditer(r"\.", first))  # the network may be the wrapped one
+    for scope in (scope for scope in scopes if all(key.startswith(scope) for key in keys)):
+        known = [each.taken for each in sets]
+        sets += [each for each in _sets(weights, keys, scope) if each.taken not in known]
+    return sets
 
 
-def backbone_of(weights: Weights, net: nn.Module) -> Backbone | None:
-    """The backbone, or None if the weights have none of these layouts. `match_weights` checks its fit."""
-    own = {bare(key): key for key in net.state_dict()}
-    given = unwrapped(weights, own)
-    prefix = next((name for name in _ENCODERS if _any_under(name, given) and not _any_under(name, own)), "")
-    blocks = list(dict.fromkeys(found[0] for key in own if (found := _BLOCK.match(key))))
-    places = {
-        key: (name, 0) if (name := key.removeprefix(prefix)) in own else _translated(name, blocks)
-        for key in given
-        if key.startswith(prefix)
-    }
-    if not prefix and all(name == key for key, (name, _) in places.items()):
-        return None
-    head = _head(net)
-    widths: dict[int, Weights] = {0: {}}
-    unknown, dropped = [], [key for key in given if key not in places]
-    for key, (name, index) in places.items():
-        if name.startswith(head) or (name not in own and name.startswith(_HEADS)):
-            dropped.append(key)
-        elif name in own:
-            widths.setdefault(index, {})[own[name]] = given[key]
-        else:
-            unknown.append(key)
-    full = widths.pop(0)
-    narrow = {width: norms for _, norms in sorted(widths.items()) if (width := _width(norms, full))}
-    return Backbone(full, narrow, unknown, dropped)
+def backbone_of(weights: Weights, net: nn.Module, key: str | None = None) -> TensorSet | None:
+    """The set that has narrower widths, if any."""
+    sets = [
+        each for each in sets_in(weights, net.state_dict()) if each.name.startswith(key or "") and each.narrow
+    ]
+    return max(sets, key=lambda each: (len(each.weights), "encoder_k" not in each.name), default=None)
 
 
-def _any_under(prefix: str, keys: Iterable[str]) -> bool:
-    return any(key.startswith(prefix) for key in keys)
-
-
-def _head(net: nn.Module) -> tuple[str, ...]:
-    """The prefix of the last layer, if that is linear. Pretraining puts its projector in that place."""
-    layers = [(name, layer) for name, layer in net.named_modules() if list(layer.parameters(recurse=False))]
-    return tuple(f"{bare(name)}." for name, layer in layers[-1:] if isinstance(layer, nn.Linear))
+def _sets(weights: Weights, keys: Collection[str], scope: str) -> list[TensorSet]:
+    exact = {key.removeprefix(scope): key for key in keys}
+    own = {bare(name): key for name, key in exact.items()} | exact
+    blocks = list(dict.fromkeys(found[0] for name in own if (found := _BLOCK.match(name))))
+    sets: dict[str, TensorSet] = {}
+    for key, tensor in weights.items():
+        for start in _STARTS.finditer(key):
+            prefix, name, index = key[: start.start()], key[start.start() :], 0
+            if name not in own and name.partition(".")[0] not in _WRAPPERS:
+                name = bare(name)
+                name, index = (name, 0) if name in own else _translated(name, blocks)
+            if name in own:
+                found_set = sets.setdefault(prefix, TensorSet(prefix, scope))
+                found_set.widths.setdefault(index, {})[own[name]] = tensor
+                found_set.taken.add(key)
+    return list(sets.values())
 
 
 def _translated(key: str, blocks: list[str]) -> tuple[str, int]:
-    """torchvision's name for a tensor of SlimCLR's ResNet, and the index of its width, from the widest."""
+    """torchvision's name for a tensor and, in SlimCLR's ResNet, the index of its width, from the widest."""
     index = 0
+    for old, new in _RESPELT:
+        key = old.sub(new, key)
     if norm := _SWITCHED_NORM.fullmatch(key):
         key, index = f"{norm[1]}.{norm[3]}", int(norm[2])
     if (block := _SLIM_BLOCK.fullmatch(key)) and int(block[1]) < len(blocks):
