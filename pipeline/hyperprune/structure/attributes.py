@@ -71,6 +71,13 @@ def _guess(flow: Flow, grouping: Grouping, path: str, calls: list[Scope]) -> dic
     for name, sizes in numbers.items():
         read = name in names_read
         width_like = bool(WIDTH.search(name) or HEAD_COUNT.search(name)) and not NEVER.search(name)
+        if not read and name == "groups":  # kept for merging its convolutions later, so it follows theirs
+            inside = [
+                flow.attributes.get((inner, name), [None])[0]
+                for inner, _ in module.named_modules(prefix=path)
+            ]
+            if len(found := _of_length(grouping, inside, sizes[0])) == len(sizes) == 1:
+                guesses[name] = [found[0]]
         if not read and not width_like:
             continue
         likely = [_of_length(grouping, asked, size) for size in sizes]

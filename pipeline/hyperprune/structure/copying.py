@@ -1,7 +1,6 @@
 """Copies of a model, and folding parametrisations such as weight norm into plain weights."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -10,6 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
+
+from hyperprune.structure.closures import deep_copy
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -31,18 +33,21 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
             module.training = mode
 
 
+class _Detaching(TorchFunctionMode):
+    """deepcopy refuses a computed tensor, such as a feature that a hook has kept."""
+
+    def __torch_function__(self, func: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def duplicate(model: M, share_weights: bool = False) -> M:
     """A deep copy. With `share_weights` it is quick, and fit only to be looked at and thrown away."""
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        for held in vars(module).values():
-            items = list(held.values()) if isinstance(held, dict) else held
-            for item in items if isinstance(items, list | tuple) else [items]:
-                if isinstance(item, Tensor) and not item.is_leaf:  # deepcopy refuses these
-                    memo[id(item)] = item.detach().clone()
-    if share_weights:
-        memo.update({id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()})
-    twin = copy.deepcopy(model, memo)
+    shared = model.parameters() if share_weights else ()
+    given = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in shared}
+    with _Detaching():
+        twin = deep_copy(model, given)
     with in_mode(twin, True):  # layers that cache tensors for inference drop them on train()
         return twin
 

@@ -1,6 +1,7 @@
 """Switching units off without cutting: gates scale the weights that read them, and weigh statistics."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 from hyperprune.structure.flow import Flow
 from hyperprune.structure.graph import CallKey
 from hyperprune.structure.grouping import Grouping
+from hyperprune.structure.hooks import around_calls
+from hyperprune.structure.recomputation import differentiated, no_checkpointing
 from hyperprune.structure.statistics import GATED_FUNCTIONS, CallCounter, GatedCall, Reduction
 from hyperprune.structure.ties import Ids
 
@@ -63,8 +66,9 @@ class Gating:
         number = dict(self._columns.get(name, ())).get(1)
         return None if number is None else self._spread(gates)[number]
 
-    def run(self, model: nn.Module, gates: Sequence[Tensor], args: Any, kwargs: Any) -> Any:
-        """Call `model` under `gates`. Its weights are swapped for scaled ones while it runs."""
+    @contextmanager
+    def applied(self, model: nn.Module, gates: Sequence[Tensor]) -> Iterator[None]:
+        """Meanwhile `model` is under `gates`: its weights are swapped for scaled ones."""
         spread = self._spread(gates)
         swapped = []
         try:
@@ -75,10 +79,13 @@ class Gating:
                 for store, key in homes:
                     swapped.append((store, key, weight))
                     store[key] = scaled
-            if not self._reductions:
-                return model(*args, **kwargs)
-            with self._statistics(model, spread):
-                return model(*args, **kwargs)
+            layers = {
+                path: model.get_submodule(path) for name in self._columns for path, _ in self._homes[name]
+            }
+            with no_checkpointing(), differentiated(layers), ExitStack() as stack:
+                if self._reductions:
+                    stack.enter_context(around_calls(model, self._statistics(model, spread).running))
+                yield
         finally:
             for store, key, weight in swapped:
                 store[key] = weight
@@ -107,7 +114,12 @@ class Gated:
     gates: Sequence[Tensor]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.gating.run(self.model, self.gates, args, kwargs)
+        with self.applied_to(self.model):
+            return self.model(*args, **kwargs)
+
+    def applied_to(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Put the same gates on a copy of the model, whoever calls it."""
+        return self.gating.applied(model, self.gates)
 
 
 class _Statistics(TorchFunctionMode):
@@ -117,13 +129,20 @@ class _Statistics(TorchFunctionMode):
         self.reductions = reductions
         self.functions = {function for _, function, _ in reductions}
         self.counter = CallCounter(paths)
+        self.stack = ExitStack()
+
+    @contextmanager
+    def running(self, *_: Any) -> Iterator[None]:
+        """For one forward pass."""
+        self.counter.seen.clear()
+        with self, no_checkpointing():
+            yield
 
     def start(self, *_: Any) -> None:
-        self.counter.seen.clear()
-        self.__enter__()
+        self.stack.enter_context(self.running())
 
     def stop(self, *_: Any) -> None:
-        self.__exit__(None, None, None)
+        self.stack.close()
 
     def __torch_function__(self, func: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

@@ -1,11 +1,13 @@
 """Seeing what passes through a network's layers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, update_wrapper
 from typing import Any
 
 from torch import nn
+
+from hyperprune.structure.calls import Call
 
 
 @contextmanager
@@ -18,3 +20,37 @@ def watching(
             register: Any = layer.register_forward_pre_hook if before else layer.register_forward_hook
             hooks.enter_context(register(partial(hook, path)))
         yield
+
+
+@contextmanager
+def around_calls(module: nn.Module, context: Callable[[Call], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Each call of `module`, with its hooks, or of its bare `forward`, runs within `context`.
+
+    A context that yields a list finds the outputs in it.
+    """
+    running = False
+
+    def within(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal running
+        if running:
+            return function(*args, **kwargs)
+        running = True
+        try:
+            with context(Call(args, kwargs)) as told:
+                outputs = function(*args, **kwargs)
+                if isinstance(told, list):
+                    told.append(outputs)
+                return outputs
+        finally:
+            running = False
+
+    held, names = vars(module), ("_call_impl", "forward")
+    own = {name: held[name] for name in names if name in held}
+    for name in names:
+        held[name] = update_wrapper(partial(within, getattr(module, name)), getattr(module, name))
+    try:
+        yield
+    finally:
+        for name in names:
+            del held[name]
+        held.update(own)

@@ -35,21 +35,28 @@ class Candidate:
 
 
 class Prover:
-    def __init__(self, model: nn.Module, passes: Sequence[Pass], excluded: Collection[str]) -> None:
-        self.model, self.passes, self.excluded = model, passes, excluded
+    def __init__(self, model: nn.Module, calls: Sequence[Sequence[Pass]], excluded: Collection[str]) -> None:
+        """For each way of calling the model, its evaluation pass and any training pass."""
+        self.model, self.excluded = model, excluded
+        self.passes = [each for passes in calls for each in passes]
+        self.trials = [
+            (kind, passes[-1 if kind in ("uneven again", "smallest") else 0])
+            for passes in calls
+            for kind in TRIALS
+        ]
 
     def prove(self) -> Candidate:
         """Correct the reading until it passes all trials in a row."""
         candidate = self.first_reading()
         tried: set[tuple[str, str]] = set()
         trial = passed = 0
-        while passed < len(TRIALS):
+        while passed < len(self.trials):
             if failure := self.attempt(candidate, trial):
                 better = self.reread(candidate, trial, failure, tried)
                 candidate = better or self.pin(candidate, trial, failure)
                 passed = 0
             else:
-                trial, passed = (trial + 1) % len(TRIALS), passed + 1
+                trial, passed = (trial + 1) % len(self.trials), passed + 1
         return candidate
 
     def first_reading(self) -> Candidate:
@@ -76,13 +83,13 @@ class Prover:
         return Candidate(reading, flow, Layout(flow))
 
     def pass_of(self, trial: int) -> Pass:
-        return self.passes[-1 if TRIALS[trial] in ("uneven again", "smallest") else 0]
+        return self.trials[trial][1]
 
     def attempt(
         self, candidate: Candidate, trial: int, only: Collection[int] | None = None
     ) -> Failure | None:
         groups = candidate.layout.grouping.groups
-        counts = _counts(groups, TRIALS[trial])
+        counts = _counts(groups, self.trials[trial][0])
         if only is None and counts == [group.units for group in groups]:
             return None
         kept = [
@@ -149,7 +156,7 @@ class Prover:
                 f"a later layer's width ({failure.problem}). Make its forward pass repeatable."
             )
         pin, pins = list(suspects.values())[high - 1], candidate.reading.pins
-        if TRIALS[trial] == "smallest" and replace(pin, pairs=True) not in pins:
+        if self.trials[trial][0] == "smallest" and replace(pin, pairs=True) not in pins:
             pin = replace(pin, pairs=True)
         choices = dict(candidate.reading.choices)
         if node.op == "slice":  # with literal bounds, so the channels beyond need not stay in proportion

@@ -4,11 +4,10 @@ Under inference mode the dispatcher shows the same whole operations as `torch.ex
 scaled_dot_product_attention), for the price of a forward pass. That makes trial cuts affordable.
 """
 
-import dataclasses
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -21,10 +20,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyperprune.errors import HyperpruneError
+from hyperprune.structure.calls import Call, tensors_in
 from hyperprune.structure.copying import named_tensors
 from hyperprune.structure.graph import CallKey, Graph, Node, Scope, Value
 from hyperprune.structure.macs import FORMULAS
 from hyperprune.structure.ops import OPS
+from hyperprune.structure.recomputation import no_checkpointing
 from hyperprune.structure.rules import rule_for
 from hyperprune.structure.statistics import GATED_FUNCTIONS, CallCounter
 
@@ -36,18 +37,6 @@ SELECTORS = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_conse
 
 class DependsOnData(HyperpruneError):
     """The pass would take another course on other data, so one recording cannot stand for all."""
-
-
-def tensors_in(thing: Any) -> Iterator[Tensor]:
-    if isinstance(thing, Tensor):
-        yield thing
-    elif isinstance(thing, Mapping):
-        yield from tensors_in(list(thing.values()))
-    elif isinstance(thing, list | tuple):
-        for item in thing:
-            yield from tensors_in(item)
-    elif dataclasses.is_dataclass(thing):
-        yield from tensors_in([getattr(thing, field.name) for field in dataclasses.fields(thing)])
 
 
 @contextmanager
@@ -65,21 +54,21 @@ def fixed_randomness(tensors: Sequence[Tensor]) -> Iterator[None]:
             np.random.set_state(numpy)
 
 
-def record(model: nn.Module, inputs: Sequence[Any], strict: bool = True) -> Graph:
-    """The graph of `model(*inputs)`, as far as it got. The model gets hooks: pass a disposable copy.
+def record(model: nn.Module, inputs: Call, strict: bool = True) -> Graph:
+    """The graph of `model` on `inputs`, as far as it got. The model gets hooks: pass a disposable copy.
 
     Without `strict`, branches on data are followed, and layers declared channel-wise are entered.
     """
-    inputs = [item.detach().clone() if isinstance(item, Tensor) else item for item in inputs]
+    inputs = inputs.copy()
     recorder = _Recorder(model, inputs, strict)
     for module in model.modules():
         if not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(recorder.enter, with_kwargs=True, prepend=True)
             module.register_forward_hook(recorder.leave)
     try:
-        with fixed_randomness(list(tensors_in(inputs))), torch.inference_mode():
+        with fixed_randomness(inputs.tensors), torch.inference_mode(), no_checkpointing():
             with _Functions(recorder), _Operations(recorder):
-                outputs = model(*inputs)
+                outputs = inputs.on(model)
             recorder.graph.outputs = recorder.values_of(outputs)
     except Exception as error:
         recorder.graph.error = error.with_traceback(None)
@@ -87,7 +76,7 @@ def record(model: nn.Module, inputs: Sequence[Any], strict: bool = True) -> Grap
 
 
 class _Recorder:
-    def __init__(self, model: nn.Module, inputs: Sequence[Any], strict: bool) -> None:
+    def __init__(self, model: nn.Module, inputs: Call, strict: bool) -> None:
         self.graph = Graph()
         self.strict = strict
         self.paths = {module: path for path, module in model.named_modules()}
@@ -100,7 +89,7 @@ class _Recorder:
         self.count = 0
         for name, tensor in named_tensors(model).items():
             self.add(tensor, name=name)
-        for tensor in tensors_in(inputs):
+        for tensor in inputs.tensors:
             self.add(tensor, live=True)
 
     def add(self, tensor: Tensor, **facts: Any) -> Value:
@@ -203,7 +192,7 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
-        if recorder.opaque is not None:
+        if recorder.opaque is not None or func.namespace == "profiler":
             return func(*args, **kwargs)
         op, defaults = _schema(func)
         if op in READERS or op in SELECTORS:

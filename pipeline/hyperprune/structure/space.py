@@ -2,16 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hyperprune.errors import HyperpruneError, InputError, gist, suggest
+from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate, named_tensors
 from hyperprune.structure.cost import Cost, CostModel, Layer
 from hyperprune.structure.cut import Cut
@@ -19,7 +19,7 @@ from hyperprune.structure.flow import Flow
 from hyperprune.structure.gating import Gated, Gating
 from hyperprune.structure.grouping import Group, Whole
 from hyperprune.structure.layout import Layout
-from hyperprune.structure.recording import fixed_randomness, tensors_in
+from hyperprune.structure.recording import fixed_randomness
 from hyperprune.structure.selection import Structure
 
 TOLERANCE = 1e-4
@@ -91,7 +91,7 @@ class ChannelSpace:
         mask = torch.from_numpy(self._layout.mask(self._kept(structure))[:-1])
         return self._by_group(mask.to(self._device(), torch.float32))
 
-    def gated(self, gates: Sequence[Tensor]) -> Callable[..., Any]:
+    def gated(self, gates: Sequence[Tensor]) -> Gated:
         """A function that runs `model` under one gate for each unit, differentiable in gates and weights."""
         gates = list(gates)
         if [getattr(gate, "shape", None) for gate in gates] != [(group.units,) for group in self.groups]:
@@ -124,13 +124,13 @@ class ChannelSpace:
                 squares.index_add_(0, torch.from_numpy(slots), rows.square().sum(1).double().cpu())
         return self._by_group(squares[:-1].sqrt().to(device, torch.float32))
 
-    def verify(self, structure: Structure, inputs: Tensor | Sequence[Any]) -> float:
+    def verify(self, structure: Structure, inputs: Example | Call) -> float:
         """The largest gap between masked and extracted outputs, over their scale where that exceeds 1."""
-        inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        inputs = Call.of(self.model, inputs)
         masked, extracted = self.masked(structure), self.extract(structure)
         gap = _gap(masked, extracted, inputs)
         if not gap <= TOLERANCE:  # rounding grows through a deep network, so let float64 decide
-            inputs = [x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs]
+            inputs = inputs.map(lambda x: x.double() if x.is_floating_point() else x)
             with contextlib.suppress(HyperpruneError):  # the model's code may insist on float32
                 gap = _gap(masked.double(), extracted.double(), inputs)
         if math.isnan(gap):
@@ -179,15 +179,13 @@ class ChannelSpace:
 
 
 @torch.no_grad()
-def _gap(masked: nn.Module, extracted: nn.Module, inputs: Sequence[Any]) -> float:
+def _gap(masked: nn.Module, extracted: nn.Module, inputs: Call) -> float:
     outputs = []
     for name, model in (("masked", masked), ("cut", extracted)):
         model.eval()
         try:
-            with fixed_randomness(list(tensors_in(inputs))):
-                outputs.append(
-                    list(tensors_in(model(*(x.clone() if isinstance(x, Tensor) else x for x in inputs))))
-                )
+            with fixed_randomness(inputs.tensors):
+                outputs.append(list(tensors_in(inputs.copy().on(model))))
         except Exception as error:
             raise HyperpruneError(f"The {name} network fails on these inputs ({gist(error)}).") from error
     if [x.shape for x in outputs[0]] != [x.shape for x in outputs[1]]:

@@ -1,64 +1,71 @@
 """The ways in: `trace` finds a model's channel space, and `count_cost` just counts."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hyperprune.errors import InputError, gist, suggest
+from hyperprune.structure.calls import Call, Example
 from hyperprune.structure.copying import duplicate, fold
 from hyperprune.structure.cost import Cost
 from hyperprune.structure.macs import dense_macs
 from hyperprune.structure.proof import Prover
-from hyperprune.structure.recording import DependsOnData, tensors_in
+from hyperprune.structure.recording import DependsOnData
+from hyperprune.structure.soundness import Entangled, require_sound_weights, untouched
 from hyperprune.structure.space import ChannelSpace, Origin
 from hyperprune.structure.trial import Pass, run
 
 
-def trace(
-    model: nn.Module, example_input: Tensor | Sequence[Any], exclude: Iterable[str] = ()
-) -> ChannelSpace:
+def trace(model: nn.Module, example_input: Example, exclude: Iterable[str] = ()) -> ChannelSpace:
     """Find the channels of `model` that can be removed. The model is left as it was.
 
-    `example_input` is a batch, or a tuple of the arguments of `forward`. `exclude` holds glob patterns of
-    modules whose output channels stay whole.
+    `example_input` is a batch, a tuple of the arguments of `forward`, or a dict of its keyword arguments.
+    `exclude` holds glob patterns of modules whose output channels stay whole.
     """
-    inputs = _arguments(model, example_input)
-    if any(isinstance(m, torch.jit.ScriptModule) or hasattr(m, "_orig_mod") for m in model.modules()):
-        raise InputError("The model cannot be traced: it is scripted or compiled. Pass the plain model.")
-    excluded = _excluded(model, [exclude] if isinstance(exclude, str) else list(exclude))
+    require_traceable(model)
+    return trace_calls(model, [Call.of(model, example_input)], excluded_by(model, exclude))
+
+
+def trace_calls(model: nn.Module, calls: Sequence[Call], excluded: set[str]) -> ChannelSpace:
+    """The channels that can be removed under all of `calls`. Costs are those of the first."""
     with torch.inference_mode(False):
-        own = _copy(model, share_weights=False)
+        own = copy_of(model)
         folded = tuple(path for path, module in list(own.named_modules()) if fold(module))
-        evaluation = _evaluation_pass(own, inputs, strict=True)
-        proven = Prover(own, [evaluation, *_training_pass(own, inputs, evaluation)], excluded).prove()
-        origin = Origin(folded, sum(p.numel() for p in model.parameters()), _batch(evaluation.inputs))
+        passes = []
+        for call in calls:
+            evaluation = _evaluation_pass(own, call, model)
+            passes.append([evaluation, *_training_pass(own, call, model, evaluation)])
+        proven = Prover(own, passes, excluded).prove()
+        origin = Origin(folded, sum(p.numel() for p in model.parameters()), passes[0][0].inputs.batch)
         return ChannelSpace(own, origin, proven.flow, proven.layout)
 
 
-def count_cost(model: nn.Module, example_input: Tensor | Sequence[Any]) -> Cost[int]:
+def count_cost(model: nn.Module, example_input: Example) -> Cost[int]:
     """The MACs of one example in eval mode, and the parameters, of any model that runs."""
-    inputs = _arguments(model, example_input)
-    evaluation = _evaluation_pass(_copy(model, share_weights=True), inputs, strict=False)
+    _require_built(model)
+    evaluation = _evaluation_pass(copy_of(model, share_weights=True), Call.of(model, example_input), None)
     macs = sum(map(dense_macs, evaluation.graph.nodes))
-    return Cost(round(macs / _batch(evaluation.inputs)), sum(p.numel() for p in model.parameters()))
+    return Cost(round(macs / evaluation.inputs.batch), sum(p.numel() for p in model.parameters()))
 
 
-def _arguments(model: nn.Module, example: Tensor | Sequence[Any]) -> list[Any]:
+def _require_built(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected an nn.Module, not {type(model).__name__}. Build the model first.")
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise InputError("The model has lazy layers without weights. Run it on one batch first.")
-    inputs = list(example) if isinstance(example, list | tuple) else [example]
-    tensors = list(tensors_in(inputs))
-    if not tensors or not tensors[0].numel():
-        raise InputError("The example input holds no data. Pass a batch as a tensor, or a tuple of tensors.")
-    return inputs
 
 
-def _copy(model: nn.Module, share_weights: bool) -> nn.Module:
+def require_traceable(model: nn.Module) -> None:
+    _require_built(model)
+    if any(isinstance(m, torch.jit.ScriptModule) or hasattr(m, "_orig_mod") for m in model.modules()):
+        raise InputError("The model cannot be traced: it is scripted or compiled. Pass the plain model.")
+    require_sound_weights(model)
+
+
+def copy_of(model: nn.Module, share_weights: bool = False) -> nn.Module:
     try:
         return duplicate(model, share_weights)
     except Exception as error:
@@ -67,8 +74,11 @@ def _copy(model: nn.Module, share_weights: bool) -> nn.Module:
         ) from error
 
 
-def _excluded(model: nn.Module, patterns: list[str]) -> set[str]:
+def excluded_by(model: nn.Module, exclude: Iterable[str]) -> set[str]:
     """The paths of the modules that match or say `stays_whole`, and of everything inside them."""
+    if not isinstance(exclude, Iterable) or isinstance(exclude, nn.Module):
+        raise InputError(f"exclude: expected a list of module paths, not {type(exclude).__name__}.")
+    patterns = [exclude] if isinstance(exclude, str) else exclude
     aliases = dict(model.named_modules(remove_duplicate=False))
     inside = {child for m in model.modules() if getattr(m, "stays_whole", False) for child in m.modules()}
     for pattern in patterns:
@@ -80,30 +90,15 @@ def _excluded(model: nn.Module, patterns: list[str]) -> set[str]:
     return {path for path, module in aliases.items() if module in inside}
 
 
-def _batch(inputs: Sequence[Any]) -> int:
-    first = next(tensors_in(inputs))
-    return len(first) if first.ndim else 1
-
-
-def _resized(inputs: Sequence[Any], size: int) -> list[Any]:
-    """The inputs with `size` examples. A tensor counts as batched if it is as long as the first."""
-    batch = _batch(inputs)
-
-    def resize(item: Any) -> Any:
-        if isinstance(item, Tensor) and item.shape[:1] == (batch,):
-            return item.detach()[[i % batch for i in range(size)]]
-        if type(item) in (list, tuple):
-            return type(item)(map(resize, item))
-        return {key: resize(value) for key, value in item.items()} if type(item) is dict else item
-
-    return [resize(item) for item in inputs]
-
-
 def _first_that_runs(
-    model: nn.Module, inputs: Sequence[Any], size: int, training: bool, strict: bool
+    model: nn.Module, inputs: Call, size: int, training: bool, original: nn.Module | None
 ) -> Pass:
-    for attempt in (_resized(inputs, size), inputs):
-        graph = run(model, attempt, training, strict)
+    """With the `original` that `model` was copied from, the pass is strict, and must keep away from that."""
+    for attempt in (inputs.resized(size), inputs):
+        with nullcontext() if original is None else untouched(original):
+            graph = run(model, attempt, training, strict=original is not None)
+        if isinstance(graph.error, Entangled):
+            raise graph.error
         if isinstance(graph.error, DependsOnData):
             raise InputError(
                 f"The model cannot be traced: {graph.error}. Use tensor operations such as torch.where, "
@@ -114,25 +109,29 @@ def _first_that_runs(
     return Pass(attempt, training, graph)
 
 
-def _evaluation_pass(model: nn.Module, inputs: Sequence[Any], strict: bool) -> Pass:
+def _evaluation_pass(model: nn.Module, inputs: Call, original: nn.Module | None) -> Pass:
     """On one example, which is what costs are counted for."""
-    found = _first_that_runs(model, inputs, 1, False, strict)
+    if not inputs.tensors or not inputs.tensors[0].numel():
+        raise InputError(
+            "The example input holds no data. Pass a batch as a tensor, or a tuple or dict of tensors."
+        )
+    found = _first_that_runs(model, inputs, 1, False, original)
     if found.graph.error is not None:
-        shapes = ", ".join("×".join(map(str, tensor.shape)) for tensor in tensors_in(inputs))
+        shapes = ", ".join("×".join(map(str, tensor.shape)) for tensor in inputs.tensors)
         raise InputError(
             f"The model fails on the example input of shape {shapes} ({gist(found.graph.error)}). "
             "Pass a batch that the model accepts, on its device."
         ) from found.graph.error
-    if strict and not found.graph.outputs:
+    if original is not None and not found.graph.outputs:
         raise InputError(
             "The model cannot be traced: it returns no tensor. Return one, or a tuple or dict of them."
         )
     return found
 
 
-def _training_pass(model: nn.Module, inputs: Sequence[Any], evaluation: Pass) -> list[Pass]:
+def _training_pass(model: nn.Module, inputs: Call, original: nn.Module, evaluation: Pass) -> list[Pass]:
     """On two examples, which batch statistics need. It can be missed if evaluation uses every weight."""
-    found = _first_that_runs(model, inputs, 2, True, True)
+    found = _first_that_runs(model, inputs, 2, True, original)
     if found.graph.error is None:
         return [found]
     used = {value.name for node in evaluation.graph.nodes for value in node.inputs}

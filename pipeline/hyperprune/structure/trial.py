@@ -4,7 +4,6 @@ The two graphs must have the same operations, wiring and constants, and just the
 predict. No values are compared, so the verdict does not depend on the weights or the example.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 
 from hyperprune.errors import gist
 from hyperprune.structure.attributes import SIZE_ARGUMENTS
+from hyperprune.structure.calls import Call
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.flow import Flow
 from hyperprune.structure.graph import Graph, Node, Value
@@ -25,7 +25,7 @@ from hyperprune.structure.ties import Ids
 class Pass:
     """A forward pass of the dense model, and how to repeat it."""
 
-    inputs: Sequence[Any]
+    inputs: Call
     training: bool
     graph: Graph
 
@@ -36,7 +36,7 @@ class Failure:
     problem: str
 
 
-def run(model: nn.Module, inputs: Sequence[Any], training: bool, strict: bool = True) -> Graph:
+def run(model: nn.Module, inputs: Call, training: bool, strict: bool = True) -> Graph:
     twin = duplicate(model, share_weights=True)
     twin.train(training)
     return record(twin, inputs, strict)

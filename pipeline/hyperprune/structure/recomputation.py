@@ -1,0 +1,52 @@
+"""Gradient checkpointing, which runs a block a second time during the backward pass.
+
+By then the gates, swapped weights and hooks of the first run are gone, so the gradients would be those of
+another network.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+from hyperprune.errors import InputError
+from hyperprune.structure.hooks import watching
+
+
+@contextmanager
+def no_checkpointing() -> Iterator[None]:
+    """`torch.utils.checkpoint` just calls its function. That costs memory, and changes no value."""
+
+    def call(function: Callable[..., Any], args: Any, kwargs: Any, **_: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Models hold the public function under names of their own, and it looks this one up at each call.
+    before, checkpoint._checkpoint_impl = checkpoint._checkpoint_impl, call
+    try:
+        yield
+    finally:
+        checkpoint._checkpoint_impl = before
+
+
+@contextmanager
+def differentiated(layers: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Refuse hand-written checkpointing around any of `layers`, where gradients are wanted."""
+    with watching(layers if torch.is_grad_enabled() else {}, _refuse_inside_function, before=True):
+        yield
+
+
+def _refuse_inside_function(path: str, *_: Any) -> None:
+    frame: FrameType | None = None if torch.is_grad_enabled() else sys._getframe()
+    while frame is not None:
+        if frame.f_code is torch.autograd.Function.apply.__code__:
+            raise InputError(
+                f"{path} runs inside {frame.f_locals['cls'].__name__}, an autograd Function, so the search "
+                "would get wrong gradients. Turn this gradient checkpointing off, use "
+                "torch.utils.checkpoint for it, or choose the method `magnitude`."
+            )
+        frame = frame.f_back
