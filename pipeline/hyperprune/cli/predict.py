@@ -10,14 +10,16 @@ from torch import Tensor
 from hyperprune.data.images import images_in, load_input
 from hyperprune.errors import InputError, gist
 from hyperprune.models.classifier import Card
-from hyperprune.store.folder import ONNX, load_classifier, read_card
+from hyperprune.store.cards import damaged, is_shape, read_card
+from hyperprune.store.folder import ONNX, load_classifier, require_logits
 from hyperprune.store.onnx_file import INPUT, session
 
 
 def predict(folder: Path, files: list[Path], top: int) -> int:
     """A file that cannot be read is named, and the others are still labelled."""
-    card, model, status = read_card(folder), _model(folder), 0
-    kind, find, read = _reader(card)
+    card, status = read_card(folder), 0
+    kind, find, read = _reader(folder, card)
+    model = _model(folder, card)
     for given in files:
         paths = find(given) if given.is_dir() else [given]
         if not paths:
@@ -26,19 +28,35 @@ def predict(folder: Path, files: list[Path], top: int) -> int:
         for path in paths:
             try:
                 image = read(path)
+                if list(image.shape) != card.input_shape:
+                    raise ValueError(f"it gives {list(image.shape)}, not `input_shape`")
+                logits = model(image[None].contiguous())[0]
             except InputError as error:
                 print(f"error: {error}", file=sys.stderr)
                 status = 2
                 continue
-            best = model(image[None].contiguous())[0].softmax(0).topk(min(top, len(card.classes)))
+            except (LookupError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+                raise damaged(
+                    folder, f"`preprocess` makes no input for the network ({gist(error)})"
+                ) from None
+            require_logits(folder, card, len(logits))
+            if not logits.isfinite().all():
+                raise InputError(
+                    f"{folder}: the model's outputs for {path} are not finite, so its weights are damaged or "
+                    "its training diverged. Use another model, or train again at a lower rate."
+                )
+            best = logits.softmax(0).topk(min(top, len(card.classes)))
             labels = (f"{card.classes[i]}\t{p:.3f}" for p, i in zip(*best, strict=True))
             print(path, *labels, sep="\t")
     return status
 
 
-def _reader(card: Card) -> tuple[str, Callable[[Path], list[Path]], Callable[[Path], Tensor]]:
+def _reader(folder: Path, card: Card) -> tuple[str, Callable[[Path], list[Path]], Callable[[Path], Tensor]]:
     """What the model takes, how to find those in a folder, and how to read one."""
     if "video" not in card.options:
+        stored, crop = (card.preprocess.get(name, []) for name in ("stored", "crop"))
+        if not (is_shape(stored, 3) and is_shape(crop, 2) and crop[0] <= stored[0] and crop[1] <= stored[1]):
+            raise damaged(folder, "`preprocess` has no `stored` size with a `crop` inside it")
         channels, height, width = card.input_shape
         return "images", images_in, lambda path: load_input(path, card.preprocess, (channels, height, width))
     from hyperprune.data.video import VIDEO_SUFFIXES, load_clip
@@ -50,7 +68,7 @@ def _reader(card: Card) -> tuple[str, Callable[[Path], list[Path]], Callable[[Pa
     return "videos", videos_in, lambda path: load_clip(path, card.preprocess)
 
 
-def _model(folder: Path) -> Callable[[Tensor], Tensor]:
+def _model(folder: Path, card: Card) -> Callable[[Tensor], Tensor]:
     """The ONNX file where there is one, since it needs none of the user's code."""
     if not (folder / ONNX).exists():
         return torch.no_grad()(load_classifier(folder))
@@ -58,4 +76,6 @@ def _model(folder: Path) -> Callable[[Tensor], Tensor]:
         runtime = session((folder / ONNX).read_bytes(), torch.get_num_threads())
     except Exception as error:
         raise InputError(f"{folder / ONNX}: cannot be read ({gist(error)}). Copy it again.") from None
+    if (shape := runtime.get_inputs()[0].shape[1:]) != card.input_shape:
+        raise damaged(folder, f"`input_shape` is not that of {ONNX}, {shape}")
     return lambda images: torch.from_numpy(runtime.run(None, {INPUT: images.numpy()})[0])

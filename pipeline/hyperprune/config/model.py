@@ -45,12 +45,31 @@ class ModelConfig:
         "`FILE.py:function` (called with `num_classes`), or a space to search: `darts`, `nb201`, `mobile`.",
     )
     weights: str | None = setting(None, "`pretrained`, safetensors, a PyTorch checkpoint or a model folder.")
+    weights_key: str | None = setting(
+        None, "Which set of a checkpoint's tensors to take, such as `state_dict_ema`, where several fit."
+    )
     norm: str = setting(
         "batch",
         "For built-in models: `batch`, or `group` (GroupNorm with one group).",
         choices=("batch", "group"),
     )
     space: SpaceConfig = setting(SpaceConfig(), "The size at which a network from a space is retrained.")
+    head: str = setting(
+        "auto",
+        "The trained weights' last layer: `auto` checks that it is for the data's classes, `keep` takes it "
+        "by position unchecked, and `new` replaces it.",
+        choices=("auto", "keep", "new"),
+    )
+    classes: list[str] | None = setting(
+        None, "The classes of the trained head, in its order. Default: a model folder's own, else the data's."
+    )
+    bgr: bool | None = setting(
+        None,
+        "Whether the network reads blue, green, red. Default: a model folder's own, else false.",
+    )
+    transform_input: bool | None = setting(
+        None, "That argument of torchvision's GoogLeNet and Inception. Default: true with given weights."
+    )
 
 
 def short_name(name: str) -> str:

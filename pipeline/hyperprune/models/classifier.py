@@ -23,6 +23,7 @@ class Card:
     preprocess: dict[str, Any]  # how an image file becomes an input
     cuts: list[dict[str, Any]] = field(default_factory=list)  # applied in order to the dense network
     channels_last: bool = True  # false where the network's own code needs the plain layout, as `view` can
+    bgr: bool = False  # whether the network reads the channels in reverse; `mean` and `std` are the input's
 
 
 class Classifier(nn.Module):
@@ -42,6 +43,8 @@ class Classifier(nn.Module):
 
     def normalise(self, images: Tensor) -> Tensor:
         normalised = (images - self.mean) / self.std
+        if self.card.bgr:
+            normalised = normalised.flip(-3)
         return (
             normalised if self.card.channels_last else normalised.clone(memory_format=torch.contiguous_format)
         )
@@ -74,3 +77,11 @@ def logits_of(outputs: Any) -> Tensor:
     if isinstance(outputs, Mapping):
         return logits_of(outputs["logits"] if "logits" in outputs else list(outputs.values()))
     return logits_of(outputs[0]) if isinstance(outputs, tuple | list) else outputs
+
+
+def load_state(net: nn.Module, weights: Mapping[str, Any], strict: bool = True) -> None:
+    """Load plain `weights` as of the network's own version, which some modules insist on being told."""
+    state = net.state_dict()  # for its `_metadata`
+    state.clear()
+    state.update(weights)
+    net.load_state_dict(state, strict)

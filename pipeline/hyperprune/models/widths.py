@@ -85,7 +85,7 @@ class Widths(nn.Module):
     def norms(self) -> dict[float, dict[str, Tensor]]:
         """All that the narrow widths have of their own."""
         return {
-            width: net.state_dict()
+            width: {name: x for name, x in net.state_dict().items() if torch.is_tensor(x)}
             for width, net in zip(self.widths[1:], self.slimmable.sizes[1:], strict=True)
         }
 

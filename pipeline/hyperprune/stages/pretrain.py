@@ -7,7 +7,7 @@ from pathlib import Path
 from hyperprune.config.jobs import PREPARE
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import Course
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.classifier import Classifier, load_state
 from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import read_weights
 from hyperprune.models.widths import lacks_head
@@ -26,7 +26,7 @@ def pretrain(context: Context) -> None:
         card = in_space(card, **supernet)
     model = Classifier(apply_cuts(context.fresh_network(card), card.cuts), card)
     weights = read_weights(file) if (file := Path(PREPARE, WEIGHTS)).exists() else {}
-    model.net.load_state_dict(weights, strict=False)  # prepare matched them
+    load_state(model.net, weights, strict=False)  # prepare matched them
     model.place(context.replica.device)
     as_given = context.weights_given and not (context.settings["train"]["epochs"] or supernet)
     headless = as_given and not context.data.info.clients and lacks_head(model, weights)

@@ -1,37 +1,26 @@
 """Model folders: `model.safetensors` under the network's own keys, and `model.json`."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
-from torch import Tensor, nn
+from torch import nn
 
 from hyperprune.config.paths import split_function
-from hyperprune.errors import InputError, some
-from hyperprune.files import read_json, replacing, write_json
+from hyperprune.errors import InputError, gist, some
+from hyperprune.files import write_json
 from hyperprune.models.assembly import around
-from hyperprune.models.classifier import Card, Classifier
-from hyperprune.models.weights import read_weights
+from hyperprune.models.classifier import Card, Classifier, load_state
 from hyperprune.models.zoo import Build, build_network, call_builder
+from hyperprune.store.cards import CARD, card_content, damaged, read_card, save_card
+from hyperprune.store.tensors import notes_of, save_weights, stored_weights
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate
 
-FORMAT = 1
-CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
-
-
-def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
-    plain = {k: v.detach().cpu().clone(memory_format=torch.contiguous_format) for k, v in weights.items()}
-    with replacing(path) as scratch:
-        scratch.write_bytes(save(plain))
-
-
-def save_card(card: Card, folder: Path) -> None:
-    write_json(folder / CARD, asdict(card), FORMAT)
+WEIGHTS, ONNX = "model.safetensors", "model.onnx"
+_SIGNATURE = {"saved_by": "hyperprune.prune"}
+_COMPANIONS = ("model*.onnx*", "widths.safetensors", "members.json")  # they hold or follow from the weights
 
 
 def save_model(model: Classifier, folder: Path) -> None:
@@ -41,28 +30,33 @@ def save_model(model: Classifier, folder: Path) -> None:
 
 def save_bare(net: nn.Module, cut: Cut, folder: Path) -> None:
     """A folder for a network that need not be a classifier: its JSON holds only the cut."""
-    save_weights(net.state_dict(), folder / WEIGHTS)
-    write_json(folder / CARD, {"cuts": [cut.to_json()]}, FORMAT)
+    try:
+        if problem := _obstacle(folder):
+            raise InputError(f"{folder}: {problem} Nothing was written. Save to another folder.")
+        save_weights(net.state_dict(), folder / WEIGHTS, _SIGNATURE)
+        write_json(folder / CARD, {"cuts": [cut.to_json()], **_SIGNATURE}, 1)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written ({error.strerror}). Save to another folder.") from None
 
 
-def _content(folder: Path) -> dict[str, Any]:
-    content = read_json(folder / CARD, FORMAT) if (folder / CARD).is_file() else {}
-    if not isinstance(content.get("cuts"), list):
-        raise InputError(
-            f"{folder}: is not a model folder, as it has no valid {CARD}. "
-            "Use one that summary.json lists as `model`."
-        )
-    return content
-
-
-def read_card(folder: Path) -> Card:
-    content, names = _content(folder), [entry.name for entry in fields(Card)]
-    if missing := [name for name in names if name not in content]:
-        raise InputError(
-            f"{folder / CARD}: lacks {', '.join(missing)}. "
-            "A folder saved from hyperprune.prune is opened with hyperprune.apply(folder, model)."
-        )
-    return Card(**{name: content[name] for name in names})
+def _obstacle(folder: Path) -> str | None:
+    """Why saving here would lose or outdate a file that `save_bare` did not write."""
+    if any(folder.glob(".done-*")):
+        return "is a finished result of a run."
+    try:
+        keys = card_content(folder).keys()
+    except InputError:
+        keys = {}.keys()
+    unsigned = keys == {"format", "cuts"}  # as release 0.1 saved it
+    ours = {
+        CARD: unsigned or keys == {"format", "cuts", *_SIGNATURE},
+        WEIGHTS: unsigned or _SIGNATURE.items() <= notes_of(folder / WEIGHTS).items(),
+    }
+    if foreign := [name for name, own in ours.items() if not own and os.path.lexists(folder / name)]:
+        return f"holds a {' and a '.join(foreign)} that `save` did not write."
+    if stale := [path.name for pattern in _COMPANIONS for path in folder.glob(pattern)]:
+        return f"holds {', '.join(stale)}, which would no longer match the weights."
+    return None
 
 
 def fresh_network(card: Card, build: Build | None = None) -> nn.Module:
@@ -86,15 +80,17 @@ def apply_cuts(net: nn.Module, cuts: list[dict[str, Any]]) -> nn.Module:
 
 def restore_weights(net: nn.Module, path: Path) -> None:
     try:
-        net.load_state_dict(read_weights(path))
+        load_state(net, stored_weights(path))
     except RuntimeError as error:
         problems = some(line.strip()[:300] for line in str(error).splitlines()[1:])
-        raise InputError(f"{path}: does not fit the model:\n{problems}\nBuild it as it was saved.") from None
+        raise InputError(
+            f"{path}: does not fit the model:\n{problems}\nBuild it, and keep {CARD}, as it was saved."
+        ) from None
 
 
 def apply(folder: str | os.PathLike[str], model: nn.Module, weights: bool = True) -> nn.Module:
     """A copy of the dense `model`, cut as the folder's network is, and with its `weights` unless false."""
-    net = apply_cuts(duplicate(model), _content(Path(folder))["cuts"])
+    net = apply_cuts(duplicate(model), card_content(Path(folder))["cuts"])
     if weights:
         restore_weights(net, Path(folder, WEIGHTS))
     return net
@@ -103,7 +99,16 @@ def apply(folder: str | os.PathLike[str], model: nn.Module, weights: bool = True
 def load_classifier(folder: Path, build: Build | None = None) -> Classifier:
     card = read_card(folder)
     with torch.random.fork_rng(devices=[]):
-        net = apply_cuts(fresh_network(card, build), card.cuts)
+        try:
+            net = fresh_network(card, build)
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            if build is not None or isinstance(error, InputError):
+                raise
+            raise damaged(folder, f"its `options` build no {card.name} ({gist(error)})") from None
+    try:
+        apply_cuts(net, card.cuts)
+    except InputError as error:
+        raise InputError(f"{folder / CARD}: {error}") from None
     restore_weights(net, folder / WEIGHTS)
     return Classifier(net, card).eval()
 
@@ -114,6 +119,19 @@ def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Modul
     A model of your own class needs `build`, the function that `model.name` named. For a folder saved from
     `prune`, `build` is called without arguments, and the model takes what yours does.
     """
-    if build is not None and "name" not in _content(Path(folder)):
+    if build is not None and "name" not in card_content(Path(folder)):
         return apply(folder, build()).eval()
-    return load_classifier(Path(folder), build)
+    model = load_classifier(Path(folder), build)
+    if build is not None:  # a function may ignore num_classes, so that the weights say nothing of them
+        try:
+            with torch.no_grad():
+                count = model(model.example()).shape[-1]
+        except RuntimeError as error:
+            raise damaged(Path(folder), f"the network fails on `input_shape` ({gist(error)})") from None
+        require_logits(Path(folder), model.card, count)
+    return model
+
+
+def require_logits(folder: Path, card: Card, count: int) -> None:
+    if count != len(card.classes):
+        raise damaged(folder, f"it names {len(card.classes)} classes, and the network has {count}")

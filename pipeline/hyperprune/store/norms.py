@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors.torch import load_file
 from torch import Tensor
 
-from hyperprune.store.folder import save_weights
+from hyperprune.store.tensors import save_weights, stored_weights
 
 NORMS = "widths.safetensors"  # keys are like 0.5/bn1.weight; the folder's model.json has the format's version
 
@@ -20,7 +19,7 @@ def save_norms(norms: Mapping[float, Mapping[str, Tensor]], folder: Path) -> Non
 
 def read_norms(folder: Path) -> dict[float, dict[str, Tensor]]:
     norms: dict[float, dict[str, Tensor]] = {}
-    for key, tensor in load_file(folder / NORMS).items() if (folder / NORMS).exists() else ():
+    for key, tensor in stored_weights(folder / NORMS).items() if (folder / NORMS).exists() else ():
         width, _, name = key.partition("/")
         norms.setdefault(float(width), {})[name] = tensor
     return norms

@@ -1,0 +1,82 @@
+"""`model.json`. People edit and copy it, so nothing in it is taken on trust."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hyperprune.config.data import MAX_SIDE
+from hyperprune.errors import InputError
+from hyperprune.files import read_json, write_json
+from hyperprune.models.classifier import Card
+
+FORMAT = 2  # written only with `bgr`, which a reader of format 1 would pass over
+CARD = "model.json"
+
+
+def save_card(card: Card, folder: Path) -> None:
+    content = {name: value for name, value in asdict(card).items() if name != "bgr" or value}
+    write_json(folder / CARD, content, FORMAT if card.bgr else 1)
+
+
+def card_content(folder: Path) -> dict[str, Any]:
+    content = read_json(folder / CARD, FORMAT) if (folder / CARD).is_file() else {}
+    if not isinstance(content.get("cuts"), list):
+        raise InputError(
+            f"{folder}: is not a model folder, as it has no valid {CARD}. "
+            "Use one that summary.json lists as `model`."
+        )
+    return content
+
+
+def damaged(folder: Path, cause: str) -> InputError:
+    return InputError(f"{folder / CARD}: is damaged: {cause}. Restore it, or copy the folder again.")
+
+
+def _list_of(value: Any, holds: Callable[[Any], bool], *lengths: int) -> bool:
+    return isinstance(value, list) and len(value) in (lengths or range(1, 2**31)) and all(map(holds, value))
+
+
+def _number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e30
+
+
+def is_shape(value: Any, *lengths: int) -> bool:
+    return _list_of(value, lambda side: type(side) is int and 0 < side <= 16 * MAX_SIDE, *lengths)
+
+
+_ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "name": ("text", lambda value: isinstance(value, str)),
+    "options": ("a mapping", lambda value: isinstance(value, dict)),
+    "classes": (
+        "a list of different names",
+        lambda value: _list_of(value, lambda name: isinstance(name, str)) and len({*value}) == len(value),
+    ),
+    "input_shape": ("the shape of an image or a clip", lambda value: is_shape(value, 3, 4)),
+    "mean": ("a list of numbers", lambda value: _list_of(value, _number)),
+    "std": ("a list of numbers above 0", lambda value: _list_of(value, lambda x: _number(x) and x > 1e-30)),
+    "preprocess": ("a mapping", lambda value: isinstance(value, dict)),
+    "cuts": ("a list of cuts", lambda value: all(isinstance(cut, dict) for cut in value)),
+    "channels_last": ("true or false", lambda value: isinstance(value, bool)),
+    "bgr": ("true or false", lambda value: isinstance(value, bool)),
+}
+
+
+def read_card(folder: Path) -> Card:
+    content = {"bgr": False} | card_content(folder)
+    if missing := [name for name in _ENTRIES if name not in content]:
+        if len(missing) < len(_ENTRIES) - 2:
+            raise damaged(folder, f"it lacks {', '.join(missing)}")
+        raise InputError(
+            f"{folder / CARD}: lacks {', '.join(missing)}. "
+            "A folder saved from hyperprune.prune is opened with hyperprune.apply(folder, model)."
+        )
+    for name, (wanted, holds) in _ENTRIES.items():
+        if not holds(content[name]):
+            raise damaged(folder, f"`{name}` is not {wanted}")
+    card = Card(**{name: content[name] for name in _ENTRIES})
+    if len(card.mean) != len(card.std) or card.input_shape[-3] not in (1, len(card.mean)):
+        raise damaged(folder, "`mean` and `std` do not have one value for each channel of `input_shape`")
+    if len(card.input_shape) != 3 + ("video" in card.options):
+        raise damaged(folder, "`input_shape` and `options` disagree on whether it takes video")
+    return card
