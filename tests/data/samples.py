@@ -1,8 +1,12 @@
 """Small sources for the data tests."""
 
+import zlib
+
 import numpy as np
 import torch
 from PIL import Image
+
+from hyperprune.data.info import images_path
 
 
 def noise(*shape, seed=0):
@@ -32,13 +36,20 @@ def save_image(path, image, **options):
 def class_folders(root, splits=("",), classes=("cat", "dog"), each=5, size=(20, 24)):
     """Write noise images, and return their paths in the order in which they are listed."""
     paths = [root / split / name / f"{n}.png" for split in splits for name in classes for n in range(each)]
-    return [save_image(path, noise(*size, 3, seed=seed)) for seed, path in enumerate(paths)]
+    seeds = [zlib.crc32(path.relative_to(root).as_posix().encode()) for path in paths]
+    return [save_image(path, noise(*size, 3, seed=seed)) for seed, path in zip(seeds, paths, strict=True)]
 
 
 def whole(data, split):
     """A split's inputs and labels."""
     batches = list(data.batches(split, 7))
     return torch.cat([batch.inputs for batch in batches]), torch.cat([batch.labels for batch in batches])
+
+
+def stored(data, split):
+    """The bytes of each of a split's images."""
+    rows = np.fromfile(images_path(data.folder, split), np.uint8)
+    return list(map(bytes, rows.reshape(-1, np.prod(data.info.preprocess["stored"]))))
 
 
 def as_inputs(images):

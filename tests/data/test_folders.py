@@ -1,10 +1,13 @@
+import functools
 import shutil
+import struct
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
+from PIL.PngImagePlugin import PngInfo
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
@@ -12,7 +15,7 @@ from data.samples import as_inputs, class_folders, noise, save_image, whole
 from hyperprune.config import listing
 from hyperprune.config.jobs import STATE
 from hyperprune.config.paths import fingerprint
-from hyperprune.data import images
+from hyperprune.data import decoding
 from hyperprune.data.images import images_in, load_input
 from hyperprune.errors import InputError
 
@@ -56,19 +59,21 @@ def test_input_size(prepare, tmp_path, size, model_size, fixed, side):
 
 
 @pytest.mark.parametrize(
-    ("splits", "counts"),
+    ("splits", "drawn"),
     [
-        ([""], [14, 2, 4]),
-        (["train"], [14, 2, 4]),
-        (["Train", "Test"], [18, 2, 20]),
-        (["train", "val"], [18, 2, 20]),
-        (["train", "valid", "test"], [20, 20, 20]),
-        (["training", "validation", "testing"], [20, 20, 20]),
+        ([""], ["val", "test"]),
+        (["train"], ["val", "test"]),
+        (["Train", "Test"], ["val"]),
+        (["train", "val"], ["val"]),
+        (["train", "valid", "test"], []),
+        (["training", "validation", "testing"], []),
     ],
 )
-def test_split_folders(prepare, tmp_path, splits, counts):
+def test_split_folders(prepare, tmp_path, splits, drawn):
     class_folders(tmp_path, splits, each=10, size=(4, 4))
-    assert list(prepare(tmp_path).info.counts.values()) == counts
+    info = prepare(tmp_path).info
+    assert info.drawn == drawn and sum(info.counts.values()) == 20 * len(splits)
+    assert [count == 20 for count in info.counts.values()] == [not drawn, not drawn, "test" not in drawn]
 
 
 def test_train_may_be_a_class(prepare, tmp_path):
@@ -82,13 +87,23 @@ def test_a_class_missing_from_test_shifts_no_label(prepare, tmp_path):
     assert whole(prepare(tmp_path), "test")[1].tolist() == [2, 2]
 
 
+@functools.cache
 def _modes():
     colour, grey = noise(6, 6, 3), noise(6, 6, 1)
     palette = Image.fromarray(colour).quantize(16)
     alpha = np.where(grey > 128, 255, 0).astype(np.uint8)
     exif = Image.Exif()
     exif[0x0112] = 6
+    # Orientation 6 beside a resolution that is text, then a block that is no EXIF at all.
+    tags = struct.pack("<HHIHH", 274, 3, 1, 6, 0) + struct.pack("<HHI4s", 282, 2, 4, b"300")
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    xmp = PngInfo()
+    xmp.add_itxt("XML:com.adobe.xmp", "<x/>" * 600_000, zip=True)
     return {
+        "odd exif.webp": (np.rot90(colour), {"exif": odd, "lossless": True}, colour),
+        "no exif.png": (colour, {"exif": b"Exif\0\0garbage, and more"}, colour),
+        "long xmp.png": (colour, {"pnginfo": xmp}, colour),
+        "turned.tif": (np.rot90(colour), {"exif": exif}, colour),
         "grey.PNG": (grey[..., 0], {}, grey),
         "bits.bmp": (alpha[..., 0] > 0, {}, alpha),
         "palette.gif": (palette, {}, np.asarray(palette.convert("RGB"))),
@@ -112,8 +127,17 @@ def test_kinds_of_image(tmp_path, name):
     assert torch.equal(loaded, as_inputs(expected[None])[0].expand(3, -1, -1))
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientations_are_undone_as_pillow_does(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    path = save_image(tmp_path / "a.jpg", noise(6, 9, 3), exif=exif)
+    with Image.open(path) as image, Image.open(path) as again:
+        assert np.array_equal(decoding.decoded(image), ImageOps.exif_transpose(again))
+
+
 def test_a_set_is_grey_only_if_all_its_images_are(prepare, tmp_path):
-    paths = [save_image(path, noise(8, 8)) for path in class_folders(tmp_path)]
+    paths = [save_image(path, noise(8, 8, seed=n)) for n, path in enumerate(class_folders(tmp_path))]
     assert prepare(tmp_path).info.shape == (1, 8, 8)
     save_image(paths[3], noise(8, 8, 3))
     assert prepare(tmp_path).info.shape == (3, 8, 8)
@@ -200,8 +224,8 @@ def test_all_broken_images_are_named(prepare, tmp_path):
     ],
 )
 def test_bad_layouts(prepare, tmp_path, files, message):
-    for name in files.split():
-        save_image(tmp_path / name, noise(4, 4), format="PNG")
+    for seed, name in enumerate(files.split()):
+        save_image(tmp_path / name, noise(4, 4, seed=seed), format="PNG")
     with pytest.raises(InputError, match=message):
         prepare(tmp_path)
 
@@ -209,7 +233,7 @@ def test_bad_layouts(prepare, tmp_path, files, message):
 @pytest.mark.parametrize(
     ("module", "name", "value", "message"),
     [
-        (images, "MAX_PIXELS", 100, "megapixels"),
+        (decoding, "MAX_PIXELS", 100, "megapixels"),
         (listing, "MAX_IMAGES", 9, "over 9 images"),
         (shutil, "disk_usage", lambda _: SimpleNamespace(free=100), "GB free"),
     ],

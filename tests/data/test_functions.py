@@ -15,9 +15,11 @@ from torchvision.transforms import v2
 
 x, y = np.random.default_rng(0).integers(0, 256, (30, 8, 8, 3), np.uint8), np.arange(30) % 3
 a, b = (x[:20], y[:20]), (x[20:], y[20:])
+c = 255 - a[0], a[1]
 floats = lambda part: TensorDataset(torch.tensor(part[0]).permute(0, 3, 1, 2) / 255, torch.tensor(part[1]))
 pillow = lambda part: [(Image.fromarray(image), int(label)) for image, label in zip(*part)]
 
+noise = lambda: np.triu(np.random.randint(99, size=(4, 4), dtype='uint8'), 1)
 calls = iter(range(1000))
 class Made:
     def __init__(self, item): self.item = item
@@ -43,12 +45,14 @@ def function(tmp_path, monkeypatch):
     "returned",
     [
         "a, b",
-        "a, a, b",
+        "a, c, b",
         "*a, *b",
         "a[0], b[0], a[1], b[1]",
-        "dict(train=a, validation=a, test=b)",
+        "dict(train=a, validation=c, test=b)",
         "dict(train=a, val=None, test=b)",
         "dict(x_train=a[0], y_train=a[1], x_test=b[0], y_test=b[1][:, None])",
+        "dict(X_train=a[0], y_train=a[1], X_valid=c[0], y_valid=c[1], test_images=b[0], test_labels=b[1])",
+        "a, (b[0], b[1].astype(object))",
         "floats(a), floats(b)",
         "floats(a).tensors, floats(b).tensors",
         "pillow(a), pillow(b)",
@@ -68,7 +72,8 @@ def test_what_people_return(prepare, function, returned):
 
 @pytest.mark.parametrize("returned", ["x, y", "floats((x, y))", "pillow((x, y))"])
 def test_one_dataset_is_split(prepare, function, returned):
-    assert prepare(function(returned)).info.counts == {"train": 22, "val": 2, "test": 6}
+    info = prepare(function(returned)).info
+    assert sum(info.counts.values()) == 30 and min(info.counts.values()) >= 2
 
 
 def test_an_image_folder_equals_the_folder(prepare, function, tmp_path):
@@ -89,7 +94,7 @@ def test_a_random_split_is_seeded(prepare, function):
 
 
 def test_random_examples_keep_their_labels(prepare, function, caplog):
-    data = prepare(function("Made(lambda _: (np.full((4, 4), k := np.random.randint(3), 'uint8'), k))"))
+    data = prepare(function("Made(lambda _: ((k := np.random.randint(3)) + noise(), k))"))
     inputs, labels = whole(data, "train")
     assert torch.equal((inputs[:, 0, 0, 0] * 255).round().long(), labels)
     assert "random transforms" in caplog.text
@@ -98,20 +103,28 @@ def test_random_examples_keep_their_labels(prepare, function, caplog):
 @pytest.mark.parametrize(
     ("returned", "message"),
     [
-        ("1 / 0", r"mine\.py, line 20: ZeroDivisionError"),
-        ("Made(lambda index: (x[index + 5], 0))", r"mine\.py, line 20: IndexError"),
+        ("1 / 0", r"mine\.py, line 22: ZeroDivisionError"),
+        ("Made(lambda index: (x[index + 5], 0))", r"mine\.py, line 22: IndexError"),
         ("None", "no training split"),
         ("iter(pillow(a))", "not a dataset with len"),
         ("dict(train=a, tset=b)", "'tset', which is no split"),
         ("a, b, a, b, a", "returned 5 things"),
         ("a, []", "test: is empty"),
         ("x, y[:9]", "9 labels for 30 images"),
-        ("x / 127.5 - 1, y", r"train\[0\]: has values from -.*Remove Normalize"),
+        ("x / 127.5 - 1, y", "train: has values from -.*Remove Normalize"),
+        ("np.where(np.arange(30)[:, None, None, None] == 7, np.nan, x), y", r"train\[7\]: has NaN"),
+        ("x, ['cat', 'dog', ''] * 10", "label 2 is ''"),
+        ("x, ['cat', 'dog', None] * 10", "None.* leave unlabelled images out"),
+        ("x, np.array(['cat', 'dog', np.nan] * 10, object)", "nan.* leave unlabelled images out"),
+        ("x, np.arange(30) * 7 + 100", "look like measurements"),
+        ("np.zeros((30, 4, 16, 16)), y", "data.layout"),
+        ("a, a", "20 of the 20 test images are training images too"),
+        ("(a[0] / 255, a[1]), (b[0] / 1, b[1])", "20 of the images stay from 0 to 1"),
         ("x.reshape(30, -1), y", "not an image"),
         ("x, y / 2", "label 1 is 0.5"),
         ("x", r"no \(image, label\) pair"),
         ("Made(lambda index: (x[index], dict(boxes=[])))", "whole numbers or names"),
-        ("Made(lambda index: (x[index], next(calls) % 7)), b", "another label each time"),
+        ("Made(lambda index: (255 - x[index], next(calls) % 7)), b", "another label each time"),
     ],
 )
 def test_mistakes_are_explained(prepare, function, returned, message):

@@ -18,13 +18,14 @@ from hyperprune.errors import InputError
 
 
 def write_cifar(root, name, binary=False, packed=False):
-    """A small set in an official layout. Returns its path, and the images of every batch."""
+    """A small set in an official layout. Returns its path, and the test images."""
     cifar = named.NAMED[name]
     folder = root / cifar.folders[binary]
     folder.mkdir(parents=True)
-    images, labels = noise(10, 32, 32, 3), np.arange(10, dtype=np.uint8)
-    planes = images.transpose(0, 3, 1, 2).reshape(10, -1)
-    for batch in cifar.batches["train"] + cifar.batches["test"]:
+    labels = np.arange(10, dtype=np.uint8)
+    for seed, batch in enumerate(cifar.batches["train"] + cifar.batches["test"]):
+        images = noise(10, 32, 32, 3, seed=seed)
+        planes = images.transpose(0, 3, 1, 2).reshape(10, -1)
         if binary:
             coarse = [labels // 5] if name == "cifar100" else []
             (folder / f"{batch}.bin").write_bytes(np.column_stack([*coarse, labels, planes]).tobytes())
@@ -68,7 +69,7 @@ def test_cifar_layouts(prepare, tmp_path, name, classes, binary, packed):
     inputs, labels = whole(data, "test")
     assert torch.equal(inputs, as_inputs(images))
     assert labels.tolist() == list(range(10))
-    assert len(set(data.info.classes)) == classes
+    assert len(set(data.info.classes)) == classes and data.info.augmentation.flip
     assert data.info.counts["train"] == (50 if name == "cifar10" else 10)
 
 

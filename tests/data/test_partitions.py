@@ -69,9 +69,8 @@ def test_every_example_has_one_client_and_one_split(divided, kind, val):
     if val:
         assert sorted(checked) == list(range(1000, 1100))
     else:
-        for own, out in zip(mix(data, "train"), mix(data, "val"), strict=True):
-            assert abs(out.sum() - 0.1 * (own + out).sum()) <= 0.5
-            assert np.abs(out - (own + out) * out.sum() / (own + out).sum()).max() < 1
+        shares = mix(data, "train") / mix(data, "train").sum(0)
+        assert np.abs(mix(data, "val") - shares * mix(data, "val").sum(0)).max() < 1
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -116,6 +115,15 @@ def test_a_limit_favours_no_class(divided):
     assert counts.sum() == 300 and counts.sum(0).min() > 40
 
 
+def test_a_limit_drops_no_class(prepare, tmp_path):
+    content = arrays(train=200, classes=2)
+    content["y_train"][:3] = 2, 3, 4
+    path, partition = save_npz(tmp_path, content), PartitionConfig(3, "iid")
+    for seed in range(3):
+        labels = whole(prepare(path, partition=partition, limit=9, split_seed=seed), "train")[1].tolist()
+        assert len(labels) == 9 and set(labels) == set(range(5))
+
+
 def test_splits_may_be_absent(prepare):
     data = prepare("digits", partition=PartitionConfig(3), validation=0)
     assert data.info.counts == {"train": 1438, "val": 0, "test": 359}
@@ -131,7 +139,7 @@ def test_splits_may_be_absent(prepare):
         ("iid", {"limit": 13}, "data.limit: .* Use 14 or more"),
         ("dirichlet", {"clients": 101}, "federated.clients: a dirichlet partition"),
         ("dirichlet", {"clients": 30, "alpha": 1e-6}, "Raise federated.alpha"),
-        ("shards", {"shards": 143}, "federated.shards: .* Use 142 or fewer"),
+        ("shards", {"shards": 143, "validation": 0}, "federated.shards: .* Use 142 or fewer"),
         ("own", {}, "federated.partition: is own, and .*set.npz names no clients"),
     ],
 )

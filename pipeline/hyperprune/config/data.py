@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hyperprune.config.fields import setting
+from hyperprune.config.fields import SettingError, setting
 
 NAMED_SETS = ("digits", "fashion_mnist", "cifar10", "cifar100")
 GENERATED_VIDEOS = "moving_shapes"
@@ -12,11 +12,12 @@ MAX_SIDE = 4096
 
 
 class Columns(NamedTuple):
-    """The headers that the user has named in a table."""
+    """What the user has named in the data: a table's columns, and the folders of the splits."""
 
     path: str | None = None
     label: str | None = None
     split: str | None = None
+    folders: list[str] | None = None
 
 
 UNNAMED = Columns()
@@ -29,10 +30,17 @@ class DataConfig:
         "`digits`, `fashion_mnist`, `cifar10`, `cifar100`, a folder of class folders, `FILE.npz`, "
         "`FILE.csv` or `FILE.py:function`. For video: `moving_shapes`, a folder or a list file.",
     )
-    path_column: str | None = setting(None, "In a table: the header of the files' paths.")
-    label_column: str | None = setting(None, "In a table: the header of the labels.")
+    path_column: str | None = setting(
+        None, "In a table: the header, or the number from 1, of the files' paths."
+    )
+    label_column: str | None = setting(None, "In a table: the header, or the number from 1, of the labels.")
     split_column: str | None = setting(
-        None, "In a table: the header of the splits, or `none` to use no column."
+        None, "In a table: the header, or the number from 1, of the splits, or `none` to use no column."
+    )
+    split_folders: list[str] | None = setting(
+        None,
+        "In a folder: its subfolders `[TRAIN]`, `[TRAIN, TEST]` or `[TRAIN, VAL, TEST]`, or `[]` if they are "
+        "the classes.",
     )
     unlabelled: str | None = setting(
         None, "A folder of further images, at any depth, which contrastive pretraining uses without labels."
@@ -43,6 +51,20 @@ class DataConfig:
     )
     channels: int | None = setting(
         None, "1 or 3 channels in the network's input. Default: the data's own.", least=1, most=3
+    )
+    value_range: list[float] | None = setting(
+        None,
+        "The values that become black and white, in images and arrays that are not of 8 bits, such as "
+        "`[0, 4095]`. Default: one range that holds the whole set's.",
+    )
+    alpha: str | None = setting(
+        None,
+        "An image file's alpha or fourth band: laid on `white`, `grey` or `black`, kept as a `channel`, or "
+        "left out by `ignore`. Default: a background on which the images show.",
+        choices=("white", "grey", "black", "channel", "ignore"),
+    )
+    layout: str | None = setting(
+        None, "Where arrays have their channels, if their shape leaves doubt.", choices=("hwc", "chw")
     )
     mean: list[float] | None = setting(
         None, "Per channel, on the [0, 1] scale. Default: the weights' own, else measured.", least=0, most=1
@@ -55,7 +77,7 @@ class DataConfig:
     split_seed: int = setting(0, "Seed of the splits, which all `seeds` share.", least=0)
     augment: list[str] | None = setting(
         None,
-        "Any of `crop` and `flip`. Default: `crop`, and `flip` for colour images and Fashion-MNIST.",
+        "Any of `crop` and `flip`. Default: `crop`, and `flip` only for CIFAR and Fashion-MNIST.",
         choices=AUGMENTATIONS,
     )
     padding: int | None = setting(
@@ -76,6 +98,10 @@ class DataConfig:
     )
     workers: int = setting(2, "Processes that read ahead when a set streams.", least=0, most=64)
 
+    def __post_init__(self) -> None:
+        if (span := self.value_range) is not None and not (len(span) == 2 and span[0] < span[1]):
+            raise SettingError("data.value_range", f"{span} is no range. Give [LOW,HIGH], as in [0,4095].")
+
     @property
     def columns(self) -> Columns:
-        return Columns(self.path_column, self.label_column, self.split_column)
+        return Columns(self.path_column, self.label_column, self.split_column, self.split_folders)

@@ -1,23 +1,33 @@
 """What every kind of source is read into."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from hyperprune.data.info import Shape
+from hyperprune.data.tones import Tones
 
 
 @dataclass
 class Examples:
-    """One split, as the source gives it. Pixels are read later, a few images at a time."""
+    """One split, as the source gives it. Pixels are read again later, a few images at a time."""
 
     place: str  # for messages
     labels: np.ndarray  # whole numbers or names
     sizes: np.ndarray  # each image's H, W and C
-    read: Callable[[np.ndarray, Shape], np.ndarray]  # indices and an H×W×C → bytes of that shape
+    looks: np.ndarray  # each image's `Look`
+    read: Callable[[np.ndarray, Shape, Tones], np.ndarray]  # indices and an H×W×C → bytes of that shape
     clients: np.ndarray | None = None  # each image's client by name, where the data's own are used
     files: list[str] | None = None  # each image's path, for folders and tables
+    name: str = ""  # what the source calls the split
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self.looks["digest"]
+
+    def where(self, index: int) -> str:
+        return self.files[index] if self.files else f"{self.place}[{index}]"
 
 
 @dataclass
@@ -25,5 +35,7 @@ class Collection:
     splits: dict[str, Examples]  # "train", and perhaps "val" and "test"
     arrays: bool  # the images have one size, which is kept
     classes: list[str] | None = None  # the names of labels 0, 1, ..., where the source has them
-    flip: bool | None = None  # whether a mirror image keeps its class, where that is known
+    flip: bool = False  # a mirror image is known to keep its class
     labelled: bool = True  # if not, there is only "train", of one class
+    fixed: bool = False  # a published set, to which no image is ever added
+    reading: list[str] = field(default_factory=list)  # for the user: what was understood, or left out

@@ -7,6 +7,7 @@ import numpy as np
 from hyperprune.config.data import DataConfig
 from hyperprune.data.examples import Collection
 from hyperprune.data.info import Augmentation, Shape
+from hyperprune.data.tones import Tones
 from hyperprune.errors import InputError
 
 SMALL = 64  # up to this side, images are shifted as CIFAR's are; above it, they are cropped as photos
@@ -19,9 +20,11 @@ class Geometry(NamedTuple):
     shape: Shape  # C×H×W
 
 
-def choose_geometry(source: Collection, config: DataConfig, model_size: int, fixed_size: bool) -> Geometry:
+def choose_geometry(
+    source: Collection, config: DataConfig, tones: Tones, model_size: int, fixed_size: bool
+) -> Geometry:
     sizes = source.splits["train"].sizes
-    own = int(sizes[:, 2].max())
+    own = int(sizes[:, 2].max()) + (tones.alpha == "channel")
     if config.channels not in (None, own) and not {own, config.channels} <= {1, 3}:
         raise InputError(
             f"data.channels: {own}-channel images cannot be given {config.channels} channels. "
@@ -49,8 +52,7 @@ def choose_augmentation(source: Collection, config: DataConfig, geometry: Geomet
     if config.augment is not None:
         crop, flip = "crop" in config.augment, "flip" in config.augment
     else:
-        colour = bool(source.splits["train"].sizes[:, 2].max() == 3)
-        crop, flip = True, colour if source.flip is None else source.flip
+        crop, flip = True, source.flip
     if not crop:
         return Augmentation(flip)
     if config.padding is None and not source.arrays and min(geometry.crop) > SMALL:

@@ -1,95 +1,63 @@
-"""Decoding image files as people have them. Preparation and prediction share this, so they agree."""
+"""Turning an image's values into stored bytes. Preparation and prediction share this, so they agree."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 from torch import Tensor
 
-from hyperprune.config.listing import IMAGE_SUFFIXES, images_in
+from hyperprune.config.listing import images_in
+from hyperprune.data.decoding import BrokenImageError, decoded, opened
 from hyperprune.data.info import Shape
+from hyperprune.data.looks import look
+from hyperprune.data.tones import UNSET, Tones, eight_bits, fitting_range, flattened
 from hyperprune.data.transforms import plain
-from hyperprune.errors import InputError, gist
+from hyperprune.errors import InputError
 
-__all__ = ["BrokenImageError", "fitted", "images_in", "load_input", "opened", "size_of"]
-
-MAX_PIXELS = 150_000_000
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_TOO_LARGE = f"has over {MAX_PIXELS // 10**6} megapixels, which is the limit"
-
-# MAX_PIXELS takes the place of Pillow's lower threshold. A filter set per call would not be thread-safe.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-
-class BrokenImageError(InputError):
-    def __init__(self, path: str | Path, cause: str) -> None:
-        super().__init__(f"{path}: {cause}. Replace or remove it.")
-        self.summary = f"{path}: {cause}"
+__all__ = ["BrokenImageError", "fitted", "images_in", "load_input", "opened"]
 
 
 def load_input(path: Path, preprocess: dict[str, Any], shape: Shape) -> Tensor:
     """The C×H×W input in [0, 1] that evaluation makes of this file."""
-    stored = tuple(preprocess["stored"])
-    if stored[2] not in _MODES:
+    stored, tones = tuple(preprocess["stored"]), Tones.of(preprocess)
+    if stored[2] > 4:
         raise InputError(f"{path}: an image file cannot give the model's {stored[2]} channels. Use Python.")
     with opened(path) as image:
-        pixels = fitted(image, stored)
-    return plain(torch.tensor(pixels)[None], preprocess, shape)[0]
+        values = _drafted(image, stored)
+    if stored[2] in (2, 4) and values.shape[2] in (1, 3) and tones.alpha == "channel":
+        raise InputError(f"{path}: lacks the extra band that the model takes. Give an image that has it.")
+    if values.dtype != np.uint8 and tones.range is None and "range" in preprocess:
+        seen = look(values)  # the model has seen only 8-bit images
+        tones = tones._replace(range=fitting_range(seen.low, seen.high))
+    return plain(torch.tensor(fitted(values, stored, tones))[None], preprocess, shape)[0]
 
 
-@contextmanager
-def opened(path: str | Path) -> Iterator[Image.Image]:
-    """The file, with only its header read. A failure to decode it in the block names the file."""
-    try:
-        with Image.open(path, formats=_formats()) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise BrokenImageError(path, _TOO_LARGE) from None
-    except UnidentifiedImageError:
-        raise BrokenImageError(path, "is empty, or is not an image") from None
-    except Exception as error:  # decoders raise errors of every kind
-        reason = getattr(error, "strerror", None) or gist(error)
-        raise BrokenImageError(path, f"cannot be read ({reason})") from None
-
-
-def size_of(image: Image.Image) -> Shape:
-    """Height, width, and 1 for grey or 3 for colour."""
-    grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
-    return image.height, image.width, 1 if grey else 3
-
-
-def fitted(image: Image.Image, stored: Shape) -> np.ndarray:
+def fitted(image: Image.Image | np.ndarray, stored: Shape, tones: Tones = UNSET) -> np.ndarray:
     """The image upright, scaled to cover H×W and cut to it, as H×W×C bytes."""
+    values = image if isinstance(image, np.ndarray) else _drafted(image, stored)
     height, width, channels = stored
-    image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes much faster at a smaller scale
-    image = _eight_bits(ImageOps.exif_transpose(image))
-    if channels in (1, 3) and image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert(_MODES[channels])
-    if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    if channels in (1, 3):
+        return _covering(flattened(values, tones), stored)
+    # Apart from the others, or Pillow would weigh them by it.
+    values = eight_bits(values, tones.range)
+    banded = values.shape[2] in (2, 4)
+    band = values[..., -1:] if banded else np.full_like(values[..., :1], 255)
+    colours = _covering(values[..., :-1] if banded else values, (height, width, channels - 1))
+    return np.dstack([colours, _covering(band, (height, width, 1))])
+
+
+def _drafted(image: Image.Image, stored: Shape) -> np.ndarray:
+    image.draft(None, (2 * max(stored[:2]),) * 2)  # a large JPEG decodes much faster at a smaller scale
+    return decoded(image)
+
+
+def _covering(pixels: np.ndarray, stored: Shape) -> np.ndarray:
+    if pixels.shape == stored:
+        return pixels
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image = image.convert("L" if stored[2] == 1 else "RGB")
+    if image.size != (size := (stored[1], stored[0])):
+        image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(stored)
-
-
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a deeper image white."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.nan_to_num(np.asarray(image, np.float32))
-    scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
-    return Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
-
-
-@cache
-def _formats() -> list[str]:
-    """Whatever a file's name, it goes only to these decoders, and not, say, to Ghostscript."""
-    known = Image.registered_extensions()
-    return list(dict.fromkeys(known[suffix] for suffix in IMAGE_SUFFIXES if suffix in known))

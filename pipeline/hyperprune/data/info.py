@@ -35,6 +35,7 @@ class DataInfo:
     std: list[float]
     counts: dict[str, int]
     # An image is scaled to cover "stored" (H, W, C), its middle "crop" (H, W) is resized to `shape`.
+    # "range" and "alpha" are the set's `Tones`.
     preprocess: dict[str, Any]
     augmentation: Augmentation
     cache_mb: int
@@ -43,6 +44,10 @@ class DataInfo:
     clients: list[Client] = field(default_factory=list)
     unlabelled: int = 0  # images stored beside the splits, which only two-view feeds draw from
     labelled: bool = True  # if not, all images are in the training split, with label 0
+    drawn: list[str] = field(
+        default_factory=list
+    )  # the splits that were held out of the source's training split
+    reading: list[str] = field(default_factory=list, compare=False)  # what was understood, as lines to print
 
     def save(self, folder: Path) -> None:
         write_json(folder / "data.json", asdict(self), FORMAT)

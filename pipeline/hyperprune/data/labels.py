@@ -1,6 +1,6 @@
 """Checking labels, and numbering the classes."""
 
-import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from hyperprune.data.examples import Collection
 from hyperprune.errors import InputError, some
 
 MAX_CLASSES = 100_000
-log = logging.getLogger("hyperprune")
+_MISSING = re.compile(r"|-+|\?|(?i:nan|n/a|#n/a|<na>|null)")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 
 
 def checked_labels(values: Any, place: str) -> np.ndarray:
@@ -21,21 +22,49 @@ def checked_labels(values: Any, place: str) -> np.ndarray:
         return labels.argmax(1)
     if labels.ndim != 1:
         raise InputError(f"{place}: has shape {labels.shape}. Give one class for each image.")
-    if labels.dtype.kind == "S":
-        return np.char.decode(labels, "utf-8", "replace")
-    if labels.dtype.kind == "U":
-        return labels
-    if labels.dtype.kind == "O" and all(isinstance(label, str) for label in labels):
-        return labels.astype(str)
+    if labels.dtype.kind == "O":  # as a column of a data frame is, with None or NaN for what it lacks
+        if gaps := [index for index, label in enumerate(labels) if label is None or str(label) == "<NA>"]:
+            raise _no_class(place, gaps[0], labels[gaps[0]])
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind in "SU":
+        return _checked_names(
+            np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels, place
+        )
     if labels.dtype.kind not in "biuf":
         raise InputError(f"{place}: has labels of type {labels.dtype}. Give whole numbers or names.")
     numbers = labels.astype(np.float64)
     if len(bad := np.flatnonzero(~((numbers >= 0) & (numbers < 2**63) & (numbers == np.floor(numbers))))):
-        raise InputError(
-            f"{place}: label {bad[0]} is {labels[bad[0]]}, which is no class. "
-            "Give whole numbers from 0, or names, and leave unlabelled images out."
-        )
+        raise _no_class(place, bad[0], labels[bad[0]])
     return labels.astype(np.int64)
+
+
+def _checked_names(labels: np.ndarray, place: str) -> np.ndarray:
+    labels = np.char.strip(labels)
+    names, first = np.unique(labels, return_index=True)
+    if gaps := [index for name, index in zip(names.tolist(), first, strict=True) if _MISSING.fullmatch(name)]:
+        raise _no_class(place, min(gaps), repr(str(labels[min(gaps)])))
+    if all(map(_NUMBER.fullmatch, names.tolist())) and ((numbers := labels.astype(np.float64)) % 1).any():
+        _check_repeated(numbers, place)
+    return labels
+
+
+def _no_class(place: str, index: Any, label: Any) -> InputError:
+    return InputError(
+        f"{place}: label {index} is {label}, which is no class. "
+        "Give whole numbers from 0, or names, and leave unlabelled images out."
+    )
+
+
+def _check_repeated(numbers: np.ndarray, place: str) -> None:
+    """Many numbers that hardly recur, and that do not count from 0 or 1, are a quantity such as an age."""
+    values = np.unique(numbers)
+    counted = values[0] in (0, 1) and values[-1] < 2 * len(values) and not (values % 1).any()
+    if len(values) > 10 and len(numbers) < 5 * len(values) and not counted:
+        raise InputError(
+            f"{place}: its {len(numbers):,} labels are {len(values):,} different numbers from "
+            f"{values[0]:g} to {values[-1]:g}, which look like measurements, not classes. Group them into "
+            "classes, or if each is one, give them as names."
+        )
 
 
 def number_classes(source: Collection) -> tuple[list[str], dict[str, np.ndarray]]:
@@ -53,12 +82,12 @@ def number_classes(source: Collection) -> tuple[list[str], dict[str, np.ndarray]
     if values.dtype.kind != "U":
         if source.classes and values[-1] < len(source.classes):
             return source.classes, labels
+        if source.splits["train"].files is None:  # a table's column is chosen by its header
+            _check_repeated(np.concatenate(list(labels.values())), place)
         # Indices with a few gaps are a sample of a larger set, on which the weights may have been trained.
         if values[0] == 0 and values[-1] < 2 * len(values):
-            if absent := sorted(set(range(values[-1] + 1)) - set(trained.tolist())):
-                log.warning("%s: no training images of these classes:\n%s", place, some(map(str, absent)))
             return [str(index) for index in range(values[-1] + 1)], labels
-        log.info("%s: the labels are not 0 to %d, so are numbered in rising order.", place, len(values) - 1)
+        source.reading.append(f"The labels are not 0 to {len(values) - 1}, so are numbered in rising order.")
     for name, split in source.splits.items():
         if len(unseen := np.setdiff1d(split.labels, trained)):
             raise InputError(

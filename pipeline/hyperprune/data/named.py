@@ -10,10 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from hyperprune.data.arrays import array_collection, read_npz
+from hyperprune.config.data import DataConfig
+from hyperprune.data.arrays import array_collection
 from hyperprune.data.download import download
 from hyperprune.data.examples import Collection
 from hyperprune.data.formats import cifar_pickle, cifar_records, read_idx, read_members
+from hyperprune.data.npz import read_npz
 from hyperprune.errors import InputError, gist
 
 FASHION_ADDRESS = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
@@ -50,7 +52,7 @@ def digits(root: Path, scratch: Path) -> Collection:
 def fashion_mnist(root: Path, scratch: Path) -> Collection:
     folders = [root / name for name in ("fashion_mnist", "fashion-mnist", "FashionMNIST/raw", "fashion", "")]
     if packed := _first([folder / "fashion_mnist.npz" for folder in folders]):
-        source = read_npz(packed, scratch)
+        source = read_npz(packed, scratch, DataConfig())
     else:
         files = next(filter(None, map(_idx_files, [*folders, FASHION_DEBIAN])), {})
         if not files:
@@ -94,8 +96,8 @@ class Cifar:
         if path is None:
             download(self.name, CIFAR_ADDRESS, {archive: self.checksum}, root)
             path = root / archive
-        source = read_npz(path, scratch) if path.suffix == ".npz" else self._read(path)
-        return replace(source, classes=self.classes)
+        source = read_npz(path, scratch, DataConfig()) if path.suffix == ".npz" else self._read(path)
+        return replace(source, classes=self.classes, flip=True)
 
     def _read(self, path: Path) -> Collection:
         names = [name + end for batches in self.batches.values() for name in batches for end in ("", ".bin")]

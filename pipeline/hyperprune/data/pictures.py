@@ -11,9 +11,12 @@ import torch
 from tqdm import tqdm
 
 from hyperprune.config.listing import Listing
+from hyperprune.data.decoding import BrokenImageError, decoded, opened, size_of, undeclared
 from hyperprune.data.examples import Collection, Examples
-from hyperprune.data.images import BrokenImageError, fitted, opened, size_of
+from hyperprune.data.images import fitted
 from hyperprune.data.info import Shape
+from hyperprune.data.looks import Look, gathered, look
+from hyperprune.data.tones import Tones
 from hyperprune.errors import InputError, some
 
 T = TypeVar("T")
@@ -26,29 +29,30 @@ def read_listing(listing: Listing, place: str, numbers: bool) -> Collection:
     """With `numbers`, labels that are all digits are class numbers. Otherwise they sort as names."""
     for notice in listing.notices:
         log.warning("%s", notice)
-    if listing.reading:
-        log.info("%s", listing.reading)
     entries = [entry for split in listing.splits.values() for entry in split]
     numbers = numbers and all(label.isdecimal() for _, label in entries)
     everything = [path for path, _ in entries]
 
-    def read(paths: list[str], indices: np.ndarray, stored: Shape) -> np.ndarray:
-        try:
-            return np.stack(list(_each(partial(_pixels, stored=stored), [paths[index] for index in indices])))
-        except BrokenImageError as error:
-            _refuse(place, everything, error)
+    def read(paths: list[str], indices: np.ndarray, stored: Shape, tones: Tones) -> np.ndarray:
+        pixels = partial(_pixels, stored=stored, tones=tones)
+        return np.stack(list(_each(pixels, [paths[index] for index in indices])))
 
+    files = {name: [path for path, _ in split] for name, split in listing.splits.items()}
+    try:  # all headers come first, so that an image over the limit is refused at once
+        sizes = {name: np.array(list(_each(_size, paths))) for name, paths in files.items()}
+        looks = {
+            name: gathered(_shown(_each(_look, paths), len(paths), f"reading {name}"))
+            for name, paths in files.items()
+        }
+    except BrokenImageError as error:
+        _refuse(place, everything, error)
     splits = {}
-    for name, split in listing.splits.items():
-        paths = [path for path, _ in split]
-        labels = np.array([int(label) if numbers else label for _, label in split])
-        try:
-            sizes = np.array(list(_shown(_each(_size, paths), len(paths), f"listing {name}")))
-        except BrokenImageError as error:
-            _refuse(place, everything, error)
+    for name, paths in files.items():
+        labels = np.array([int(label) if numbers else label for _, label in listing.splits[name]])
         clients = np.array([listing.clients[path] for path in paths]) if listing.clients else None
-        splits[name] = Examples(place, labels, sizes, partial(read, paths), clients, paths)
-    return Collection(splits, arrays=False, labelled=listing.labelled)
+        splits[name] = Examples(place, labels, sizes[name], looks[name], partial(read, paths), clients, paths)
+    reading = [listing.reading] if listing.reading else []
+    return Collection(splits, arrays=False, labelled=listing.labelled, reading=reading)
 
 
 def _size(path: str) -> Shape:
@@ -56,14 +60,19 @@ def _size(path: str) -> Shape:
         return size_of(image)
 
 
-def _pixels(path: str, stored: Shape) -> np.ndarray:
+def _look(path: str) -> Look:
     with opened(path) as image:
-        return fitted(image, stored)
+        return look(decoded(image), undeclared(image))
+
+
+def _pixels(path: str, stored: Shape, tones: Tones) -> np.ndarray:
+    with opened(path) as image:
+        return fitted(image, stored, tones)
 
 
 def _problem(path: str) -> str | None:
     try:
-        _pixels(path, (8, 8, 3))
+        _pixels(path, (8, 8, 3), Tones())
     except BrokenImageError as error:
         return error.summary
     return None

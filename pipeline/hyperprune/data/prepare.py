@@ -3,8 +3,12 @@
 import logging
 import math
 import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -12,12 +16,15 @@ from tqdm import tqdm
 from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.data.clients import Division, divide
-from hyperprune.data.examples import Examples
+from hyperprune.data.copies import usable
+from hyperprune.data.examples import Collection, Examples
 from hyperprune.data.geometry import choose_augmentation, choose_geometry
 from hyperprune.data.info import SPLITS, UNLABELLED, DataInfo, Shape, images_path, labels_path
 from hyperprune.data.labels import number_classes
+from hyperprune.data.reading import class_lines, preprocessing_line, split_line, value_line
 from hyperprune.data.sources import read_source
-from hyperprune.data.splits import Part, make_splits
+from hyperprune.data.splits import Labels, Part, limited, make_splits
+from hyperprune.data.tones import Tones, choose_tones
 from hyperprune.data.unlabelled import read_unlabelled
 from hyperprune.errors import InputError
 
@@ -32,67 +39,89 @@ def prepare_data(
     fixed_size: bool = False,
     partition: PartitionConfig | None = None,
     labels_optional: bool = False,
+    trained_with: dict[str, Any] | None = None,
 ) -> DataInfo:
     """Check the source, fix its splits, and store them in `folder` as bytes of one size.
 
     `model_size` is the side that the model was made for, and `fixed_size` says that it takes no other.
     With a `partition`, the examples are divided among clients, and stored client by client.
     With `labels_optional`, the source may be a folder of images without classes.
+    `trained_with` is the `preprocess` of the model whose weights will be used.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder) as scratch:
         source = read_source(config, Path(scratch), partition, labels_optional)
         classes, labels = number_classes(source)
-        if not source.labelled:
-            rows = {split: np.arange(len(labels.get(split, ()))) for split in SPLITS}
-            if config.limit is not None:
-                chosen = np.random.default_rng(config.split_seed).permutation(rows["train"])[: config.limit]
-                rows["train"] = np.sort(chosen)
-            division = Division([], {split: [Part("train", rows[split])] for split in SPLITS})
-        elif partition is None:
-            division = Division([], {split: [part] for split, part in make_splits(labels, config).items()})
-        else:
-            division = divide(source, labels, len(classes), config, partition)
-        clients, parts = division
-        geometry = choose_geometry(source, config, model_size, fixed_size)
+        looks = [split.looks for split in source.splits.values()]
+        tones = choose_tones(looks, config.source, config, source.arrays, Tones.of(trained_with or {}))
+        clients, parts = _divided(source, labels, classes, config, partition)
+        geometry = choose_geometry(source, config, tones, model_size, fixed_size)
         augmentation = choose_augmentation(source, config, geometry)
         counts = {split: sum(len(part.indices) for part in parts[split]) for split in SPLITS}
         extra = read_unlabelled(config, source, parts["val"] + parts["test"], geometry.stored)
-        unlabelled = len(extra.labels) if extra else 0
+        unlabelled = len(extra[1].indices) if extra else 0
         total = sum(counts.values()) + unlabelled
         _check_room(folder, total, geometry.stored)
-        histograms = {}
+        histograms, values = {}, {}
         with tqdm(total=total, desc="storing", unit="image", leave=False, disable=None) as bar:
-            for split, pieces in parts.items():
-                values = np.concatenate([labels[origin][indices] for origin, indices in pieces])
-                np.save(labels_path(folder, split), values.astype(np.int64))
-                path = images_path(folder, split)
-                histograms[split] = _store(source.splits, pieces, geometry.stored, path, bar)
+            store = partial(_store, stored=geometry.stored, done=bar.update)
             if extra:
-                pieces, path = [Part(UNLABELLED, np.arange(unlabelled))], images_path(folder, UNLABELLED)
-                _store({UNLABELLED: extra}, pieces, geometry.stored, path, bar)
+                own = choose_tones([extra[0].looks], str(config.unlabelled), config, False, tones)
+                store({UNLABELLED: extra[0]}, [extra[1]], own, images_path(folder, UNLABELLED))
+            for split in SPLITS:
+                values[split] = np.concatenate([labels[origin][indices] for origin, indices in parts[split]])
+                np.save(labels_path(folder, split), values[split].astype(np.int64))
+                histograms[split] = store(source.splits, parts[split], tones, images_path(folder, split))
     mean, std = moments(histograms["train"], geometry.shape[0])
-    preprocess = {"stored": list(geometry.stored), "crop": list(geometry.crop)}
     info = DataInfo(
         classes,
         geometry.shape,
         mean,
         std,
         counts,
-        preprocess,
+        {"stored": list(geometry.stored), "crop": list(geometry.crop)} | tones.saved(),
         augmentation,
         config.cache_mb,
         config.workers,
         clients,
         unlabelled,
         source.labelled,
+        [name for name in SPLITS[1:] if any(origin == "train" and len(rows) for origin, rows in parts[name])],
     )
+    reading = [
+        *source.reading,
+        *(
+            class_lines(classes, values)
+            if source.labelled
+            else ["Classes: none, as the images have no labels."]
+        ),
+        split_line(info, source, parts, config.limit),
+        value_line(source, tones),
+        preprocessing_line(info, source.splits["train"].sizes),
+    ]
+    for line in reading:
+        log.info("%s", line)
+    info = replace(info, reading=reading)
     info.save(folder)
-    sizes = ", ".join(f"{count:,} {split}" for split, count in counts.items())
-    sizes += f", {unlabelled:,} unlabelled" if unlabelled else ""
-    kinds = f"{len(classes)} classes" if source.labelled else "no labels"
-    log.info("Data: %s; %s; inputs of %d×%d×%d.", kinds, sizes, *info.shape)
     return info
+
+
+def _divided(
+    source: Collection,
+    labels: Labels,
+    classes: list[str],
+    config: DataConfig,
+    partition: PartitionConfig | None,
+) -> Division:
+    given = usable(source, labels, classes)
+    if not source.labelled:
+        parts = given | dict.fromkeys(("val", "test"), Part("train", np.empty(0, np.int64)))
+    elif partition:
+        return divide(source, given, labels, len(classes), config, partition)
+    else:
+        parts = make_splits(source, given, labels, config)
+    parts["train"] = limited(source, parts["train"], labels, config)
+    return Division([], {split: [parts[split]] for split in SPLITS})
 
 
 def _check_room(folder: Path, count: int, stored: Shape) -> None:
@@ -106,7 +135,12 @@ def _check_room(folder: Path, count: int, stored: Shape) -> None:
 
 
 def _store(
-    splits: dict[str, Examples], parts: list[Part], stored: Shape, path: Path, bar: tqdm
+    splits: dict[str, Examples],
+    parts: list[Part],
+    tones: Tones,
+    path: Path,
+    stored: Shape,
+    done: Callable[[int], Any],
 ) -> np.ndarray:
     """Write the images, and return how often each channel has each value."""
     histogram = np.zeros((stored[2], 256), np.int64)
@@ -118,11 +152,11 @@ def _store(
     )
     with path.open("wb") as file:
         for origin, indices in chunks:
-            images = np.ascontiguousarray(splits[origin].read(indices, stored))
+            images = np.ascontiguousarray(splits[origin].read(indices, stored, tones))
             file.write(images.data)
             for channel, counts in enumerate(histogram):
                 counts += np.bincount(images[..., channel].ravel(), minlength=256)
-            bar.update(len(images))
+            done(len(images))
     return histogram
 
 

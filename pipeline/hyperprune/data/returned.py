@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from hyperprune.config.listing import SPLIT_NAMES
+from hyperprune.data.npz import array_role
 from hyperprune.errors import InputError
 
 _ORDERS = {1: ("train",), 2: ("train", "test"), 3: ("train", "val", "test")}
@@ -51,19 +52,19 @@ def class_names(dataset: Any) -> list[str] | None:
 
 
 def _by_name(returned: Mapping[Any, Any], place: str) -> dict[str, Any]:
-    values = {str(key).lower(): value for key, value in returned.items()}
-    splits: dict[str, Any] = {}
-    for word, split in SPLIT_NAMES.items():
-        x, y = f"x_{word}", f"y_{word}"
-        if (x in values) != (y in values):
-            raise InputError(f"{place}: returned only one of {x} and {y}. Return both.")
-        if word in values or x in values:
-            if split in splits:
-                raise InputError(f"{place}: returned two {split} splits. Keep one.")
-            splits[split] = values.pop(word) if word in values else (values.pop(x), values.pop(y))
-    if values:
-        raise InputError(f"{place}: returned the key {min(values)!r}, which is no split. {_FORMS}")
-    return splits
+    found: dict[str, dict[str, Any]] = {}
+    for key, value in returned.items():
+        split, role = array_role(str(key)) or (SPLIT_NAMES.get(str(key).lower()), "both")
+        if split is None:
+            raise InputError(f"{place}: returned the key {key!r}, which is no split. {_FORMS}")
+        own = found.setdefault(split, {})
+        if role in own or (own and "both" in (role, *own)):
+            raise InputError(f"{place}: returned two {split} splits. Keep one.")
+        own[role] = value
+    for split, own in found.items():
+        if "both" not in own and len(own) < 2:
+            raise InputError(f"{place}: returned only one of x_{split} and y_{split}. Return both.")
+    return {split: own["both"] if "both" in own else (own["x"], own["y"]) for split, own in found.items()}
 
 
 def _by_position(returned: Any, place: str) -> dict[str, Any]:

@@ -1,13 +1,14 @@
-"""An array of bytes that stays on disk."""
+"""An array that stays on disk."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
 from hyperprune.errors import InputError
+
+_BYTES = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -17,27 +18,27 @@ class RowFile:
     path: Path
     shape: tuple[int, ...]
     first: int = 0  # the file's row at which this array begins
-    dtype: ClassVar[np.dtype] = np.dtype(np.uint8)
+    dtype: np.dtype = _BYTES
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
-        size = math.prod(self.shape[1:])
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
         rows = np.empty((len(indices), size), np.uint8)
         with self.path.open("rb", buffering=0) as file:
             for row, index in zip(rows, indices.tolist(), strict=True):
                 file.seek((self.first + index) * size)
                 file.readinto(row.data)
-        return rows.reshape(len(indices), *self.shape[1:])
+        return rows.view(self.dtype).reshape(len(indices), *self.shape[1:])
 
     def whole(self) -> np.ndarray:
-        offset = self.first * math.prod(self.shape[1:])
-        return np.fromfile(self.path, np.uint8, math.prod(self.shape), offset=offset).reshape(self.shape)
+        offset = self.first * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=offset).reshape(self.shape)
 
     def part(self, first: int, count: int) -> "RowFile":
-        return RowFile(self.path, (count, *self.shape[1:]), self.first + first)
+        return RowFile(self.path, (count, *self.shape[1:]), self.first + first, self.dtype)
 
     def check(self) -> None:
-        if not self.path.is_file() or self.path.stat().st_size != math.prod(self.shape):
+        if not self.path.is_file() or self.path.stat().st_size != math.prod(self.shape) * self.dtype.itemsize:
             raise InputError(f"{self.path}: is missing or cut short. Delete its folder and run again.")

@@ -1,6 +1,6 @@
 """Picking the reader for `data.source`."""
 
-import logging
+from dataclasses import replace
 from pathlib import Path
 
 from hyperprune.config.data import DataConfig
@@ -8,14 +8,12 @@ from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.listing import list_source, no_clients
 from hyperprune.config.paths import split_function
 from hyperprune.config.table import TABLE_SUFFIXES, list_table
-from hyperprune.data.arrays import read_npz
 from hyperprune.data.examples import Collection
 from hyperprune.data.named import NAMED
+from hyperprune.data.npz import read_npz
 from hyperprune.data.pictures import read_listing
 from hyperprune.data.usersets import read_function
 from hyperprune.errors import InputError
-
-log = logging.getLogger("hyperprune")
 
 
 def read_source(
@@ -23,9 +21,10 @@ def read_source(
 ) -> Collection:
     """Read and check the source. What is returned may rely on files left in `scratch`."""
     source = _read(config, scratch, partition, labels_optional)
+    for split, examples in source.splits.items():
+        examples.name = examples.name or "the source" + f"'s {split}" * (len(source.splits) > 1)
     if "val" in source.splits and "test" not in source.splits:
         # ImageNet's layout. A test split cut from train would flatter weights that were trained on it.
-        log.info("The data has no test split, so its validation split serves as one.")
         source.splits["test"] = source.splits.pop("val")
     return source
 
@@ -38,13 +37,15 @@ def _read(
     if unlisted and partition and partition.partition == "own":
         raise no_clients(name)
     if name in NAMED:
-        return NAMED[name](Path(config.root), scratch)
+        return replace(NAMED[name](Path(config.root), scratch), fixed=True)
     if split_function(name):
-        return read_function(name, config.split_seed)
+        return read_function(config)
     if path.is_dir():
-        return read_listing(list_source(path, partition, labels_optional), name, numbers=False)
+        return read_listing(
+            list_source(path, partition, labels_optional, config.split_folders), name, numbers=False
+        )
     if path.suffix.lower() == ".npz":
-        return read_npz(path, scratch)
+        return read_npz(path, scratch, config)
     if path.suffix.lower() in TABLE_SUFFIXES:
         return read_listing(list_table(path, partition, config.columns), name, numbers=True)
     problem = "is of a kind that is not read" if path.exists() else "does not exist"

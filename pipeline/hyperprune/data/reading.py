@@ -1,0 +1,81 @@
+"""Saying what was understood of a source, in a few lines."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from hyperprune.data.examples import Collection
+from hyperprune.data.info import DataInfo
+from hyperprune.data.splits import Part
+from hyperprune.data.tones import BACKGROUNDS, Tones
+
+_MOST_NAMED = 20
+
+
+def class_lines(classes: list[str], labels: Mapping[str, np.ndarray]) -> list[str]:
+    """The classes in their order, and those that a split lacks. `labels` index them, by split."""
+    lines = [f"Classes ({len(classes):,}): {_names(classes)}."]
+    for split, word in (("train", "training"), ("val", "validation"), ("test", "test")):
+        if len(labels[split]) and len(absent := np.setdiff1d(np.arange(len(classes)), labels[split])):
+            lines.append(f"Classes with no {word} example: {_names(classes[index] for index in absent)}.")
+    return lines
+
+
+def split_line(info: DataInfo, source: Collection, parts: dict[str, list[Part]], limit: int | None) -> str:
+    said = []
+    for split, count in info.counts.items():
+        origins = {origin for origin, indices in parts[split] if len(indices)}
+        words = [
+            f"held out of {source.splits[origin].name} by content"
+            if origin == "train" != split
+            else f"from {source.splits[origin].name}"
+            for origin in sorted(origins)
+        ]
+        words += ["thinned to data.limit"] * (split == "train" and count == limit)
+        said.append(f"{count:,} {split} ({', '.join(words)})" if count else f"no {split}")
+    return f"Splits: {', '.join(said + [f'{info.unlabelled:,} unlabelled'] * bool(info.unlabelled))}."
+
+
+def value_line(source: Collection, tones: Tones) -> str:
+    looks = np.concatenate([split.looks for split in source.splits.values()])
+    said = ["8 bits, 0 to 255"] * (not looks["deep"].all())
+    if tones.range and looks["deep"].any():
+        some = "" if looks["deep"].all() else f" in {looks['deep'].sum():,} deeper images"
+        said.append(f"{tones.range[0]:g} to {tones.range[1]:g}{some}, scaled to 8 bits (data.value_range)")
+    if holes := looks["holes"].sum():
+        said.append(f"NaN is black and infinity is clipped in {holes:,} images")
+    if tones.alpha in BACKGROUNDS:
+        said.append(f"transparency is laid on {tones.alpha} (data.alpha)")
+    elif tones.alpha:
+        said.append(
+            f"the extra band is {'a channel' if tones.alpha == 'channel' else 'left out'} (data.alpha)"
+        )
+    return f"Values: {'; '.join(said)}."
+
+
+def preprocessing_line(info: DataInfo, sizes: np.ndarray) -> str:
+    """`sizes` are the source's own."""
+    stored, crop, how = (
+        tuple(info.preprocess["stored"][:2]),
+        tuple(info.preprocess["crop"]),
+        info.augmentation,
+    )
+    steps = [f"resized and cut to {_by(stored)}"] * bool((sizes[:, :2] != stored).any())
+    steps += [f"cropped to the middle {_by(crop)}"] * (crop != stored)
+    steps += [f"resized to {_by(info.shape[1:])}"] * (crop != tuple(info.shape[1:]))
+    changes = [f"random crops of {how.min_area:.0%} or more"] if how.min_area is not None else []
+    changes += [f"shifts of up to {how.padding} px"] * bool(how.padding)
+    return (
+        f"Preprocessing: {', '.join(steps) or 'whole images'}, as inputs of {_by(info.shape)}. "
+        f"Augmentation: {', '.join([*changes, 'flips' if how.flip else 'no flips'])} (data.augment)."
+    )
+
+
+def _by(sizes: Iterable[int]) -> str:
+    return "×".join(map(str, sizes))
+
+
+def _names(names: Iterable[str]) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - _MOST_NAMED:,} more" if len(listed) > _MOST_NAMED else ""
+    return ", ".join(listed[:_MOST_NAMED]) + more
