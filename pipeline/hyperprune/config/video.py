@@ -61,7 +61,7 @@ class FilesConfig:
     recording: str | None = setting(
         None,
         "Regular expression for the part of a name that one recording's clips share, to keep them together. "
-        "Default: UCF101's `_gNN`.",
+        "`none`: each clip is one. Default: read from the names.",
     )
 
 

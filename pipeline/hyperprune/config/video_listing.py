@@ -7,7 +7,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from hyperprune.config.listing import contents, is_image, split_folders, walk
+from hyperprune.config.listing import contents, is_image, walk
+from hyperprune.config.splits import find_splits, said
 from hyperprune.errors import InputError, some
 
 VIDEO_SUFFIXES = (
@@ -29,6 +30,7 @@ class VideoListing:
     splits: dict[str, list[Entry]]
     classes: list[str]
     notices: list[str] = field(default_factory=list)
+    reading: str = ""  # for the log: what was taken for the classes and splits
 
 
 def is_video(name: str) -> bool:
@@ -46,10 +48,11 @@ def twin(entry: Entry) -> Path | None:
     return tree.with_name("v") / entry.name if tree.name == "u" and tree.with_name("v").is_dir() else None
 
 
-def list_video_folder(source: Path) -> VideoListing:
-    """`source/CLASS/...`, or `source/SPLIT/CLASS/...`."""
+def list_video_folder(source: Path, named: list[str] | None = None) -> VideoListing:
+    """`source/CLASS/...`, or `source/SPLIT/CLASS/...`. `named` is `data.split_folders`."""
     root, listing = flow_root(source), VideoListing({}, [])
-    splits = split_folders(root, listing.notices, lambda name: is_video(name) or is_image(name))
+    splits = find_splits(root, listing.notices, lambda folder: any(_videos_in(folder)), named)
+    listing.reading = said(root, splits)
     for split, parent in sorted(splits.items()):
         folders, files = contents(parent)
         if loose := [Path(path).name for path in files if is_video(path)]:

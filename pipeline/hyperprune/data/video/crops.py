@@ -23,7 +23,8 @@ class Framing(ClipConfig):
     short: int = 256  # frames are first scaled to this shorter side
     size: int = 224
     crop: bool = True
-    flip: bool = True  # whether a mirror image keeps its class
+    flip: bool = False  # whether a mirror image keeps its class
+    template: str | None = None  # which frames were meant, in folders that hold several series
 
     @classmethod
     def of(cls, preprocess: dict[str, Any]) -> "Framing":

@@ -1,11 +1,12 @@
-"""Video files: counting their frames from the packets, and decoding only around those that are wanted."""
+"""Video files: finding the frames that a player shows, and decoding only around those that are wanted."""
 
+import hashlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,44 +16,67 @@ from hyperprune.data.video.footage import BrokenVideoError, Footage, Size
 from hyperprune.errors import InputError, gist
 
 _KEY_GAP = 8  # keyframes closer than this are not worth a seek
-_UNSHOWN = 4  # packets that may give no frame, as the fillers in DivX files do
+_UNSHOWN = 4  # packets that may give no frame, as where two streams were joined
+_HEAD = 16  # frames that are decoded to see whether packets stand for frames
 
 
 @dataclass
 class VideoFile(Footage):
     path: str
-    turns: int  # quarter turns anticlockwise that set it upright
+    transposed: bool  # as its display matrix says
+    reversed: list[int]  # the axes that are mirrored after that
+    skipped: int  # packets ahead of the first keyframe, of which some decoders would make grey frames
     keys: list[int]  # frames at which decoding can begin, besides the first
     times: list[int]  # their timestamps
 
     @classmethod
     def probe(cls, path: str) -> "VideoFile":
-        """Reads every packet, and decodes only the first frame."""
+        """Reads every packet. Decodes the first frames, and all only if their times are not the packets'."""
         with _opened(path) as (container, stream):
-            count, keys, times = _index(path, container, stream)
-        with _opened(path) as (container, stream):
-            if (frame := next(container.decode(stream), None)) is None:
+            stamps, keyed, skipped = _index(path, container, stream)
+        with _opened(path) as (container, stream), closing(_from_start(container, stream, skipped)) as frames:
+            if (first := next(frames, None)) is None:
                 raise BrokenVideoError(path, "has no frames")
-            size = frame.height, round(frame.width * (stream.sample_aspect_ratio or 1))
-            turns = round(frame.rotation / 90) % 4
-        height, width = size[::-1] if turns % 2 else size
-        return cls(count, height, width, path, turns, keys, times)
+            size = first.height, round(first.width * (stream.sample_aspect_ratio or 1))
+            transposed, axes = _orientation(first)
+            shown = [first.pts, *(frame.pts for frame in islice(frames, _HEAD - 1))]
+            stamps = stamps[stamps >= (first.pts or 0)]
+            rising = all(a < b for a, b in pairwise(keyed))
+            if rising and stamps[:_HEAD].tolist() == shown:
+                shown = stamps.tolist()
+            else:
+                shown += [frame.pts for frame in frames]
+        keys, starts = [0], set(keyed if rising else ())
+        for index, time in enumerate(shown):
+            if time in starts and index >= keys[-1] + _KEY_GAP:
+                keys.append(index)
+        height, width = size[::-1] if transposed else size
+        times = [shown[key] for key in keys[1:]]
+        return cls(len(shown), height, width, path, transposed, axes, skipped, keys[1:], times)
+
+    def digest(self) -> bytes:
+        total = hashlib.sha256()
+        with _opened(self.path) as (container, stream):
+            for packet in container.demux(stream):
+                if packet.size and not packet.is_discard:
+                    total.update(packet)
+        return total.digest()
 
     def read(self, indices: Sequence[int], size: Size) -> Iterator[np.ndarray]:
-        height, width = size[::-1] if self.turns % 2 else size
+        height, width = size[::-1] if self.transposed else size
         scaler, done = _av().video.reformatter.VideoReformatter(), 0
         for seeks in (True, False):
             with _opened(self.path) as (container, stream):
                 for frame in self._frames(container, stream, indices[done:], seeks):
                     pixels = scaler.reformat(frame, width, height, "rgb24").to_ndarray()
-                    yield np.rot90(pixels, self.turns).copy()
+                    yield np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self.reversed).copy()
                     done += 1
             if done == len(indices):
                 return
 
     def _frames(self, container: Any, stream: Any, indices: Sequence[int], seeks: bool) -> Iterator[Any]:
         """Stops early if a seek goes astray, as it can in a format without an index."""
-        frames, position, frame = container.decode(stream), -1, None
+        frames, position, frame = _from_start(container, stream, self.skipped), -1, None
         for index in indices:
             key = bisect_right(self.keys, index) - 1
             if seeks and key >= 0 and self.keys[key] > position + 1:
@@ -65,6 +89,15 @@ class VideoFile(Footage):
             if frame is None or index - position > _UNSHOWN:
                 raise BrokenVideoError(self.path, f"is damaged: frame {index + 1} cannot be decoded")
             yield frame
+
+
+def _orientation(frame: Any) -> tuple[bool, list[int]]:
+    """The display matrix shows the pixel (x, y) at (ax + cy, bx + dy). Any slant in it is ignored."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False, []
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    transposed = abs(b) + abs(c) > abs(a) + abs(d)
+    return transposed, [axis for axis, factor in enumerate((b, c) if transposed else (d, a)) if factor < 0]
 
 
 def _av() -> Any:
@@ -96,21 +129,43 @@ def _opened(path: str) -> Iterator[tuple[Any, Any]]:
         raise BrokenVideoError(path, f"cannot be read ({error.strerror or gist(error)})") from None
 
 
-def _from_key(container: Any, stream: Any, time: int) -> Iterator[Any]:
-    """The frames from the keyframe at `time` on, or none if the seek passes it."""
+def _decoded(packets: Iterable[Any]) -> Generator[Any, None, None]:
+    """Ahead of the first frame, packets may refer to others that were cut away or skipped."""
+    begun = False
+    for packet in packets:
+        try:
+            frames = packet.decode()
+        except _av().error.InvalidDataError:
+            if begun:
+                raise
+            continue
+        begun |= bool(frames)
+        yield from frames
+
+
+def _from_start(container: Any, stream: Any, skipped: int) -> Generator[Any, None, None]:
+    with closing(container.demux(stream)) as packets:
+        yield from _decoded(islice(packets, skipped, None))
+
+
+def _from_key(container: Any, stream: Any, time: int) -> Generator[Any, None, None]:
+    """The frames from the keyframe at `time` on, or none if the seek does not lead to it."""
     container.seek(time, stream=stream)
     with closing(container.demux(stream)) as packets:
-        rest = dropwhile(lambda packet: packet.pts != time or not packet.is_keyframe, packets)
-        frames = (frame for packet in rest for frame in packet.decode())
-        yield from dropwhile(lambda frame: not frame.key_frame and frame.pts != time, frames)
+        frames = _decoded(dropwhile(lambda packet: packet.pts != time or not packet.is_keyframe, packets))
+        if key := next((frame for frame in islice(frames, _HEAD) if frame.pts == time), None):
+            yield from chain([key], frames)
 
 
-def _index(path: str, container: Any, stream: Any) -> tuple[int, list[int], list[int]]:
-    """The number of frames, and the keyframes with their timestamps."""
-    stamps, keyed, count, packets, end, broken = array("q"), array("q"), 0, 0, 0, False
-    for packet in container.demux(stream):
+def _index(path: str, container: Any, stream: Any) -> tuple[np.ndarray, list[int], int]:
+    """The timestamps in order, if they tell frames apart; those of keyframes; and the first one's packet."""
+    stamps, keyed, count, packets, end, broken = array("q"), [], 0, 0, 0, False
+    first = None
+    for number, packet in enumerate(container.demux(stream)):
         if not packet.size:
             continue
+        if first is None and packet.is_keyframe:
+            first = number
         packets, broken = packets + 1, packet.is_corrupt
         if packet.is_discard:  # trimmed away by an editor
             continue
@@ -126,13 +181,7 @@ def _index(path: str, container: Any, stream: Any) -> tuple[int, list[int], list
         broken |= float((span + slack) * stream.time_base) < _promised_seconds(container, stream)
     if broken:
         raise BrokenVideoError(path, f"is cut short after {count} frames")
-    keys, times = [0], [0]
-    if len(order) == count:  # otherwise timestamps do not tell frames apart, and decoding starts at the first
-        for time in keyed:
-            if (index := int(order.searchsorted(time))) >= keys[-1] + _KEY_GAP:
-                keys.append(index)
-                times.append(time)
-    return count, keys[1:], times[1:]
+    return order if len(order) == count else order[:0], keyed, first or 0
 
 
 def _promised_seconds(container: Any, stream: Any) -> float:

@@ -30,5 +30,9 @@ class Footage(ABC):
         return round(self.height * short / side), round(self.width * short / side)
 
     @abstractmethod
+    def digest(self) -> bytes:
+        """The same for copies, whatever their names."""
+
+    @abstractmethod
     def read(self, indices: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         """The frames at strictly rising indices, as H×W×C bytes."""

@@ -1,9 +1,12 @@
 """Videos kept as folders of numbered images: colour frames, or fields of optical flow."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +14,26 @@ from hyperprune.config.fields import SettingError
 from hyperprune.config.listing import contents, is_image
 from hyperprune.data.images import BrokenImageError, fitted, opened
 from hyperprune.data.video.footage import BrokenVideoError, Footage, Size
+from hyperprune.errors import InputError, some
 
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*\.\w+)", re.DOTALL)
+_NUMBER = re.compile(r"[0-9]+")
+_TIME = re.compile(r"(?<![0-9])[0-9]+((?:[-:.][0-9]{2}){2}(?:[._-][0-9]+)?|\.[0-9]+)(?![0-9])")
 _X = re.compile(r"(?<![a-zA-Z])x(?=[^a-zA-Z]*$)|(?<=flow)x")
+_SAMPLED = 5  # frames by which copies are known
+_MARK = 987654321
 
-Series = tuple[str, str]  # what comes before a frame's number, and after it
+
+class _Frame(NamedTuple):
+    number: int
+    digits: str  # as the number is written
+    suffix: str
+
+
+Series = dict[str, list[_Frame]]  # by what comes before a frame's number
+
+
+class SeveralSeriesError(InputError):
+    """A folder's images can be put in order in more than one way."""
 
 
 @dataclass
@@ -24,6 +42,8 @@ class FrameFolder(Footage):
     digits: int
     suffix: str
     first: int
+    step: int
+    endings: list[str]  # what follows the stem for each frame, where the fields above cannot tell
     channels: int  # 2 for flow
 
     @classmethod
@@ -36,47 +56,59 @@ class FrameFolder(Footage):
         twin: Path | None = None,
     ) -> "FrameFolder":
         """Checks that every frame is there. `twin` holds y, where `folder` holds x alone."""
-        found = _series(folder)
-        prefix, suffix = chosen = _choose(folder, found, flow, template)
-        numbers = sorted(found[chosen], key=int) if chosen in found else []
-        if not numbers:
-            raise BrokenVideoError(folder, f"has no frames named as video.template ({template})")
-        if listed is None:
-            first, count = int(numbers[0]), int(numbers[-1]) - int(numbers[0]) + 1
-        else:
-            first, count = min(int(numbers[0]), 1), max(listed - flow, 1)
-        parts = [(folder, prefix, found)]
-        if flow and twin:
-            parts.append((twin, prefix, _series(twin) if twin.is_dir() else {}))
-        elif flow and _X.search(prefix):
-            parts.append((folder, _X.sub("y", prefix), found))
-        digits = len(numbers[0])
-        for place, start, series in parts:
-            present = series.get((start, suffix), set())
-            for number in range(first, first + count):
-                if (text := str(number).zfill(digits)) not in present:
-                    raise BrokenVideoError(place / f"{start}{text}{suffix}", f"is missing, of {count} frames")
-        stems = [f"{place.absolute()}/{start}" for place, start, _ in parts]
+        names = _images(folder)
+        prefix, frames = _of_template(template, folder, names) if template else _choose(folder, names, flow)
+        count = len(frames) if listed is None else max(listed - flow, 1)
+        frames = frames[:count]
+        step, missing = _step([frame.number for frame in frames], count)
+        first, digits, suffix = frames[0].number, len(frames[0].digits), frames[0].suffix
+        if missing is not None:
+            raise BrokenVideoError(folder / f"{prefix}{missing:0{digits}}{suffix}", "is missing")
+        endings = [frame.digits + frame.suffix for frame in frames]
+        stems = [f"{folder.absolute()}/{prefix}"]
+        if flow and (twin or _X.search(prefix)):
+            place, start = (twin, prefix) if twin else (folder, _X.sub("y", prefix))
+            present = set(_images(place) if place.is_dir() else ())
+            if absent := [start + ending for ending in endings if start + ending not in present]:
+                raise BrokenVideoError(place / absent[0], "is missing")
+            stems.append(f"{place.absolute()}/{start}")
         try:
-            with opened(f"{stems[0]}{numbers[0]}{suffix}") as image:
+            with opened(stems[0] + endings[0]) as image:
                 height, width, grey = image.height, image.width, image.mode == "L"
         except BrokenImageError as error:
             raise BrokenVideoError(folder, error.summary) from None
         if flow and len(stems) == 1 and grey:
             raise BrokenVideoError(folder, "has grey images of one direction, and flow needs both x and y")
-        return cls(count, height, width, stems, digits, suffix, first, 2 if flow else 3)
+        video = cls(count, height, width, stems, digits, suffix, first, step, [], 2 if flow else 3)
+        if endings != [video._ending(index) for index in range(count)]:
+            video.endings = endings
+        return video
 
     def other_kind(self) -> "FrameFolder | None":
         """The flow that lies beside these frames, or the frames beside this flow."""
         other = self.probe(Path(self.stems[0].rpartition("/")[0]), flow=self.channels == 3)
         return None if other.stems[0] == self.stems[0] else other
 
+    def digest(self) -> bytes:
+        total = hashlib.sha256(str(self.frames).encode())
+        for index in np.linspace(0, self.frames - 1, _SAMPLED, dtype=int).tolist():
+            for path in (Path(stem + self._ending(index)) for stem in self.stems):
+                try:
+                    total.update(path.read_bytes())
+                except OSError as error:
+                    raise BrokenVideoError(path, f"cannot be read ({error.strerror})") from None
+        return total.digest()
+
     def read(self, indices: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         depth = 3 if len(self.stems) == 1 else 1
         for index in indices:
-            ending = str(self.first + index).zfill(self.digits) + self.suffix
-            planes = [_pixels(stem + ending, size, depth) for stem in self.stems]
+            planes = [_pixels(stem + self._ending(index), size, depth) for stem in self.stems]
             yield np.concatenate(planes, axis=2)[..., : self.channels]
+
+    def _ending(self, index: int) -> str:
+        if self.endings:
+            return self.endings[index]
+        return f"{self.first + index * self.step:0{self.digits}}{self.suffix}"
 
 
 def _pixels(path: str, size: Size, depth: int) -> np.ndarray:
@@ -84,41 +116,84 @@ def _pixels(path: str, size: Size, depth: int) -> np.ndarray:
         return fitted(image, (*size, depth))
 
 
-def _series(folder: Path) -> dict[Series, set[str]]:
-    """The numbers, as written, of each run of images."""
-    found: dict[Series, set[str]] = {}
-    for path in contents(folder)[1]:
-        if is_image(path) and (parts := _NUMBERED.fullmatch(path.rpartition("/")[2])):
-            found.setdefault((parts[1], parts[3]), set()).add(parts[2])
-    return found
+def _images(folder: Path) -> list[str]:
+    return [path.rpartition("/")[2] for path in contents(folder)[1] if is_image(path)]
 
 
-def _choose(folder: Path, found: dict[Series, set[str]], flow: bool, template: str | None) -> Series:
-    """Frames and flow often share a folder."""
-    if template:
-        return _of_template(template, folder)
-    across = [series for series in found if _X.search(series[0])]
-    pairs = [series for series in across if (_X.sub("y", series[0]), series[1]) in found]
-    named = [series for series in found if "flow" in series[0].lower() and "flower" not in series[0].lower()]
+def _step(numbers: list[int], count: int) -> tuple[int, int | None]:
+    """How far apart frames are numbered, and one that is missing. Times need not be evenly spaced."""
+    gaps = [b - a for a, b in pairwise(numbers)]
+    step = min(gaps, default=1)
+    if 2 * gaps.count(step) > len(gaps) and not any(gap % step for gap in gaps):
+        for number, gap in zip(numbers, gaps, strict=False):
+            if gap > step:
+                return step, number + step
+    if len(numbers) < count:
+        return step, 1 if step == 1 and numbers[0] == 2 else numbers[-1] + step
+    return step, None
+
+
+def _series(names: list[str]) -> Series:
+    """Of the numbers in a name, the frame's is the one that takes most values after the same beginning."""
+    readings: dict[tuple[str, int], dict[str, _Frame]] = {}
+    for name in names:
+        stem = name.rpartition(".")[0]
+        for found in (*_NUMBER.finditer(stem), *_TIME.finditer(stem)):
+            frame = _Frame(int(re.sub(r"\D", "", found[0])), found[0], name[found.end() :])
+            fraction = len(found[1]) if found.lastindex else 0
+            readings.setdefault((name[: found.start()], fraction), {})[name] = frame
+
+    def rank(reading: tuple[str, int]) -> tuple[int, int, int]:
+        return len({frame.number for frame in readings[reading].values()}), -reading[1], len(reading[0])
+
+    series: Series = {}
+    left = set(names)
+    for reading in sorted(readings, key=rank, reverse=True):
+        if frames := [frame for name, frame in readings[reading].items() if name in left]:
+            series.setdefault(reading[0], sorted(frames))
+            left.difference_update(readings[reading])
+    return series
+
+
+def _choose(folder: Path, names: list[str], flow: bool) -> tuple[str, list[_Frame]]:
+    """Frames and flow often share a folder. A lone image beside a series is a thumbnail."""
+    found = _series(names)
+    across = [prefix for prefix in found if _X.search(prefix)]
+    named = [prefix for prefix in found if "flow" in prefix.lower() and "flower" not in prefix.lower()]
     if flow:
         choices = across or named or list(found)
     else:
-        fields = {*pairs, *((_X.sub("y", prefix), suffix) for prefix, suffix in pairs)}
-        choices = [series for series in found if series not in fields]
-        choices = [series for series in choices if series not in named] or choices
+        fields = {each for x in across if (y := _X.sub("y", x)) in found for each in (x, y)}
+        choices = [prefix for prefix in found if prefix not in fields]
+        choices = [prefix for prefix in choices if prefix not in named] or choices
     if not choices:
         cause = "holds only flow, which needs video.input=flow" if found else "has no numbered images"
         raise BrokenVideoError(folder, cause)
-    return max(choices, key=lambda series: len(found[series]))
+    choices = [prefix for prefix in choices if len(found[prefix]) > 1] or choices
+    starts = [(p, frame) for p in choices for frame in found[p] if frame.number == found[p][0].number]
+    frames = found[choices[0]]
+    starts += [(choices[0], b) for a, b in pairwise(frames) if a.number == b.number != frames[0].number][:1]
+    if len(starts) > 1:
+        prefix, frame = starts[0]
+        raise SeveralSeriesError(
+            f"video.template: {folder} holds several series of frames:\n"
+            f"{some((p + each.digits + each.suffix for p, each in starts), 4)}\n"
+            f"Name the one to take, as in video.template='{prefix}{{:0{len(frame.digits)}d}}{frame.suffix}'."
+        )
+    return choices[0], frames
 
 
-def _of_template(template: str, folder: Path) -> Series:
+def _of_template(template: str, folder: Path, names: list[str]) -> tuple[str, list[_Frame]]:
     """TSM's templates for flow have a field for the direction, and may begin with the video's number."""
     number = int(folder.name) if folder.name.isdecimal() else 0
     try:
-        name = template.format(*(number, "x", 1)[-max(template.count("{"), 1) :])
+        name = template.format(*(number, "x", _MARK)[-max(template.count("{"), 1) :])
     except (ValueError, LookupError, AttributeError, TypeError):
         name = ""
-    if "{" not in template or not (parts := _NUMBERED.fullmatch(name)):
+    if not (parts := re.fullmatch(f"(.*?)0*{_MARK}(.*)", name)):
         raise SettingError("video.template", f"{template!r} names no frames. Write it as img_{{:05d}}.jpg.")
-    return parts[1], parts[3]
+    pattern = re.compile(f"{re.escape(parts[1])}([0-9]+){re.escape(parts[2])}")
+    frames = {int(found[1]): found[1] for found in map(pattern.fullmatch, names) if found}
+    if not frames:
+        raise BrokenVideoError(folder, f"has no frames named as video.template ({template})")
+    return parts[1], [_Frame(*frame, parts[2]) for frame in sorted(frames.items())]

@@ -21,6 +21,9 @@ class MovingShapes(Footage):
     seed: int
     direction: str
 
+    def digest(self) -> bytes:
+        return self.seed.to_bytes(8)
+
     def read(self, indices: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         scene, (down, right) = self._scene(), DIRECTIONS[self.direction]
         for index in indices:

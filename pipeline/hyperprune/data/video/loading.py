@@ -16,7 +16,7 @@ from hyperprune.data.loading import batch_draws, shuffled, turns
 from hyperprune.data.stores import Direct, Rows, Streamed, to_device
 from hyperprune.data.video.crops import CROP_DRAWS, Framing, cut, evaluation_boxes, training_box
 from hyperprune.data.video.decoding import VideoFile
-from hyperprune.data.video.frames import FrameFolder
+from hyperprune.data.video.frames import FrameFolder, SeveralSeriesError
 from hyperprune.data.video.sampling import evaluation_frames, training_frames
 from hyperprune.data.video.shelf import Shelf, Video, decoded
 from hyperprune.errors import InputError
@@ -131,6 +131,15 @@ class VideoData:
         return (pixels.float().div_(255) for pixels in store.fetch(requests))
 
 
+def _frames_in(folder: Path, flow: bool, template: str | None) -> FrameFolder:
+    try:
+        return FrameFolder.probe(folder, flow)
+    except SeveralSeriesError:
+        if template is None:
+            raise InputError(f"{folder}: holds several series of frames. Give a folder with one.") from None
+    return FrameFolder.probe(folder, flow, template)
+
+
 def load_clip(path: Path, preprocess: dict[str, Any]) -> Tensor:
     """The frames×C×S×S input in [0, 1] that validation makes of a video file or a folder of frames."""
     framing = Framing.of(preprocess)
@@ -140,7 +149,7 @@ def load_clip(path: Path, preprocess: dict[str, Any]) -> Tensor:
             f"{path}: this model reads stored flow, so cannot predict from a video file. "
             "Give a folder of flow images, or train with video.input=tvl1."
         )
-    footage = FrameFolder.probe(path, flow) if path.is_dir() else VideoFile.probe(str(path))
+    footage = _frames_in(path, flow, framing.template) if path.is_dir() else VideoFile.probe(str(path))
     frames = decoded(footage, evaluation_frames(footage.frames, framing)[0], framing.short)
     box = evaluation_boxes(footage.scaled(framing.short), framing, ViewsConfig())[0]
     return torch.from_numpy(cut(frames, box, framing.size)).float().div_(255)

@@ -48,6 +48,8 @@ def prepare_videos(
     if config.channels not in (None, 3):
         raise SettingError("data.channels", "follows from video.input for videos. Remove it.")
     listing, probe = _source(config, files, clip.input == "flow")
+    if listing.reading:
+        log.info("%s", listing.reading)
     for notice in listing.notices:
         log.warning("%s", notice)
     entries = split_videos(listing.splits, config, files.recording)
