@@ -4,7 +4,7 @@
 include: "workflow/rules/common.smk"
 
 
-workdir: RUN.folder
+workdir: RUN.workdir
 
 
 rule all:

@@ -85,7 +85,7 @@ def stages(folder: Path, turns: int) -> None:
     plan.save(folder)
     (folder / "bare.py").write_text(BARE)
     (folder / "stage.py").write_text(STAGE)
-    python(folder, "-m", "hyperprune.stages.prepare", "1", "log")
+    python(folder, "-m", "hyperprune.stages", "prepare", "1", "log")
     jobs = {job.stage: job for job in plan.jobs.values() if job.stage not in ("prepare", "report")}
 
     fixed, onnx = defaultdict(list), defaultdict(list)

@@ -35,6 +35,11 @@ def quick(*arguments, cwd=ROOT, status=0):
     return _forked(forked.command, [list(map(str, arguments))], cwd, status)
 
 
+def one_job(run, folder, status=0):
+    """A job of the plan that the run folder holds, as if that run were still under way."""
+    return _forked(forked.job, [folder], run, status)
+
+
 def _forked(function, arguments, cwd, status):
     with tempfile.NamedTemporaryFile() as screen:
         process = _SERVER.Process(

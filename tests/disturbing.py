@@ -20,7 +20,7 @@ search: {methods: [hypernet], steps: 40, batch_size: 16, recalibrate: 2}
 retrain: {epochs: 6, batch_size: 32}
 engine: {checkpoint_seconds: 0, device: cpu}
 """
-WORKERS = ("hyperprune.stages", "hyperprune.stages.prepare", "hyperprune.stages.report")
+WORKERS = ("hyperprune.stages", "hyperprune.stages.report")
 PATIENCE = 600  # seconds, for a busy machine
 
 

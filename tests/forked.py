@@ -1,16 +1,17 @@
 """What runs in a fork of a process that has torch imported, which spares a test seconds for each job."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
 from hyperprune import cli
+from hyperprune.cli.folder import check_places, run_folder
 from hyperprune.cli.run import config_from
-from hyperprune.cli.workflow import plain_errors, run_folder
-from hyperprune.config.jobs import PREPARE, REPORT
+from hyperprune.cli.staleness import explanation, stale_jobs
+from hyperprune.cli.workflow import plain_errors
+from hyperprune.config.jobs import PREPARE, REPORT, Plan
 from hyperprune.config.plan import make_plan
-from hyperprune.stages.job import is_whole, publish, start_logging
+from hyperprune.stages.job import start_logging
 
 STAGES = ("prepare", "pretrain", "search", "export", "retrain", "evaluate", "report")
 IMPORTS = [
@@ -34,29 +35,29 @@ def command(words):
     return cli.main()
 
 
+def job(folder):
+    from hyperprune.stages.__main__ import lead
+
+    plan = Plan.load(Path())
+    lead(plan, plan.jobs[folder], threads=1)
+
+
 def chain(words, until):
     """A config's unfinished jobs, one after another."""
-    import torch
-
-    from hyperprune.stages.__main__ import lead
-    from hyperprune.stages.prepare import prepare
+    from hyperprune.stages.__main__ import check, lead
     from hyperprune.stages.report import report
 
     config = config_from(words)
-    plan, folder = make_plan(config), run_folder(config)
+    folder, plan = run_folder(config), make_plan(config)
+    check_places(folder, plan)
+    stale = stale_jobs(folder, plan, lambda: True)
+    print(explanation(stale))
     plan.save(folder)
     os.chdir(folder)
-    torch.manual_seed(0)
-    for job in plan.jobs.values():
-        if is_whole(job.stamp) or STAGES.index(job.stage) > STAGES.index(until):
-            continue
-        start_logging(job, Path(os.devnull))
-        if job.stage == PREPARE:
-            shutil.rmtree(job.work, ignore_errors=True)
-            job.staged.mkdir(parents=True)
-            prepare(job)
-            publish(job)
-        elif job.stage == REPORT:
-            report(Path.cwd())
-        else:
-            lead(plan, job, threads=1)
+    for job in map(plan.jobs.get, stale):
+        if STAGES.index(job.stage) <= STAGES.index(until):
+            start_logging(job, Path(os.devnull))
+            if job.stage == REPORT:
+                report(Path.cwd())
+            else:
+                (check if job.stage == PREPARE else lead)(plan, job, threads=1)

@@ -35,6 +35,11 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def sync_all(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
+
+
 def replace_folder(new: Path, target: Path) -> None:
     """Move the finished folder `new` to `target`, and only then delete what was there."""
     for path in (*new.rglob("*"), new):

@@ -4,6 +4,8 @@ import pytest
 
 from hyperprune.cli.run import config_from
 from hyperprune.config.plan import make_plan
+from hyperprune.config.revisions import REVISIONS, Revision
+from hyperprune.errors import InputError
 
 AFTER_SEARCH = ["search", "export", "retrain", "evaluate"]
 
@@ -56,6 +58,50 @@ def test_a_file_counts_by_its_content(tmp_path):
     assert not keys(f"model.weights={moved}").items() & before.items()
 
 
-def test_an_upgrade_reruns_no_finished_job():
-    """The key that the first release gave the demo's last job. A new setting belongs in `planner._NEWER`."""
-    assert keys()["seed0/magnitude-macs50/evaluate"] == "f78567b23204cfbf"
+@pytest.mark.parametrize(
+    ("stage", "reruns"),
+    [
+        ("retrain", jobs("hypernet-macs50 magnitude-macs50", ["retrain", "evaluate"]) | {"report"}),
+        ("report", {"report"}),
+    ],
+)
+def test_a_new_revision_reruns_its_stage_and_what_follows(monkeypatch, stage, reruns):
+    before = keys()
+    monkeypatch.setitem(REVISIONS, stage, Revision(99, "better"))
+    assert {folder for folder, _ in keys().items() - before.items()} == reruns
+
+
+def test_a_new_revision_of_prepare_reruns_everything(monkeypatch):
+    before = keys()
+    monkeypatch.setitem(REVISIONS, "prepare", Revision(99, "better"))
+    assert not keys().items() & before.items()
+
+
+def test_a_large_file_counts_by_its_content_too(tmp_path):
+    path = tmp_path / "large.pt"
+    with path.open("wb") as file:
+        file.truncate(2**29 + 1)
+    before = keys(f"model.weights={path}")
+    os.utime(path, (0, 0))
+    assert keys(f"model.weights={path}") == before
+    with path.open("r+b") as file:
+        file.write(b"1")
+    os.utime(path, (0, 0))
+    assert keys(f"model.weights={path}") != before
+
+
+def test_an_override_may_be_longer_than_a_file_name():
+    assert len(config_from([f"seeds={list(range(100))}"]).seeds) == 100
+
+
+def test_a_name_that_is_also_a_folder_here_is_asked_about(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "digits/cat").mkdir(parents=True)
+    (tmp_path / "pretrained").mkdir()  # no model folder, so no rival
+    with pytest.raises(InputError, match=r"Write ./digits for yours, or named:digits"):
+        config_from(["data.source=digits"])
+    assert config_from(["data.source=./digits"]).data.source == str(tmp_path / "digits")
+    assert (
+        config_from(["data.source=named:digits"]).data.source == config_from(["demo"]).data.source == "digits"
+    )
+    assert config_from(["model.name=resnet18", "model.weights=pretrained"]).model.weights == "pretrained"

@@ -2,29 +2,31 @@
 
 
 rule prepare:
+    input:
+        inputs_of("prepare"),
     output:
         str(RUN.prepare.stamp),
         touch(str(CHECKED)),
     log:
-        "logs/prepare.log",
+        f"logs/prepare-{RUN.prepare.key}.log",
     benchmark:
-        "logs/prepare.benchmark.tsv"
+        f"logs/prepare-{RUN.prepare.key}.benchmark.tsv"
     retries: 0  # bad input stays bad
     threads: need("prepare", "threads")
     resources:
         **resources_of("prepare"),
     shell:
-        "{EXEC} {PYTHON:q} -m hyperprune.stages.prepare {threads} {log:q}"
+        "{EXEC} {PYTHON:q} -m hyperprune.stages prepare {threads} {log:q}"
 
 
 rule report:
     input:
-        RUN.inputs(RUN.report),
+        inputs_of("report"),
         ancient(str(CHECKED)),
     output:
         str(RUN.report.stamp),
     log:
-        "logs/report.log",
+        f"logs/report-{RUN.report.key}.log",
     localrule: True
     threads: 1
     shell:

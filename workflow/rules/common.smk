@@ -22,8 +22,12 @@ wildcard_constraints:
     key=r"[0-9a-f]+",
 
 
+def stamps_before(job):
+    return list(map(ancient if RUN.stands(job) else str, RUN.inputs(job)))
+
+
 def inputs_of(stage):
-    return lambda wildcards: RUN.inputs(RUN.job(stage, wildcards))
+    return lambda wildcards: stamps_before(RUN.job(stage, wildcards))
 
 
 def settings_of(stage):

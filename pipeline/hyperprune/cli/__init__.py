@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from hyperprune.cli.clean import clean
 from hyperprune.cli.run import config_from, run
 from hyperprune.cli.workflow import plain_errors
 from hyperprune.config.paths import recipes
@@ -54,6 +55,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     ui = command("ui", "Open the MLflow UI on a run's store, on this machine only.")
     ui.add_argument("config", nargs="*", metavar="RECIPE | FILE.yaml | key=value")
     ui.add_argument("--port", type=_positive, default=5000)
+
+    clean = command("clean", "Delete the results that later runs have replaced.")
+    clean.add_argument("folder", metavar="FOLDER", type=Path, help="a run folder, or one that holds several")
+    clean.add_argument("--all", action="store_true", help="also files of your own that lay among them")
     return parser, commands.choices
 
 
@@ -77,6 +82,8 @@ def main() -> int:
             if name == "inspect":
                 return inspect(model, args.exclude)
             return profile(model, {k: v for k in _TIMING if (v := getattr(args, k))}, args.output)
+        if name == "clean":
+            return clean(args.folder, args.all)
         if name == "predict":
             from hyperprune.cli.predict import predict
 

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from hyperprune.cli.folder import make, run_folder, stand_in
 from hyperprune.cli.slurm import cancel_jobs
-from hyperprune.cli.workflow import REQUESTS, run_folder, show_results
+from hyperprune.cli.workflow import REQUESTS, show_results
 from hyperprune.config.jobs import ERRORS, REPORT, STATE
 from hyperprune.config.load import load_config
 from hyperprune.config.paths import HOME
@@ -27,7 +28,7 @@ from hyperprune.tracking.store import environment, tracking_uri
 
 def config_from(arguments: list[str]) -> Config:
     """Recipes and files, then `key=value` overrides."""
-    files = [word for word in arguments if "=" not in word or Path(word).is_file()]
+    files = [word for word in arguments if "=" not in word or os.path.isfile(word)]  # noqa: PTH113 (any length)
     return load_config(files, [read_override(word) for word in arguments if word not in files])
 
 
@@ -39,9 +40,10 @@ def run(arguments: list[str], cores: int | None, profile: str | None, extra: lis
         raise InputError(f"--profile: {profile} is not a folder. Give `slurm`, or a Snakemake profile's.")
     store = environment(tracking_uri(config.tracking.uri, Path(config.output)))
     folder = run_folder(config)
+    workdir = stand_in(folder) if _is_dry(extra) or not make(folder) else folder
     # The URI may hold a password, so it travels in the environment.
     values = {name: value for name, value in asdict(config).items() if name != "tracking"}
-    frozen = folder / STATE / f"config-{digest(values)}.json"
+    frozen = workdir / STATE / f"config-{digest(values)}.json"
     write_text(frozen, json.dumps(values, indent=1, ensure_ascii=False))
 
     command = [sys.executable, "-m", "snakemake"]
@@ -56,11 +58,11 @@ def run(arguments: list[str], cores: int | None, profile: str | None, extra: lis
     report = folder / REPORT / "table.txt"
     before = report.stat().st_mtime_ns if report.exists() else None
     status = _wait(
-        subprocess.Popen(command, cwd=folder, env=os.environ | store, preexec_fn=die_with_parent), folder
+        subprocess.Popen(command, cwd=workdir, env=os.environ | store, preexec_fn=die_with_parent), folder
     )
     if status == 0 and not extra and report.stat().st_mtime_ns == before:
         show_results(folder)  # there was nothing to do, so the workflow has not
-    if status != 0 and shutil.disk_usage(folder).free < 2**20:  # Snakemake then fails too, without a word
+    if status != 0 and shutil.disk_usage(workdir).free < 2**20:  # Snakemake then fails too, without a word
         print(
             f"error: {folder}: No space left on the disk. Free some, and run the same command again.",
             file=sys.stderr,
@@ -71,6 +73,14 @@ def run(arguments: list[str], cores: int | None, profile: str | None, extra: lis
             file=sys.stderr,
         )
     return status
+
+
+def _is_dry(extra: list[str]) -> bool:
+    if not extra:
+        return False
+    from snakemake.cli import get_argument_parser
+
+    return get_argument_parser().parse_known_args(extra)[0].dryrun
 
 
 def _wait(snakemake: subprocess.Popen[bytes], folder: Path) -> int:

@@ -7,22 +7,24 @@ import shutil
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from hyperprune.cli.folder import check_places, holding, make, run_folder, stand_in
 from hyperprune.cli.resources import Needs, kind, local_needs, slurm_needs
 from hyperprune.cli.slurm import cancel_jobs
-from hyperprune.config.jobs import ERRORS, FORMAT, PREPARE, REPORT, STATE, Job, Plan
+from hyperprune.cli.staleness import explanation, stale_jobs
+from hyperprune.config import contents
+from hyperprune.config.jobs import ERRORS, FORMAT, PREPARE, REPORT, STATE, SUMMARY_FILES, Job, Plan
 from hyperprune.config.load import load_config
 from hyperprune.config.merge import merge
 from hyperprune.config.plan import make_plan
 from hyperprune.config.schema import Config
 from hyperprune.errors import HyperpruneError, InputError
-from hyperprune.files import lock, read_json, write_json
+from hyperprune.files import read_json, write_json
 from hyperprune.processes import print_any_text
-from hyperprune.stages.job import is_whole
 from hyperprune.tracking.courier import Courier
 from hyperprune.tracking.store import environment, public, sqlite_path, tracking_uri
 
@@ -30,7 +32,6 @@ from hyperprune.tracking.store import environment, public, sqlite_path, tracking
 CHECKED = STATE / "checked"
 REQUESTS = STATE / "slurm.json"  # what the jobs ask for, if the last run was on Slurm
 _RUN = "HYPERPRUNE_RUN"  # tells a job its run folder
-SUMMARY_FILES = ("summary.json", "summary.csv", "report.html")
 
 
 @contextmanager
@@ -51,15 +52,6 @@ def plain_errors() -> Iterator[None]:
         raise SystemExit(128 + signal.SIGINT) from None
 
 
-def run_folder(config: Config) -> Path:
-    folder = Path(config.output, config.name)
-    try:
-        (folder / STATE).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"output: {folder} cannot be made ({error.strerror}). Choose another.") from None
-    return folder
-
-
 def show_results(folder: Path) -> None:
     table = (folder / REPORT / "table.txt").read_text(encoding="utf-8")
     print(f"\nReport: {folder / 'report.html'}\n\n{table.rstrip()}", flush=True)
@@ -69,25 +61,48 @@ class Run:
     def __init__(self, workflow: Any) -> None:
         """`workflow` is Snakemake's."""
         self._workflow = workflow
+        self._courier: Courier | None = None
+        self._lock: IO[str] | None = None
+        self._stale: dict[str, str] = {}
         with plain_errors():
             if not workflow.is_main_process and _RUN in os.environ:
                 # A job on another node reads the Snakefile again. The user's files may have changed since.
-                self.folder = Path(os.environ[_RUN])
+                self.folder = self.workdir = Path(os.environ[_RUN])
                 self.plan = Plan.load(self.folder)
                 self.config = merge(Config, [self.plan.config])
             else:
-                settings = workflow.config_settings
-                self.config = load_config(settings.configfiles, [dict(settings.config)])
-                store = environment(tracking_uri(self.config.tracking.uri, Path(self.config.output)))
-                self.plan = make_plan(self.config, public(store["MLFLOW_TRACKING_URI"]))
-                self.folder = run_folder(self.config)
-                os.environ.update(store | {_RUN: str(self.folder)})
+                self._make_plan()
+                self._survey()
         self.prepare, self.report = self.plan.jobs[PREPARE], self.plan.jobs[REPORT]
-        self._courier: Courier | None = None
-        self._lock: IO[str] | None = None
-        if workflow.is_main_process:
-            (self.folder / CHECKED).touch()  # a failed `prepare` takes it away, which would rerun every job
-            self._forget_damaged()
+
+    def _make_plan(self) -> None:
+        settings = self._workflow.config_settings
+        self.config = load_config(settings.configfiles, [dict(settings.config)])
+        self.folder = run_folder(self.config)
+        store = environment(tracking_uri(self.config.tracking.uri, Path(self.config.output)))
+        contents.recall(self.folder)
+        self.plan = make_plan(self.config, public(store["MLFLOW_TRACKING_URI"]))
+        check_places(self.folder, self.plan)
+        os.environ.update(store | {_RUN: str(self.folder)})
+
+    def _survey(self) -> None:
+        """See what is to be done, and where Snakemake may work. No result is touched before `start`."""
+        dry = self._workflow.output_settings.dryrun
+        self._stale = stale_jobs(self.folder, self.plan, self._summary_stands)
+        if dry or not make(self.folder):
+            self.workdir = stand_in(self.folder)
+        else:
+            self.workdir = self.folder
+            with suppress(OSError):  # on a full disk, a finished run still shows its results
+                contents.remember(self.folder)
+        if not (self.workdir / CHECKED).exists():  # a failed `prepare` takes it away
+            (self.workdir / CHECKED).touch()
+        if dry:
+            self._explain()
+
+    def _explain(self) -> None:
+        if text := explanation(self._stale):
+            print(text, flush=True)
 
     @cached_property
     def _requests(self) -> dict[str, Needs]:
@@ -109,20 +124,23 @@ class Run:
         return local_needs(self.config, job.stage, job.timed, self._workflow.cores)
 
     def job(self, stage: str, wildcards: Any) -> Job:
-        return self.prepare if stage == PREPARE else self.plan.jobs[f"{wildcards.variant}/{stage}"]
+        return self.plan.jobs[stage if stage in (PREPARE, REPORT) else f"{wildcards.variant}/{stage}"]
 
     def inputs(self, job: Job) -> list[str]:
         return sorted({str(self.plan.jobs[folder].stamp) for folder in job.inputs.values()})
 
+    def stands(self, job: Job) -> bool:
+        """If so, its inputs' times mean nothing: copying a folder sets them in any order.
+
+        If not, Snakemake is told to run it even where its stamp exists. So call this as the DAG is built.
+        """
+        asked = self._workflow.dag_settings
+        if job.folder in self._stale and (self.folder / job.stamp).exists():
+            self._workflow.dag.forcefiles.add(str(job.stamp))
+        return job.folder not in self._stale and not (asked.forcerun or asked.forceall or asked.forcetargets)
+
     def targets(self) -> list[str]:
         return [str(CHECKED), *(str(job.stamp) for job in self.plan.jobs.values())]
-
-    def _forget_damaged(self) -> None:
-        """A result that lost a file is made again, as is a summary that lacks its MLflow runs."""
-        for job in self.plan.jobs.values():
-            stamp = self.folder / job.stamp
-            if stamp.exists() and not (self._summary_stands() if job is self.report else is_whole(stamp)):
-                stamp.unlink()
 
     def _summary_stands(self) -> bool:
         needed = [self.folder / name for name in (*SUMMARY_FILES, f"{REPORT}/table.txt")]
@@ -135,16 +153,13 @@ class Run:
 
     def start(self) -> None:
         with plain_errors():
+            self._lock = holding(self.folder)
             try:
-                self._lock = lock(self.folder / STATE / "run.lock", wait=False)
                 shutil.rmtree(self.folder / ERRORS, ignore_errors=True)
                 self._take_over()
-            except BlockingIOError:
-                raise InputError(
-                    f"{self.folder}: another run is working here. Wait for it, or use another `name`."
-                ) from None
             except OSError as error:
                 raise HyperpruneError(f"{self.folder}: cannot be written ({error.strerror}).") from None
+        self._explain()
         self._courier = Courier(self.folder)
         self._courier.start()
 

@@ -1,6 +1,6 @@
 """A planned run: its jobs and variants, and where their files lie in the run folder."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ STATE = Path(".state")  # bookkeeping; deleting it loses only unfinished work
 PLAN = STATE / "plan.json"
 ERRORS = STATE / "errors"  # what failed jobs have to tell the user
 PREPARE, REPORT = "prepare", "report"
+SUMMARY_FILES = ("summary.json", "summary.csv", "report.html")
+SUPERSEDED = "superseded"  # where replaced results go
 RECORD = "stage.json"  # in every result: the settings and inputs that made it
 TRAFFIC = "traffic.json"  # in the result of federated training: bytes sent and seconds spent averaging
 CONFUSION = "confusion.json"  # in the evaluation of a video network: "true predicted count" for each cell
@@ -25,7 +27,10 @@ class Job:
     folder: str
     inputs: dict[str, str]  # role → the folder of the job that makes it
     settings: dict[str, Any]  # all that the stage may read of the config
-    key: str  # changes with the settings, the user's files and the inputs' keys
+    key: str  # changes with the settings, the revision, the origin and the inputs' keys
+    revision: int = 1  # of the stage's code
+    origin: dict[str, Any] = field(default_factory=dict)  # stands for the data, the model and the user's code
+    watched: dict[str, str] = field(default_factory=dict)  # models that it reads in place, by path
 
     @property
     def timed(self) -> bool:
@@ -67,6 +72,7 @@ class Plan:
     config: dict[str, Any]  # the whole resolved config, less the tracking URI
     jobs: dict[str, Job]  # by folder, each after its inputs
     variants: list[Variant]
+    functions: dict[str, str] = field(default_factory=dict)  # the settings that name the user's own code
 
     def save(self, run: Path) -> None:
         write_json(run / PLAN, asdict(self), FORMAT)
@@ -75,4 +81,5 @@ class Plan:
     def load(cls, run: Path) -> "Plan":
         content = read_json(run / PLAN, FORMAT)
         jobs = {folder: Job(**job) for folder, job in content["jobs"].items()}
-        return cls(content["config"], jobs, [Variant(**variant) for variant in content["variants"]])
+        variants = [Variant(**variant) for variant in content["variants"]]
+        return cls(content["config"], jobs, variants, content.get("functions", {}))

@@ -2,13 +2,14 @@
 
 import hashlib
 import os
-import stat
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from hyperprune.config.contents import of_files
 from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS, UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
+from hyperprune.config.jobs import PLAN
 from hyperprune.config.listing import Listing, contents, list_source, list_unlabelled
 from hyperprune.config.table import TABLE_SUFFIXES, list_table
 from hyperprune.config.video import FilesConfig
@@ -26,8 +27,8 @@ _PATH_KEYS = (
     *("video.root", "video.flow_weights", "video.ensemble.folder"),
 )
 _MODEL_FILES = ("model.json", "model.safetensors")
-_HASH_UP_TO = 2**29
-_FRAMES_UP_TO = 2000  # videos in a set whose every frame is looked at
+_NAMED = "named:"  # ahead of a word that could also be a path
+_WORDS = {"data.source": (*NAMED_SETS, GENERATED_VIDEOS), "model.weights": ("pretrained",)}
 
 
 def recipes() -> dict[str, Path]:
@@ -38,6 +39,10 @@ def find_config(name: str, base: Path) -> Path:
     """A recipe by its name, or a file relative to `base`."""
     path = base / Path(name).expanduser()
     if name in recipes():
+        if path.is_file():
+            raise InputError(
+                f"{name!r} is a recipe and also a file here. Rename the file, or write ./{name}."
+            )
         return recipes()[name]
     if path.is_file():
         return path.resolve()
@@ -60,9 +65,20 @@ def file_named(key: str, value: Any) -> str | None:
         return parts[0]
     if key.endswith("genotype"):
         return value if value.lower().endswith(".json") else None
-    if key == "model.name" or (key, value) == ("model.weights", "pretrained"):
-        return None
-    return None if key == "data.source" and value in (*NAMED_SETS, GENERATED_VIDEOS) else value
+    return None if key == "model.name" or value in _WORDS.get(key, ()) else value
+
+
+def _plain_word(key: str, value: Any, base: Path) -> Any:
+    """A word of ours that is also the name of something in `base` could mean either."""
+    words = _WORDS.get(key, ())
+    if value in words:
+        own, inside = base / value, "*/" if key == "data.source" else _MODEL_FILES[0]
+        if own.is_file() or (any(own.glob(inside)) and not (own / PLAN).exists()):  # not a run of that name
+            raise InputError(
+                f"{key}: {value!r} could be the name that hyperprune knows, or {own}. "
+                f"Write ./{value} for yours, or {_NAMED}{value} for the other."
+            )
+    return value.removeprefix(_NAMED) if value in [_NAMED + word for word in words] else value
 
 
 def _mappings(value: Any, sections: list[str]) -> list[dict[str, Any]]:
@@ -81,6 +97,8 @@ def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
     for key in _PATH_KEYS:
         *sections, name = key.split(".")
         for values in _mappings(layer, sections):
+            if name in values:
+                values[name] = _plain_word(key, values[name], base)
             if file := file_named(key, values.get(name)):
                 values[name] = os.path.normpath(base / Path(file).expanduser()) + values[name][len(file) :]
     tracking = layer.get("tracking")
@@ -120,7 +138,7 @@ def fingerprint(
 
 def _of_data(path: Path, partition: PartitionConfig | None, columns: Columns) -> str:
     if path.is_dir():
-        return _of_listing(list_source(path, partition, labels_optional=True), path)
+        return _of_listing(list_source(path, partition, True, columns.folders), path)
     if path.suffix.lower() in TABLE_SUFFIXES:
         return _of_listing(list_table(path, partition, columns), path.parent)
     return _of_file(path)
@@ -134,37 +152,28 @@ def _of_model(path: Path) -> str:
 
 
 def _of_file(path: Path) -> str:
-    status = path.stat()
-    if status.st_size > _HASH_UP_TO:
-        return digest([status.st_size, status.st_mtime_ns])
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    path.stat()  # the caller names what is missing
+    return of_files([path])
 
 
 def _of_listing(listing: Listing, base: Path) -> str:
-    """Images count by name, size and time, since reading them all would slow every start."""
-    total = hashlib.sha256()
+    total, files = hashlib.sha256(), []
     for split, entries in sorted(listing.splits.items()):
         for file, label in entries:
-            name, status = file.removeprefix(f"{base}/"), Path(file).lstat()
-            if stat.S_ISLNK(status.st_mode) and Path(file).exists():  # a dead link is named by `prepare`
-                status = Path(file).stat()
-            total.update(ascii((split, label, name, status.st_size, status.st_mtime_ns)).encode())
-            if listing.clients:
-                total.update(ascii(listing.clients[file]).encode())
-    return total.hexdigest()[:16]
+            client = listing.clients[file] if listing.clients else None
+            total.update(ascii((split, label, file.removeprefix(f"{base}/"), client)).encode())
+            files.append(Path(file))
+    return digest([total.hexdigest(), of_files(files)])
 
 
 def _of_videos(listing: VideoListing) -> str:
-    """As for images. In a large set, a folder's own time stands for those of its frames."""
-    total = hashlib.sha256(ascii(listing.classes).encode())
-    each_frame = sum(map(len, listing.splits.values())) <= _FRAMES_UP_TO
+    total, files = hashlib.sha256(ascii(listing.classes).encode()), []
     for split, entries in sorted(listing.splits.items()):
         for entry in entries:
-            total.update(ascii((split, entry.name, entry.label, entry.frames)).encode())
-            for place in filter(None, (Path(entry.path), twin(entry))):
-                for file in map(Path, contents(place)[1]) if each_frame and place.is_dir() else [place]:
-                    if file.exists():  # what is missing is named by `prepare`
-                        status = file.stat()
-                        total.update(ascii((file.name, status.st_size, status.st_mtime_ns)).encode())
-    return total.hexdigest()[:16]
+            places = filter(None, (Path(entry.path), twin(entry)))
+            own = [Path(file) for each in places for file in (contents(each)[1] if each.is_dir() else [each])]
+            total.update(
+                ascii((split, entry.name, entry.label, entry.frames, [f.name for f in own])).encode()
+            )
+            files += own
+    return digest([total.hexdigest(), of_files(files)])

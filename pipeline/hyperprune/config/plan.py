@@ -7,7 +7,7 @@ from hyperprune.config.budget import Budget
 from hyperprune.config.entries import MethodEntry
 from hyperprune.config.jobs import Plan
 from hyperprune.config.operations import GivenConfig, PathsConfig, searches_operations
-from hyperprune.config.planner import Planner, keyed
+from hyperprune.config.planner import Planner
 from hyperprune.config.schema import Config
 from hyperprune.config.search import CotrainConfig, DartsConfig, LearntConfig
 from hyperprune.config.slimmable import SlimmableConfig
@@ -102,7 +102,7 @@ class _Channels(Planner):
 
     def _searching(self, method: MethodEntry, budget: Budget) -> dict[str, Any]:
         federated, resources = self.config.federated, {budget.resource}
-        values = asdict(method.settings, dict_factory=keyed)
+        values = asdict(method.settings)
         settings: dict[str, Any] = {
             "method": method.name,
             "budget": str(budget),

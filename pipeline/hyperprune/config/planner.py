@@ -7,24 +7,19 @@ from typing import Any
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.dependencies import token_for
 from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of
 from hyperprune.config.federated import PartitionConfig, RoundConfig
 from hyperprune.config.fields import restore
 from hyperprune.config.jobs import PREPARE, REPORT, Job, Plan, Variant
 from hyperprune.config.model import short_name
-from hyperprune.config.paths import fingerprint
+from hyperprune.config.paths import fingerprint, split_function
+from hyperprune.config.revisions import REVISIONS
 from hyperprune.config.rules import batches_of
 from hyperprune.config.schema import Config
 from hyperprune.config.training import TrainConfig
-from hyperprune.config.video import FilesConfig, NetworkConfig, ViewsConfig
+from hyperprune.config.video import FilesConfig, NetworkConfig, VideoConfig, ViewsConfig
 from hyperprune.files import digest
-
-_NEWER = ("features", "objective")  # than the first stored runs
-
-
-def keyed(settings: list[tuple[str, Any]]) -> dict[str, Any]:
-    """What goes into a job's key. A newer setting counts only if given, so an upgrade reruns nothing."""
-    return {name: value for name, value in settings if value is not None or name not in _NEWER}
 
 
 class Planner(ABC):
@@ -35,8 +30,8 @@ class Planner(ABC):
         # Files count by their contents, so that moving them reruns nothing.
         data, model = asdict(config.data), asdict(config.model)
         # These say where and how the data is held. The batches stay the same.
-        self.holding = {name: data.pop(name) for name in ("root", "cache_mb", "workers")}
-        own_copy = Path(config.data.root, f"{Path(config.data.source).name}.npz")
+        self.holding = {name: data.pop(name) for name in ("cache_mb", "workers")}
+        own_copy = Path(data.pop("root"), f"{Path(config.data.source).name}.npz")
         source = str(own_copy) if config.data.source in NAMED_SETS and own_copy.is_file() else data["source"]
         federated = asdict(config.federated) if config.federated else {}
         self.partition = restore(PartitionConfig, federated) if federated else None
@@ -57,7 +52,14 @@ class Planner(ABC):
             data | {"source": fingerprint("data.source", source, self.partition, files, config.data.columns)}
         )
         named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
-        self.origin = digest([data_key, model | named])
+        settings = {"data.source": config.data.source, "model.name": config.model.name}
+        self.functions = {key: name for key, name in settings.items() if split_function(name)}
+        self.origin = {
+            "data": data_key,
+            "model": digest(model | named),
+            "code": token_for(self.functions, Path(config.output, config.name)),
+            PREPARE: REVISIONS[PREPARE].number,
+        }
         self.teacher = fingerprint("retrain.distill.teacher", config.retrain.distill.teacher)
         self.timing = asdict(config.latency) | {"table": fingerprint("latency.table", config.latency.table)}
         self.numerics = {"precision": config.engine.precision, "sync_bn": config.engine.sync_bn}
@@ -73,12 +75,12 @@ class Planner(ABC):
         for seed in config.seeds:
             self._fan_out(seed, methods, budgets)
         if config.video and self.ensemble:
-            self._add_ensemble(config.seeds[0], config.video.softmax)
+            self._add_ensemble(config.seeds[0], config.video)
         results = {variant.folder: variant.jobs[-1] for variant in self.variants}
         rows = [asdict(variant) for variant in self.variants]
         self._add("", REPORT, results, {"name": config.name, **asdict(config.report)}, also=[rows, store])
         shown = {name: value for name, value in asdict(config).items() if name != "tracking"}
-        return Plan(shown, self.jobs, self.variants)
+        return Plan(shown, self.jobs, self.variants, self.functions)
 
     @abstractmethod
     def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
@@ -93,8 +95,9 @@ class Planner(ABC):
     ) -> str:
         folder = f"{parent}/{stage}".lstrip("/")
         upstream = {role: self.jobs[source].key for role, source in inputs.items()}
-        key = digest([folder, self.origin, settings, upstream, also])
-        self.jobs[folder] = Job(stage, folder, inputs, settings, key)
+        revision = REVISIONS[stage].number
+        key = digest([folder, revision, self.origin, settings, upstream, also])
+        self.jobs[folder] = Job(stage, folder, inputs, settings, key, revision, self.origin)
         return folder
 
     def _prepare(self, methods: list[MethodEntry]) -> None:
@@ -108,7 +111,7 @@ class Planner(ABC):
             "latency": self.timing,
             "pretrains": config.pretrain.epochs > 0,
             "holding": self.holding,
-            "origin": self.origin,
+            "origin": digest(self.origin),
         }
         if config.federated is not None and self.partition is not None:
             if any(method.settings.per_device for method in methods):
@@ -134,7 +137,7 @@ class Planner(ABC):
     def _training(self, train: TrainConfig) -> dict[str, Any]:
         if not train.epochs:
             return {"train": {"epochs": 0}}
-        values = asdict(train, dict_factory=keyed)
+        values = asdict(train)
         settings = {"train": {k: v for k, v in values.items() if k != "control"}, **self.fitting}
         return settings | ({"recalibrate": self.config.search.recalibrate} if self.partition else {})
 
@@ -174,7 +177,10 @@ class Planner(ABC):
                 settings["devices"] = "device"  # a baseline has no generator to adapt
             if settings["devices"] == "adaptive":
                 settings["searched"], inputs["search"] = searched, search
-        return self._add(parent, "retrain", inputs, settings)
+        job = self.jobs[self._add(parent, "retrain", inputs, settings)]
+        if (path := self.config.retrain.distill.teacher) and self.teacher:
+            job.watched[path] = self.teacher
+        return job.folder
 
     def _evaluate(
         self, folder: str, method: str, budget: str | None, seed: int, jobs: list[str], dense: str | None
@@ -191,9 +197,15 @@ class Planner(ABC):
         first = next((variant for variant in self.variants if variant.seed == seed), None)
         return {"baseline": first.jobs[-1]} if first else {}
 
-    def _add_ensemble(self, seed: int, softmax: bool) -> None:
-        settings = {"latency": self.timing | {"table": None}, "ensemble": self.ensemble, "softmax": softmax}
+    def _add_ensemble(self, seed: int, video: VideoConfig) -> None:
+        settings = {
+            "latency": self.timing | {"table": None},
+            "ensemble": self.ensemble,
+            "softmax": video.softmax,
+        }
         evaluate = self._add(
             folder := f"seed{seed}/ensemble", "evaluate", self._baseline(seed), settings | self.viewing
         )
+        for given, known in zip(video.ensemble, self.ensemble, strict=True):
+            self.jobs[evaluate].watched[given["folder"]] = known["folder"]
         self.variants.append(Variant("ensemble", "ensemble", None, seed, folder, [evaluate]))

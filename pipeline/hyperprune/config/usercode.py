@@ -1,21 +1,94 @@
-"""Calling a function that a setting names as `FILE.py:function`."""
+"""Calling a function that a setting names as `FILE.py:function`, and noting what it imports and reads."""
 
+import os
+import site
 import sys
+import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
-from importlib.util import module_from_spec, spec_from_file_location
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from hyperprune.errors import HyperpruneError, InputError, gist, suggest
 from hyperprune.files import digest
+
+_NOT_THE_USERS = tuple(
+    f"{folder}{os.sep}"
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+        *(*site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent.parent),
+        *("/proc", "/sys", "/etc"),
+    )
+)
+_LISTINGS, _READS = ("os.listdir", "os.scandir"), ("open", "sqlite3.connect")
+
+
+@dataclass
+class Activity:
+    """What one setting's code has used. Paths are absolute, or relative to its file's folder."""
+
+    sources: dict[str, str] = field(default_factory=dict)  # the text of each of the user's own modules
+    opened: set[str] = field(default_factory=set)
+    listed: set[str] = field(default_factory=set)
+
+
+frozen: dict[str, str] = {}  # by path: the text to import, whatever the file holds by now
+activity: dict[str, Activity] = defaultdict(Activity)  # by setting
+_running: list[tuple[str, Path]] = []  # the setting whose code is running, and its folder
+
+
+class _Loader(SourceFileLoader):
+    """Compiles from text every time, so that it leaves no `__pycache__`, and is not misled by one."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        path = os.path.normpath(self.path)
+        text = frozen[path] if path in frozen else decode_source(self.get_data(path))
+        # Outside of the function, it is the model that runs, and may import late.
+        activity[_running[-1][0] if _running else "model.name"].sources[path] = text
+        return compile(text, self.path, "exec", dont_inherit=True)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and type(spec.loader) is SourceFileLoader and not str(spec.origin).startswith(_NOT_THE_USERS):
+            spec.loader = _Loader(name, str(Path(str(spec.origin)).absolute()))
+        return spec
+
+
+def note_reads() -> None:
+    """From now on, `activity` also has the files that the user's code opens and the folders that it lists."""
+
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if not _running or (event not in _READS and event not in _LISTINGS) or isinstance(arguments[0], int):
+            return
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC)
+        given, (key, folder) = os.fsdecode(arguments[0] or "."), _running[-1]
+        path = os.path.normpath(Path(given).absolute())
+        if (
+            writes
+            or f"{path}/".startswith(_NOT_THE_USERS)
+            or "importlib" in sys._getframe(1).f_code.co_filename
+        ):
+            return
+        seen = activity[key].listed if event in _LISTINGS else activity[key].opened
+        seen.add(path if Path(given).is_absolute() else os.path.relpath(path, folder))
+
+    sys.addaudithook(hear)
 
 
 @contextmanager
 def blame(key: str, name: str) -> Iterator[None]:
     """Run the user's code in its file's folder, and report an exception in it by file and line."""
     file = name.rpartition(":")[0]
+    _running.append((key, Path(file).parent))
     try:
         with chdir(Path(file).parent):
             yield
@@ -29,17 +102,19 @@ def blame(key: str, name: str) -> Iterator[None]:
         raise InputError(
             f"{key}: {place}: {gist(error)}\nCorrect that code. It runs in its own folder."
         ) from error
+    finally:
+        _running.pop()
 
 
 def load_function(key: str, name: str) -> Callable[..., Any]:
-    """Import the file once, as a script would be: it may import its neighbours."""
+    """Import the file once for each setting, as a script would be: it may import its neighbours."""
     file, _, function = name.rpartition(":")
-    module_name = f"_hyperprune_user_{digest(file)}"
+    module_name = f"_hyperprune_user_{digest([key, file])}"
     if module_name not in sys.modules:
-        spec = spec_from_file_location(module_name, file)
+        spec = spec_from_file_location(module_name, file, loader=_Loader(module_name, file))
         if not Path(file).is_file() or spec is None or spec.loader is None:
             raise InputError(f"{key}: {file} does not exist. Check the path.")
-        sys.path.insert(0, str(Path(file).parent))
+        _start_afresh(Path(file).parent)
         sys.modules[module_name] = module = module_from_spec(spec)
         try:
             with blame(key, name):
@@ -51,3 +126,19 @@ def load_function(key: str, name: str) -> Callable[..., Any]:
     if function not in found:
         raise InputError(f"{key}: {file} has no function {function!r}. {suggest(function, found)}")
     return found[function]
+
+
+def _start_afresh(folder: Path) -> None:
+    """The data's code and the model's may each have a `utils.py`, and must each get their own."""
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
+    sys.path.insert(0, str(folder))
+    ours = [
+        name
+        for name, module in list(sys.modules.items())
+        if type(getattr(module, "__loader__", None)) is _Loader
+    ]
+    for name in ours:
+        top = name.partition(".")[0]
+        if (folder / f"{top}.py").is_file() or (folder / top).is_dir():
+            del sys.modules[name]

@@ -1,4 +1,4 @@
-"""What torchrun starts for each of the five stages, in the run folder."""
+"""A job's process, in the run folder. torchrun starts it for each of the five stages."""
 
 import argparse
 import os
@@ -6,10 +6,11 @@ import shutil
 from importlib import import_module
 from pathlib import Path
 
-from hyperprune.config.jobs import EVENTS, Job, Plan
+from hyperprune.config.jobs import EVENTS, PREPARE, Job, Plan
 from hyperprune.errors import Interrupted
 from hyperprune.files import lock
 from hyperprune.processes import collect_less, die_with_parent
+from hyperprune.stages.inputs import recording, unchanging
 from hyperprune.stages.job import publish, reporting_failure, start_logging
 from hyperprune.stages.lineage import lineage
 from hyperprune.tracking.events import EventLog
@@ -24,7 +25,8 @@ def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
     tune(max(1, threads // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     context = Context(plan, job, join(plan.config["engine"]["device"]), events)
     context.note(job.settings | {"processes": context.replica.count})
-    getattr(import_module(f"hyperprune.stages.{job.stage}"), job.stage)(context)
+    with unchanging(plan, job):
+        getattr(import_module(f"hyperprune.stages.{job.stage}"), job.stage)(context)
     context.close()
     if dist.is_initialized():
         dist.barrier()
@@ -55,6 +57,26 @@ def lead(plan: Plan, job: Job, threads: int) -> None:
         publish(job)
 
 
+def check(plan: Plan, job: Job, threads: int) -> None:
+    """`prepare`, which is one process, and leaves nothing to resume."""
+    import torch
+
+    from hyperprune.engine.hardware import tune
+    from hyperprune.stages.prepare import prepare
+
+    tune(threads)
+    torch.manual_seed(0)
+    with lock(job.work.parent.with_suffix(".lock"), wait=True):
+        shutil.rmtree(job.work.parent, ignore_errors=True)
+        job.staged.mkdir(parents=True)
+        try:
+            with recording(plan, job):
+                prepare(job)
+            publish(job)
+        finally:
+            shutil.rmtree(job.work.parent, ignore_errors=True)
+
+
 def main() -> None:
     die_with_parent()
     collect_less()
@@ -63,11 +85,14 @@ def main() -> None:
     parser.add_argument("threads", type=int)
     parser.add_argument("log", type=Path)
     args = parser.parse_args()
-    plan, rank = Plan.load(Path()), int(os.environ.get("RANK", 0))
+    plan = Plan.load(Path())
     job = plan.jobs[args.folder]
+    rank = 0 if job.stage == PREPARE else int(os.environ.get("RANK", 0))
     start_logging(job, args.log, rank)
     with reporting_failure(job, args.log, rank):
-        if rank == 0:
+        if job.stage == PREPARE:
+            check(plan, job, args.threads)
+        elif rank == 0:
             lead(plan, job, args.threads)
         else:
             run(plan, job, None, args.threads)

@@ -15,10 +15,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from hyperprune.config.jobs import ERRORS, FORMAT, RECORD, Job
+from hyperprune.config.jobs import ERRORS, FORMAT, RECORD, SUMMARY_FILES, Job
 from hyperprune.errors import HyperpruneError, InputError, gist
-from hyperprune.files import replace_folder, write_json
+from hyperprune.files import digest, sync, sync_all, write_json
 from hyperprune.processes import print_any_text
+from hyperprune.stages.superseded import supersede
 
 log = logging.getLogger("hyperprune")
 _AGAIN = "Run the same command again to go on."
@@ -92,20 +93,44 @@ def _explain(job: Job, log_path: Path, error: BaseException) -> str:
 
 def publish(job: Job, run: Path = Path()) -> None:
     """Make the staged folder the job's result. Its stamp lists the files, so that a lost one is noticed."""
-    staged = run / job.staged
-    write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **asdict(job)}, FORMAT)
+    staged, target = run / job.staged, run / job.folder
+    beside = [name for name in SUMMARY_FILES if (staged / name).exists()]  # these lie in the run folder
     files = [path for path in staged.rglob("*") if path.is_file() and not path.name.startswith(".")]
+    files = [path for path in files if path.name not in (RECORD, *beside)]
     sizes = {str(path.relative_to(staged)): path.stat().st_size for path in files}
-    # Snakemake takes an input with the same bytes for unchanged, so no two stamps are alike.
-    (staged / job.stamp.name).write_text(json.dumps({"id": uuid.uuid4().hex, "sizes": sizes}))
-    replace_folder(staged, run / job.folder)
+    made = {name: value for name, value in asdict(job).items() if name != "watched"}
+    write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **made, "sizes": sizes}, FORMAT)
+    sizes[RECORD] = (staged / RECORD).stat().st_size
+    # A job that is forced keeps its key, so the id tells its results apart.
+    stamp = {"id": uuid.uuid4().hex, "inputs": input_ids(job, run), "sizes": sizes}
+    (staged / job.stamp.name).write_text(json.dumps(stamp))
+    sync_all(staged)
+    supersede(run, [job.folder, *beside])
+    for name in beside:
+        (staged / name).rename(run / name)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staged.rename(target)
+    sync(target.parent)
     shutil.rmtree(run / job.work.parent, ignore_errors=True)  # also what other settings left unfinished
 
 
-def is_whole(stamp: Path) -> bool:
-    """Whether the result that holds `stamp` still has all of its files."""
+def input_ids(job: Job, run: Path) -> list[str]:
+    """Tells which results lie in the job's input folders."""
+    stamps = [
+        stamp for folder in sorted(set(job.inputs.values())) for stamp in (run / folder).glob(".done-*")
+    ]
+    return [digest(stamp.read_text()) for stamp in stamps]
+
+
+def altered(stamp: Path) -> list[str]:
+    """The files that the result with this stamp has lost, or that have another size by now."""
     try:
         sizes = json.loads(stamp.read_bytes())["sizes"]
-        return all((stamp.parent / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError, KeyError):
-        return False
+        return [stamp.name]
+    found = {name: stamp.parent / name for name in sizes}
+    return [name for name, path in found.items() if not path.is_file() or path.stat().st_size != sizes[name]]
+
+
+def is_whole(stamp: Path) -> bool:
+    return not altered(stamp)

@@ -1,0 +1,39 @@
+"""`hyperprune clean`: delete a run's superseded results."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from hyperprune.cli.folder import holding, is_run
+from hyperprune.config.jobs import SUPERSEDED
+from hyperprune.errors import InputError, some
+from hyperprune.stages.superseded import written_by_us
+
+
+def clean(folder: Path, everything: bool) -> int:
+    """`folder` is a run folder, or holds some. Files that no job wrote stay, unless `everything` is to go."""
+    runs = [folder] if is_run(folder) else sorted(filter(is_run, folder.glob("*/")))
+    if not runs:
+        raise InputError(f"{folder}: is no run folder, and holds none. Name one, such as results/demo.")
+    for run in runs:
+        with holding(run):
+            _clean(run, everything)
+    return 0
+
+
+def _clean(run: Path, everything: bool) -> None:
+    top, freed = run / SUPERSEDED, 0
+    for path in set(_files(top) if everything else written_by_us(run)):
+        status = path.lstat()
+        freed += status.st_size * (status.st_nlink == 1)
+        path.unlink()
+    for folder, _, _ in os.walk(top, topdown=False):
+        with suppress(OSError):  # it is not empty
+            Path(folder).rmdir()
+    print(f"{top}: freed {freed / 1e6:.1f} MB.")
+    if kept := sorted(map(str, _files(top))):
+        print(f"These stay, as hyperprune did not write them. --all deletes them too.\n{some(kept)}")
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]

@@ -1,0 +1,61 @@
+"""Seeing to it that a job uses the inputs that its key stands for, whatever the user edits meanwhile."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hyperprune.config import contents, usercode
+from hyperprune.config.dependencies import Dependencies
+from hyperprune.config.jobs import Job, Plan
+from hyperprune.config.paths import fingerprint
+from hyperprune.config.revisions import REVISIONS
+from hyperprune.errors import HyperpruneError
+
+_AGAIN = "Run the same command again."
+
+
+@contextmanager
+def recording(plan: Plan, job: Job) -> Iterator[None]:
+    """Around `prepare`, which reads the user's files, and first runs their code."""
+    from hyperprune.config.merge import merge
+    from hyperprune.config.plan import make_plan
+    from hyperprune.config.schema import Config
+
+    run = Path.cwd()
+    contents.recall(run)
+    record = Dependencies.load(run)
+    if record.token != job.origin["code"] or not record.covers(plan.functions):
+        record = Dependencies(job.origin["code"])
+    record.freeze(plan.functions)
+    if plan.functions:
+        usercode.note_reads()
+    yield
+    if make_plan(merge(Config, [plan.config])).jobs[job.folder].key != job.key:
+        raise HyperpruneError(
+            f"the data, the model or hyperprune changed while they were being read. {_AGAIN}"
+        )
+    if plan.functions:
+        record.add_activity(plan.functions, run)
+        record.save(job.staged)
+
+
+@contextmanager
+def unchanging(plan: Plan, job: Job) -> Iterator[None]:
+    """Around a stage. It gets the code that `prepare` recorded, and fails if a file that it reads differs."""
+    if job.revision != REVISIONS[job.stage].number:
+        raise HyperpruneError(f"hyperprune was upgraded during the run. {_AGAIN}")
+    contents.recall(Path())
+    record = Dependencies.load(Path())
+    record.freeze(plan.functions)
+
+    def changed() -> str | None:
+        models = (path for path, known in job.watched.items() if fingerprint("model", path) != known)
+        return next(models, None) or next(map(str, record.changed_for_model(plan.functions)), None)
+
+    if not (path := changed()):
+        yield
+        if path := changed():
+            for state in list(job.work.rglob("state-*.pt")):  # it may come from either
+                state.unlink(missing_ok=True)
+    if path:
+        raise HyperpruneError(f"{path} changed during the run, so no result was written. {_AGAIN}")
