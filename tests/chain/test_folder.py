@@ -193,7 +193,9 @@ def test_a_run_of_release_01_is_redone_with_the_reason_and_loses_no_file(tmp_pat
     run = tmp_path / "federated"
     before = {found for path, found in files_of(run).items() if ".state" not in path.parts}
     settings = ["model.name=convnet", "data.limit=64", "pretrain.epochs=1", "search.methods=[]"]
-    printed = unmanaged("output=.", "name=federated", *settings, cwd=tmp_path)
+    printed = unmanaged("output=.", "name=federated", *settings, cwd=tmp_path, until="pretrain")
+    assert not (run / "summary.json").exists()  # its dense row would be of another model than the folder's
+    unmanaged("output=.", "name=federated", *settings, cwd=tmp_path)
     assert "seed0/dense/pretrain: hyperprune was upgraded: training never hands on" in printed
     assert before <= set(files_of(run).values())
     (summary,) = run.glob("superseded/*/summary.json")

@@ -189,7 +189,7 @@ class Run:
         retried = {job.key for job in self.plan.jobs.values() if (self.folder / job.stamp).exists()}
         notes = [read_json(path, FORMAT) for key, path in first_of_job.items() if key not in retried]
         if self._summary_is_behind():
-            print("\nSome results are newer than the summary and report, until a run ends.", file=sys.stderr)
+            print("\nThe summary and report lack the newest results, until a run ends.", file=sys.stderr)
         for note in notes:
             print(f"\nerror: {note['message']}", file=sys.stderr)
         if notes:

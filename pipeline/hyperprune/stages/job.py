@@ -105,7 +105,7 @@ def publish(job: Job, run: Path = Path()) -> None:
     stamp = {"id": uuid.uuid4().hex, "inputs": input_ids(job, run), "sizes": sizes}
     (staged / job.stamp.name).write_text(json.dumps(stamp))
     sync_all(staged)
-    supersede(run, [job.folder, *beside])
+    supersede(run, job.folder)
     for name in beside:
         (staged / name).rename(run / name)
     target.parent.mkdir(parents=True, exist_ok=True)

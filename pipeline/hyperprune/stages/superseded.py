@@ -10,24 +10,36 @@ from hyperprune.config.jobs import RECORD, REPORT, STATE, SUMMARY_FILES, SUPERSE
 from hyperprune.files import lock, sync
 
 
-def supersede(run: Path, names: list[str]) -> None:
-    """Move those of these files and folders that hold anything out of the way."""
-    if not (names := [each for each in names if (run / each).is_file() or any((run / each).glob("*"))]):
-        return
+def supersede(run: Path, folder: str) -> None:
+    """Move a job's result out of the way, if there is one. A summary that it would outdate goes with it."""
     with lock(run / STATE / "superseded.lock", wait=True):
-        home = _home(run / SUPERSEDED, [*names, REPORT])
-        for each in names:
-            (home / each).parent.mkdir(parents=True, exist_ok=True)
-            (run / each).rename(home / each)
-            sync((home / each).parent)
+        names = [REPORT, *SUMMARY_FILES] if folder == REPORT or folder in _summarised(run) else []
+        names = [name for name in dict.fromkeys([*names, folder]) if _holds_anything(run / name)]
+        home = _home(run, names) if names else run
+        for name in names:
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            (run / name).rename(home / name)
+            sync((home / name).parent)
 
 
-def _home(folder: Path, names: list[str]) -> Path:
-    """The newest folder, until it has one of `names`. A report is replaced last, and so closes it."""
-    newest = max(folder.glob("[0-9]*Z"), default=None)
-    if newest and not any((newest / name).exists() for name in names):
+def _summarised(run: Path) -> set[str]:
+    try:
+        return {row["model"] for row in json.loads((run / SUMMARY_FILES[0]).read_bytes())["rows"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
+
+
+def _holds_anything(path: Path) -> bool:
+    return path.is_file() or any(path.glob("*"))
+
+
+def _home(run: Path, names: list[str]) -> Path:
+    """The newest folder, unless it has one of `names`, or belongs to a report before the present one."""
+    newest = max((run / SUPERSEDED).glob("[0-9]*Z"), default=None)
+    taken = [*names, REPORT] if (run / REPORT).exists() else names
+    if newest and not any((newest / name).exists() for name in taken):
         return newest
-    while (new := folder / time.strftime("%Y-%m-%dT%H%M%SZ", time.gmtime())).exists():
+    while (new := run / SUPERSEDED / time.strftime("%Y-%m-%dT%H%M%SZ", time.gmtime())).exists():
         time.sleep(0.2)
     return new
 
