@@ -7,8 +7,10 @@ from commands import ROOT
 from hyperprune.cli.run import config_from
 from hyperprune.config.budget import Budget
 from hyperprune.config.entries import methods_of
+from hyperprune.config.load import load_config
 from hyperprune.config.paths import recipes
 from hyperprune.config.plan import make_plan
+from hyperprune.config.text import read_override, read_yaml
 from hyperprune.errors import InputError
 
 
@@ -54,6 +56,70 @@ def test_layers_merge_and_paths_follow_the_file_that_names_them(tmp_path):
 @pytest.mark.parametrize("name", ["no", "010", "1.10", "${oc.env:HOME}", "a #b", "$(ls) 'é'", "\\${x}"])
 def test_text_stays_text(name):
     assert config_from([f"name={name}"]).name == name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_tiny_file_reads_in_every_encoding(tmp_path, encoding, end):
+    for name in ("x", "é", "ÉTÉ", "œuf", "naïve", "“x”", "São Paulo", "€5", "n°1"):
+        (tmp_path / "w.yaml").write_bytes(f"name: {name}{end}".encode(encoding))
+        assert read_yaml(tmp_path / "w.yaml") == {"name": name}
+
+
+def bomb(form, first):
+    text = first
+    for level in range(9):
+        text = form % f"&a{level} {text}{f', *a{level}' * 9}"
+    return text
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (bomb("[%s]", "[x]"), "over 10,000 values"),
+        (bomb("{<<: [%s]}", "{a: b}"), "the limit"),
+        (f"[&a {'x' * 5000}{', *a' * 500}]", "or 1 MB"),
+        ("0," * 20_000, "over 10,000 values"),
+        ("&a [*a]", "holds itself"),
+        ("&a {<<: *a}", "holds itself"),
+        ("[" * 200 + "]" * 200, "over 20 levels"),
+        ("[!!int x]", "Remove the tag"),
+    ],
+    ids=range(8),
+)
+def test_settings_past_the_limits_are_refused(tmp_path, value, message):
+    (tmp_path / "my.yaml").write_text(f"seeds: {value}")
+    with pytest.raises(InputError, match=f"my.yaml: .*{message}"):
+        config_from(["my.yaml"])
+    with pytest.raises(InputError, match=f"seeds: .*{message}"):
+        load_config([], [read_override(f"seeds=[{value}]" if value[0] == "&" else f"seeds={value}")])
+
+
+def test_an_override_has_a_greatest_depth():
+    with pytest.raises(InputError, match="over 20 levels"):
+        read_override("a." * 2000 + "a=1")
+
+
+@pytest.mark.parametrize("text", ["[" * 200 + "]" * 200, "[" * 100_000, str([0] * 20_000)], ids=range(3))
+def test_a_genotype_past_the_limits_is_refused(tmp_path, text):
+    (tmp_path / "g.json").write_text(text)
+    with pytest.raises(InputError, match=r"g\.json: .* the limit"):
+        config_from(["model.name=darts", "search.methods=given", "search.genotype=g.json"])
+
+
+def test_aliases_within_the_limits_work(tmp_path):
+    (tmp_path / "my.yaml").write_text("pretrain: &both {epochs: 3, lr: 0.5}\nretrain: {<<: *both, lr: 0.25}")
+    config = config_from(["my.yaml"])
+    assert (config.retrain.epochs, config.retrain.lr, config.pretrain.lr) == (3, 0.25, 0.5)
+
+
+@pytest.mark.parametrize(
+    "name", ["mlflow.db", "MLflow.db-journal", "mlflow.db-wal", "mlflow-artifacts", ".state", "my.db"]
+)
+def test_a_name_cannot_be_one_of_the_outputs_own(name):
+    with pytest.raises(InputError, match=r"name: .* (kept for MLflow|hidden)"):
+        config_from([f"name={name}", "tracking.uri=sqlite:///results/my.db"])
+    assert config_from([f"name=not-{name}"]).name == f"not-{name}"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

@@ -1,4 +1,4 @@
-"""Clients that the data names. Each image is one grey level, which tells its client."""
+"""Clients that the data names. Each image's first pixel tells its client."""
 
 import logging
 
@@ -22,7 +22,7 @@ def sites(root, layout="{client}/{label}", splits=("",)):
     for level, (client, labels) in enumerate(SITES.items()):
         for split, label, number in [(s, name, n) for s in splits for name in labels for n in range(5)]:
             path = layout.format(client=client, split=split, label=label) + f"/{number}.png"
-            save_image(root / path, np.full((4, 4), level, np.uint8))
+            save_image(root / path, np.array([[level, len(rows)], [0, 0]], np.uint8))
             rows.append(f"{path},{label},{client}\n")
     return "".join(rows)
 
@@ -31,10 +31,12 @@ def check(data, counts):
     assert data.info.classes == ["cat", "dog", "eel"]
     assert [client.name for client in data.info.clients] == list(SITES)
     for index, client in enumerate(data.info.clients):
-        assert tuple(client.counts.values()) == counts[index]
+        total, *given = counts[index]
+        assert sum(client.counts.values()) == total and min(client.counts.values()) > 0
+        assert [split for split in SPLITS if client.counts[split] == 10] == given
         for split in SPLITS:
             inputs, labels = whole(data.client(index), split)
-            assert ((inputs * 255).round() == index).all()
+            assert ((inputs[:, 0, 0, 0] * 255).round() == index).all()
             assert {data.info.classes[label] for label in labels} <= set(SITES[client.name])
 
 
@@ -52,10 +54,10 @@ def table(tmp_path):
 @pytest.mark.parametrize(
     ("layout", "splits", "counts"),
     [
-        ("{client}/{label}", [""], (7, 1, 2)),
-        ("{client}/{split}/{label}", ["train", "valid", "test"], (10, 10, 10)),
-        ("{client}/{split}/{label}", ["train", "val"], (9, 1, 10)),
-        ("{split}/{client}/{label}", ["train", "test"], (9, 1, 10)),
+        ("{client}/{label}", [""], (10,)),
+        ("{client}/{split}/{label}", ["train", "valid", "test"], (30, *SPLITS)),
+        ("{client}/{split}/{label}", ["train", "val"], (20, "test")),
+        ("{split}/{client}/{label}", ["train", "test"], (20, "test")),
     ],
 )
 def test_client_folders(prepare, tmp_path, caplog, layout, splits, counts):
@@ -71,7 +73,7 @@ def test_each_client_holds_out_what_it_lacks(prepare, tmp_path):
     sites(tmp_path, "{client}/{split}/{label}", ["train", "val", "test"])
     for folder in ("Lima/test", "oslo2/val", "oslo2/test"):
         (tmp_path / folder).rename((tmp_path / folder).with_name("." + folder[-3:]))
-    check(prepare(tmp_path, partition=OWN), [(9, 1, 10), (7, 1, 2), (10, 10, 10)])
+    check(prepare(tmp_path, partition=OWN), [(20, "test"), (10,), (30, *SPLITS)])
     assert prepare(tmp_path, partition=OWN, limit=9).info.counts["train"] == 9
 
 
@@ -111,7 +113,7 @@ def test_an_empty_client_is_named(prepare, tmp_path, file, message):
 
 
 def test_a_client_column(prepare, table):
-    check(prepare(table(), partition=ANY), [(7, 1, 2)] * 3)
+    check(prepare(table(), partition=ANY), [(10,)] * 3)
     blank = table(lambda text: text.replace(",Lima", ","))
     assert prepare(blank).info.clients == []
     assert [client.name for client in prepare(blank, partition=IID).info.clients] == ["device0", "device1"]
@@ -141,7 +143,7 @@ def test_a_client_number_may_have_gained_decimals(table):
         (lambda text: text + "Lima/cat/0.png,cat,oslo2", "line 32: .* line 2, with another client"),
         (lambda text: "path,client\nLima/cat/0.png,Lima\n", "has no labels beside the clients"),
         (lambda text: text.replace("client", "notes"), "names no clients"),
-        (lambda text: text.replace("client", "client,Client"), "two columns named 'client'"),
+        (lambda text: text.replace("\n", ",Client\n"), "two columns named 'client'"),
         (
             lambda text: (
                 text.replace("\n", ",train\n").replace("t,train", "t,split").replace("a,train", "a,test")

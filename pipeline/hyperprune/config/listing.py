@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -82,6 +81,8 @@ def list_folder(
             f"{splits['train']}: has {found}. Name a folder with a subfolder for each class (cat/1.jpg, "
             "dog/2.jpg), or a CSV of paths and labels."
         )
+        if splits["train"] != root:
+            advice += f" If {splits['train'].name}/ is a class, set data.split_folders=[]."
         notices = "".join(f"\n{text}" for text in listing.notices)
         anywhere = {label for entries in listing.splits.values() for _, label in entries}
         if len(anywhere) > 1 or partition or not _has_images(root):
@@ -225,27 +226,6 @@ def _outer_splits(root: Path, named: list[str] | None, notices: list[str]) -> di
         return {}
     splits = find_splits(root, notices, _has_images, named)
     return {} if splits["train"] == root else splits
-
-
-def split_folders(
-    root: Path, notices: list[str], wanted: Callable[[str], bool] = is_image
-) -> dict[str, Path]:
-    """The folder of each split. Without split folders, `root` is the training split."""
-    folders = contents(root)[0]
-    splits: dict[str, Path] = {}
-    for folder in folders:
-        if (split := SPLIT_NAMES.get(folder.name.lower())) and splits.setdefault(split, folder) != folder:
-            raise InputError(f"{root}: has both {splits[split].name}/ and {folder.name}/. Keep one of them.")
-    unnamed = [item for item in folders if item not in splits.values()]
-    others = [f"{item.name}/" for item in unnamed if any(map(wanted, walk(item)))]
-    nested = [folder.name for folder in splits.values() if contents(folder)[0]]
-    if "train" not in splits and nested:
-        raise InputError(f"{root}: has {nested[0]}/ but no train/. Put the training classes in train/.")
-    if "train" not in splits or (others and not nested):  # beside bus/ and car/, train/ is a class
-        splits = {"train": root}
-    elif others:
-        notices.append(f"{root}: not named train, val or test, so left out: {', '.join(others)}")
-    return splits
 
 
 def _classes(parent: Path, notices: list[str]) -> list[tuple[str, str]]:

@@ -11,7 +11,7 @@ from hyperprune.config.merge import merge
 from hyperprune.config.paths import anchored, find_config
 from hyperprune.config.rules import check_combinations
 from hyperprune.config.schema import Config
-from hyperprune.config.text import read_yaml
+from hyperprune.config.text import MAX_DEPTH, check_size, read_yaml
 from hyperprune.errors import InputError
 
 _DEFAULT_PATHS = {"output": Config().output, "data": {"root": Config().data.root}}
@@ -43,6 +43,10 @@ def load_config(files: Sequence[str | Path] = (), overrides: Iterable[dict[str, 
         layers[0].values["name"] = path.stem
         layers += _expand(_Layer(str(path), read_yaml(path)), path.parent, [path])
     for values in overrides:
+        try:
+            check_size(values)  # Snakemake's --config has parsed them without limits
+        except InputError as error:
+            raise InputError(f"command line: {next(iter(values))}: {error}") from None
         layers += _expand(_Layer("command line", values), here, [])
     try:
         config = merge(Config, [layer.values for layer in layers])
@@ -65,4 +69,6 @@ def _expand(layer: _Layer, base: Path, seen: list[Path]) -> list[_Layer]:
         raise InputError(f"{layer.place}: extends: {error}") from None
     if path in seen:
         raise InputError(f"{layer.place}: extends: {path} is extended in a circle. Remove one `extends`.")
+    if len(seen) > MAX_DEPTH:
+        raise InputError(f"{layer.place}: extends: over {MAX_DEPTH} files extend one another. Merge some.")
     return _expand(_Layer(str(path), read_yaml(path)), path.parent, [*seen, path]) + own

@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hyperprune.config.fields import SettingError, check
+from hyperprune.config.text import MAX_VALUES
 from hyperprune.errors import suggest
 
 T = TypeVar("T")
@@ -32,7 +33,9 @@ def merge(cls: type[T], layers: Iterable[dict[str, Any]], prefix: str = "") -> T
 def _fit(value: Any, kind: Any, key: str) -> Any:
     """Refuse what OmegaConf would let through, and reshape what it would refuse or misread."""
     if isinstance(kind, UnionType):
-        return None if value in (None, "None") else _fit(value, get_args(kind)[0], key)
+        # Python's None, as Snakemake passes it on. For a column, it is the word `none`.
+        unset = value is None or (value == "None" and not key.endswith("_column"))
+        return None if unset else _fit(value, get_args(kind)[0], key)
     if is_dataclass(kind):
         return _fit_section({} if value is None else value, kind, key)
     if get_origin(kind) is list:
@@ -41,6 +44,8 @@ def _fit(value: Any, kind: Any, key: str) -> Any:
         if value is None:
             raise SettingError(key, "has no value. Give a list; an empty one is [].")
         items = value if isinstance(value, list) else [value]
+        if len(items) > MAX_VALUES:
+            raise SettingError(key, f"has over {MAX_VALUES:,} values, the limit. Shorten it.")
         return [_fit(item, get_args(kind)[0], f"{key}[{i}]") for i, item in enumerate(items)]
     if get_origin(kind) is dict:
         if not isinstance(value, dict | None):
@@ -80,7 +85,7 @@ def _fit_scalar(value: Any, kind: type, key: str) -> Any:
                 return text
         elif (number := _number(text)) is not None and (kind is float or number.is_integer()):
             return kind(number)
-    raise SettingError(key, f"{value!r} is not {_WANTED[kind]}. Correct the value.")
+    raise SettingError(key, f"{value!r:.200} is not {_WANTED[kind]}. Correct the value.")
 
 
 def _number(text: str) -> float | None:

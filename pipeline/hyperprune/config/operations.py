@@ -8,7 +8,7 @@ from typing import Any
 from hyperprune.config.fields import SettingError, setting
 from hyperprune.config.model import SPACE_NAMES, ModelConfig
 from hyperprune.config.spaces import SPACES, Genotype
-from hyperprune.config.text import decode
+from hyperprune.config.text import MAX_DEPTH, check_size, read_small
 from hyperprune.errors import InputError
 
 SAMPLERS = ("random", "evolution", "sng")
@@ -58,7 +58,7 @@ def searches_operations(model: ModelConfig) -> bool:
     try:
         card = json.loads(((weights if weights.is_dir() else weights.parent) / "model.json").read_bytes())
         return model.weights is None or "genotype" not in card["options"]
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return True
 
 
@@ -69,19 +69,23 @@ def read_genotype(key: str, given: Any, model: ModelConfig) -> Genotype:
         raise SettingError(key, "is missing. The method `given` needs one.")
     try:
         if isinstance(given, str) and given.lower().endswith(".json"):
+            text = read_small(Path(given))
             place = f"{given}: "
-            given = _read_json(Path(given))
-        return space.genotype(space.parse(given.get("genotype", given) if isinstance(given, dict) else given))
+            given = _parse_json(text)
+        elif isinstance(given, dict):
+            given = given.get("genotype", given)
+        return space.genotype(space.parse(given))
     except InputError as error:
         raise SettingError(key, f"{place}{error}") from None
 
 
-def _read_json(path: Path) -> Any:
+def _parse_json(text: str) -> Any:
     try:
-        if path.stat().st_size > 2**20:
-            raise InputError("is over 1 MB, too large for a genotype. Check the path.")
-        return json.loads(decode(path.read_bytes()).replace("\xa0", " "))
-    except OSError as error:
-        raise InputError(f"cannot be read ({error.strerror}). Check the path.") from None
-    except (ValueError, RecursionError) as error:
+        value = json.loads(text.replace("\xa0", " "))
+    except RecursionError:
+        raise InputError(f"is nested over {MAX_DEPTH} levels deep, the limit. Check the path.") from None
+    except ValueError as error:
         raise InputError(f"is not valid JSON ({error}). Correct it.") from None
+    value = value.get("genotype", value) if isinstance(value, dict) else value  # of a structure file
+    check_size(value)
+    return value

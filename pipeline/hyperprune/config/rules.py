@@ -1,8 +1,10 @@
 """Checks that span several settings."""
 
+import os
 import re
 from itertools import product
 from pathlib import Path
+from urllib.parse import unquote
 
 from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS
 from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of, parse_budget
@@ -21,9 +23,7 @@ _UNREAD = "does not apply to slimmable widths or to a probe. Remove it."
 
 
 def check_combinations(config: Config) -> None:
-    name = config.name
-    if name.strip() in ("", ".", "..") or re.search(r"[/\x00-\x1f]", name) or len(name.encode()) > 200:
-        raise SettingError("name", f"{name!r} cannot name a folder. Use a short name without slashes.")
+    _check_name(config)
     if not config.seeds or len(set(config.seeds)) < len(config.seeds):
         raise SettingError("seeds", f"{config.seeds} is empty or repeats a seed. List each seed once.")
     if (config.data.mean is None) != (config.data.std is None):
@@ -48,6 +48,26 @@ def check_combinations(config: Config) -> None:
         _check_federation(config, config.federated, methods)
     _check_aids(config)
     _check_backbone(config, methods)
+
+
+def _check_name(config: Config) -> None:
+    name = config.name
+    if (
+        name.strip() in ("", ".", "..")
+        or re.search(r"[/\x00-\x1f]", name)
+        or len(name.encode(errors="replace")) > 200
+    ):
+        raise SettingError("name", f"{name!r:.100} cannot name a folder. Use a short name without slashes.")
+    if name.startswith("."):
+        raise SettingError("name", f"{name!r} would be a hidden folder. Use a name without the first dot.")
+    # Some disks ignore case, and SQLite keeps a journal beside its file.
+    stores = ["mlflow.db"]
+    if (uri := config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", "")).startswith("sqlite:///"):
+        store = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
+        stores += [store.name] if store.parent.resolve() == Path(config.output).resolve() else []
+    ours = rf"mlflow-artifacts|mlruns|({'|'.join(map(re.escape, stores))})([-.].*)?"
+    if re.fullmatch(ours, name, re.IGNORECASE):
+        raise SettingError("name", f"{name!r} is kept for MLflow's files in {config.output}. Use another.")
 
 
 def _check_model(model: ModelConfig) -> None:

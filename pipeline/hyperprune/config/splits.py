@@ -27,6 +27,11 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+def is_plain(name: str) -> bool:
+    """Whether it is a split's word, and no more."""
+    return name.lower() in _WORDS
+
+
 def splits_of(names: Iterable[str]) -> dict[str, str]:
     """The split of each name that has one split's word in it. `eval` is whichever the others leave."""
     found = {}
@@ -81,16 +86,14 @@ def _as_named(root: Path, folders: list[Path], named: list[str]) -> dict[str, Pa
 def _by_name(root: Path, folders: list[Path], is_class: Callable[[Path], bool]) -> dict[str, Path]:
     """Nothing if the names are those of classes: a `train` beside a `bus`, or a `test_tube`."""
     words = splits_of(folder.name for folder in folders)
-    plain = {split for name, split in words.items() if name.lower() in _WORDS}
+    plain = {split for name, split in words.items() if is_plain(name)}
     # Beside test/, test_unlabelled/ is something else.
-    claims = [
-        f for f in folders if f.name in words and (f.name.lower() in _WORDS or words[f.name] not in plain)
-    ]
+    claims = [f for f in folders if f.name in words and (is_plain(f.name) or words[f.name] not in plain)]
     others = [folder for folder in folders if folder not in claims]
     splits = {words[folder.name]: folder for folder in reversed(claims)}
     if "train" not in splits:
         for folder in claims:
-            if folder.name.lower() in _WORDS and _classes(folder, is_class):
+            if is_plain(folder.name) and _classes(folder, is_class):
                 raise InputError(f"{root}: has {folder.name}/ but no train/. {_ASK}")
         return {}
     train, classes = splits["train"], _classes(splits["train"], is_class)
