@@ -53,6 +53,7 @@ class Optimiser:
     batch_size: int
     accumulate: int = 1
     clip: float | None = None
+    section: str = "search"  # of the config, for advice
 
 
 Loss = Callable[[Batch], Metrics]  # the metric named "loss" is descended
@@ -132,6 +133,9 @@ class Task:
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         """Sums over the examples, their number being "examples". The engine adds up the processes."""
         raise TypeError(f"{type(self).__name__} is not validated.")
+
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        """Take BatchNorm statistics from `batches`, for a client that has none of its own yet."""
 
     def validated(self, scores: dict[str, float]) -> None:
         """Is told the means of what `validate` gave, over all processes."""

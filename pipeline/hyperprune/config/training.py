@@ -45,9 +45,23 @@ class TrainConfig:
         [0.5, 0.75], "Shares of the run at which `step` divides the rate by ten.", above=0, below=1
     )
     label_smoothing: float = setting(0.0, "As in PyTorch's cross-entropy.", least=0, below=1)
-    accumulate: int = setting(1, "Split each batch into this many passes, to save memory.", least=1)
+    accumulate: int = setting(
+        1,
+        "Split each batch into up to this many passes, to save memory. BatchNorm gets two examples or more.",
+        least=1,
+    )
     clip: float | None = setting(None, "Largest gradient norm.", above=0)
-    keep: str = setting("best", "`best` epoch by validation top-1, or the `last`.", choices=("best", "last"))
+    keep: str = setting(
+        "best",
+        "The `best` epoch on validation, or the `last` unless it has collapsed. "
+        "Given weights stay if training makes them worse.",
+        choices=("best", "last"),
+    )
+
+    @property
+    def section(self) -> str:
+        """Where the user sets these values. A search that trains weights reads `pretrain` too."""
+        return "retrain" if isinstance(self, RetrainConfig) else "pretrain"
 
     def resolved(self, examples: int, trained: float | None = None, clients: int = 0) -> Self:
         """A copy without nulls, for a training split of this size.

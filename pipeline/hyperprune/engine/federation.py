@@ -21,6 +21,7 @@ from hyperprune.engine.packing import Packed
 from hyperprune.engine.replicas import everyone, merged
 from hyperprune.engine.scores import pooled
 from hyperprune.engine.step import Stepper, seed_of
+from hyperprune.engine.validation import Validation
 from hyperprune.parts import Batch, Clients, Holding, Loss, Replica, Source, Task
 
 _BYTES = 4  # of a number on the wire
@@ -193,7 +194,7 @@ class Rounds(Stepper):
     def _feed(self, name: str) -> Iterator[Batch]:
         assert self.client is not None
         sizes, source = self._federation.clients
-        size = max(1, self._optimisers[name].batch_size // len(sizes))
+        size = max(self._least, self._optimisers[name].batch_size // len(sizes))
         return source(self.client).feed(size, self._seed, name, self._drawn[name])
 
     def probe(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
@@ -234,14 +235,16 @@ class Rounds(Stepper):
             "federated/averaging_share": min(1.0, averaging / seconds),
         }
 
-    def validate(self, batch_size: int) -> dict[str, float]:
+    def validate(self, validation: Validation) -> dict[str, float]:
         """Each client scores its own network on its own share."""
-        sums = {}
+        sums, (sizes, source_of) = {}, self._federation.clients
         with self._lent(self._shared):
             for client in self._hosted:
                 self._load(client)
-                batches = self._federation.clients.source(client).batches("val", batch_size)
-                scores = self._seats[client].packed.task.validate(batches)
+                task, source = self._seats[client].packed.task, source_of(client)
+                if client not in self._own:  # the shared statistics fit neither its data nor its channels
+                    task.calibrate(validation.calibration(source, self._seed))
+                scores = task.validate(validation.batches(source, self._seed, len(sizes)))
                 sums[client] = {name: float(total) for name, total in scores.items()}
         self.finish()  # these weights may be the ones that are kept
         return over_clients(merged(sums, self._replica))

@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hyperprune.errors import InputError
+from hyperprune.errors import InputError, gist
 from hyperprune.parts import Replica
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -19,7 +20,12 @@ def join(device: str) -> Replica:
     """Take this process's place in the job that torchrun started."""
     local, here = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     chosen = torch.device("cpu")
-    if device == "cuda" or (device == "auto" and torch.cuda.is_available()):
+    if device != "cpu" and not torch.cuda.is_available() and (wanted := _gpus_wanted(device)):
+        raise InputError(
+            f"engine.device: {wanted}, but CUDA cannot be used: {_why_no_cuda()}. "
+            "Put that right, or set engine.device=cpu to train on the CPU."
+        )
+    if device != "cpu" and torch.cuda.is_available():
         if (gpus := torch.cuda.device_count()) < here:
             raise InputError(
                 f"launch.processes: {here} processes need a GPU each, and {gpus} are visible. "
@@ -31,6 +37,27 @@ def join(device: str) -> Replica:
         return Replica(device=chosen)
     dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
     return Replica(dist.get_rank(), dist.get_world_size(), chosen)
+
+
+def _gpus_wanted(device: str) -> str | None:
+    """How this job came by its GPUs. Its launch has put those of the machine into CUDA_VISIBLE_DEVICES."""
+    if device == "cuda":
+        return "is cuda"
+    for name in _GRANTS:
+        value = os.environ.get(name, "").strip()
+        if value not in ("", "-1", "NoDevFiles") and (name, value) != ("SLURM_GPUS_ON_NODE", "0"):
+            return f"is auto, and this job was granted GPUs ({name}={value})"
+    return None
+
+
+def _why_no_cuda() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"PyTorch {torch.__version__} was built without it"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return gist(error).rstrip(".")
+    return "PyTorch finds no GPU"
 
 
 def tune(threads: int) -> None:

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -18,9 +17,11 @@ from tqdm.auto import tqdm
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.checkpoints import load_state, save_state
 from hyperprune.engine.federation import Federation, Rounds
+from hyperprune.engine.keeping import Checkpoint, Keeper, snapshot
 from hyperprune.engine.replicas import add_up, everyone
-from hyperprune.engine.scores import is_count
+from hyperprune.engine.scores import Scores, is_count, only_guesses
 from hyperprune.engine.step import Stepper, seed_of
+from hyperprune.engine.validation import Validation
 from hyperprune.errors import HyperpruneError, Interrupted
 from hyperprune.parts import Replica, Source, Task
 
@@ -36,6 +37,7 @@ _SHOWN = (
     "val/top1",
     "val/mean_class_top1",
     "val/worst_top1",
+    "train_sample/top1",
     "images_per_second",
 )
 
@@ -50,6 +52,9 @@ class Course:
     stop: int | None = None
     validate: int = 0  # the batch size with which to validate at each report; 0 for no validation
     keep_best: bool = False
+    guarded: bool = False  # without `keep_best`: the last weights are kept only if they have not collapsed
+    given: bool = False  # the weights are trained already, and stay if training makes them worse
+    sample: int = 0  # training examples that stand in for a missing validation split
 
 
 @dataclass
@@ -63,16 +68,24 @@ class Engine:
     resume: Path | None = None
     record: Callable[[dict[str, float], int], None] = lambda values, step: None
     federation: Federation | None = None
+    advice: str | None = None  # on what to do if training diverges, where there is no config to change
 
     def phase(self, name: str) -> "Engine":
         """For a job that fits twice: the same engine, with other batches and its own resume state."""
         return replace(self, seed=seed_of(self.seed, name), resume=self.resume and self.resume / name)
 
-    def fit(self, task: Task, data: Source, course: Course) -> None:
-        """Train `task` in place."""
+    def assess(self, task: Task, data: Source, course: Course) -> Scores:
+        """The scores of `task` as it is, which `fit` can compare its own with."""
+        return _Loop(self, task, data, course).scores()
+
+    def fit(self, task: Task, data: Source, course: Course, given: Checkpoint | None = None) -> int:
+        """Train `task` in place. Returns the step whose weights it ends with.
+
+        `given` is what they started as, if an earlier fit has changed them since.
+        """
         loop = _Loop(self, task, data, course)
         with loop.saving_on_signals():
-            loop.run()
+            return loop.run(given)
 
 
 class _Loop:
@@ -81,15 +94,24 @@ class _Loop:
         self.replica = replica = engine.replica
         strategy = Stepper if engine.federation is None else partial(Rounds, engine.federation)
         self.stepper = strategy(task, data, replica, engine.config, engine.seed)
-        self.best: dict[str, Any] = {}
+        self.validation = Validation(course.validate, course.sample)
+        self.keeper: Keeper | None = None
+        self.latest: Scores | None = None  # of the last report
         self.signalled = False
         self.saved_at = self.reported_at = time.perf_counter()
 
-    def run(self) -> None:
+    def run(self, given: Checkpoint | None) -> int:
         course = self.course
+        if course.validate and (course.keep_best or course.guarded):
+            if (
+                course.given and given is None
+            ):  # a resumed job starts from the same weights, so it is not saved
+                given = Checkpoint(0, self.scores(), snapshot(self.task.module))
+            self.keeper = Keeper(course.keep_best, given)
         stop = course.total if course.stop is None else course.stop
         interval = _GPU_STEPS_BETWEEN_CHECKS if self.replica.device.type == "cuda" else 1
         done = checked = self.restore()
+        self.reported_at = time.perf_counter()
         with self.progress_bar(done, stop) as bar:
             while done < stop:
                 report_at = min(stop, (done // course.period + 1) * course.period)
@@ -108,9 +130,10 @@ class _Loop:
                 if signalled:
                     everyone(None, self.replica)  # a process that ends takes with it the one that is saving
                     raise _stopped(done)
-        self.finish(stop)
+        kept = self.finish(stop)
         if self.signalled:  # after the last vote; the state is saved already
             raise _stopped(stop)
+        return kept
 
     def progress_bar(self, start: int, stop: int) -> tqdm:
         shown = self.replica.rank == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
@@ -131,7 +154,7 @@ class _Loop:
         votes = {"diverged": not math.isfinite(loss), "signalled": self.signalled, "due": due}
         counts = add_up({name: torch.tensor(vote) for name, vote in votes.items()}, self.replica)
         if counts["diverged"]:
-            raise _diverged(done)
+            raise self.diverged("the loss", done)
         return counts["signalled"] > 0, counts["due"] > 0
 
     def report(self, done: int, stop: int) -> None:
@@ -146,38 +169,67 @@ class _Loop:
         log.info("%s  %s", position, "  ".join(f"{k} {values[k]:.4g}" for k in _SHOWN if k in values))
         self.reported_at = time.perf_counter()
 
-    def validate(self, done: int) -> dict[str, float]:
-        with torch.no_grad():
-            scores = self.stepper.validate(self.course.validate)
-            self.task.validated(scores)
-        if self.course.keep_best and scores["top1"] >= self.best.get("top1", 0):
-            weights = {k: v.to("cpu", copy=True) for k, v in self.task.module.state_dict().items()}
-            self.best = {"top1": scores["top1"], "step": done, "weights": weights}
-        return {f"val/{name}": score for name, score in scores.items() if not is_count(name)}
+    @torch.no_grad()
+    def scores(self) -> dict[str, float]:
+        return self.stepper.validate(self.validation)
 
-    def finish(self, stop: int) -> None:
+    def validate(self, done: int) -> dict[str, float]:
+        scores = self.latest = self.scores()
+        if not self.course.sample:
+            self.task.validated(scores)
+        if self.keeper:
+            self.keeper.offer(done, scores, self.task.module)
+        split = "train_sample" if self.course.sample else "val"
+        return {f"{split}/{name}": score for name, score in scores.items() if not is_count(name)}
+
+    def finish(self, stop: int) -> int:
         module = self.task.module
         self.stepper.finish()
         if not all(parameter.isfinite().all() for parameter in module.parameters()):
-            raise _diverged(stop)
-        if self.best:
-            module.load_state_dict(self.best["weights"])
-            log.info("keeping step %d, with validation top-1 %.2f", self.best["step"], self.best["top1"])
-            self.engine.record({"best_step": self.best["step"], "best_val_top1": self.best["top1"]}, stop)
+            raise self.diverged("the weights", stop)
+        if self.keeper is None:
+            return stop
+        last = Checkpoint(stop, self.latest or self.scores(), {})
+        if all(each.scores.get("nonfinite") for each in (last, self.keeper.best, self.keeper.given) if each):
+            raise self.diverged("the network's outputs", stop)
+        kept = self.keeper.choose(last, self.validation.name, self.stepper.advice())
+        if kept.step and self.course.stop is None and only_guesses(kept.scores):
+            log.warning(
+                "on %s, the network is no better than always guessing the commonest class. "
+                "Train for more epochs, or at another rate.",
+                self.validation.name,
+            )
+        if kept is not last:
+            module.load_state_dict(kept.weights)
+            self.engine.record({"best_step": kept.step}, stop)
+            if not self.course.sample:
+                self.engine.record({"best_val_top1": kept.scores["top1"]}, stop)
+        return kept.step
+
+    def diverged(self, what: str, step: int) -> HyperpruneError:
+        advice = self.engine.advice or self.stepper.advice()
+        return HyperpruneError(
+            f"{what} became NaN or infinite by step {step}, so no model was written.\n{advice}"
+        )
 
     def save(self, done: int) -> None:
         if self.engine.resume is not None:
             state = {"stepper": self.stepper.state_dict(), "module": self.task.module.state_dict()}
+            best = self.keeper.best._asdict() if self.keeper and self.keeper.best else {}
             if self.replica.rank == 0:
-                save_state(self.engine.resume, done, state | {"best": self.best})
+                save_state(self.engine.resume, done, state | {"best": best})
         self.saved_at = time.perf_counter()
 
     def restore(self) -> int:
         if self.engine.resume is None or (state := load_state(self.engine.resume)) is None:
             return self.course.first
+        if self.keeper and (best := state["best"]):
+            if "scores" not in best:  # release 0.1 saved only the top-1
+                self.task.module.load_state_dict(best["weights"])
+                best["scores"] = self.scores()
+            self.keeper.best = Checkpoint(best["step"], best["scores"], best["weights"])
         self.task.module.load_state_dict(state["module"])
         self.stepper.load_state_dict(state["stepper"])
-        self.best = state["best"]
         log.info("resumed at step %d", state["step"])
         return state["step"]
 
@@ -194,10 +246,3 @@ class _Loop:
 
 def _stopped(step: int) -> Interrupted:
     return Interrupted(f"stopped at step {step}. Run the same command again to go on.")
-
-
-def _diverged(step: int) -> HyperpruneError:
-    return HyperpruneError(
-        f"the loss became NaN or infinite by step {step}, so no model was written.\n"
-        "Lower this stage's `lr`, set its `clip`, or use engine.precision=fp32."
-    )

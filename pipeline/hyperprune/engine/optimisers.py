@@ -80,7 +80,8 @@ def for_weights(module: nn.Module, config: TrainConfig, steps: int) -> Optimiser
         core = Lars(groups, config.lr, config.momentum)
     else:
         core = torch.optim.AdamW(groups, config.lr, (config.momentum, 0.999), foreach=True)
-    return Optimiser(core, schedule_for(config, steps), config.batch_size, config.accumulate, config.clip)
+    schedule = schedule_for(config, steps)
+    return Optimiser(core, schedule, config.batch_size, config.accumulate, config.clip, config.section)
 
 
 def moments_of(core: torch.optim.Optimizer) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from hyperprune.config.training import EngineConfig
@@ -24,6 +25,7 @@ from hyperprune.engine.replicas import (
     share_buffers,
     summed,
 )
+from hyperprune.engine.validation import Validation
 from hyperprune.errors import InputError
 from hyperprune.files import digest
 from hyperprune.parts import Batch, Loss, Metrics, Optimiser, Replica, Source, Task
@@ -47,6 +49,8 @@ class Stepper:
         self.progress = 0.0
         self._dtype = compute_dtype(config.precision, replica.device, task.network)
         self._sync_bn = config.sync_bn
+        modules = (*task.network.modules(), *task.module.modules())
+        self._least = 2 if any(isinstance(each, _BatchNorm) for each in modules) else 1  # examples in a pass
         self._examples = 0  # drawn by this process since `take_means`
         self._drawn = dict.fromkeys(task.optimisers, 0)
         self._feeds: dict[str, Iterator[Batch]] = {}
@@ -165,12 +169,15 @@ class Stepper:
         self, name: str, losses: Sequence[Loss], parameters: list[nn.Parameter], leaf: Tensor | None
     ) -> None:
         scaler, replicated = self._scalers[name], self._replicated.get(name) if parameters else None
-        statistics = SyncBatchNorm if self._sync_bn and self._sharing > 1 else nullcontext
+        batch = self._draw(name)
+        # BatchNorm needs two examples: take fewer passes, or else join the processes' statistics.
+        most = batch.total // self._sharing // self._least
+        statistics = SyncBatchNorm if (self._sync_bn or not most) and self._sharing > 1 else nullcontext
         inputs: list[Tensor] = [*parameters]
         if leaf is not None:
             inputs.append(leaf)
             earlier, leaf.grad = leaf.grad, None
-        passes = list(product(_split(self._draw(name), self._optimisers[name].accumulate), losses))
+        passes = list(product(_split(batch, max(1, min(self._optimisers[name].accumulate, most))), losses))
         for number, (part, loss) in enumerate(passes, 1):
             with replicated.no_sync() if replicated and number < len(passes) else nullcontext():
                 with statistics(), self._autocast(), sound_kernels(self._replica.device):
@@ -201,12 +208,12 @@ class Stepper:
         return self._data.feed(self._optimisers[name].batch_size, self._seed, name, self._drawn[name])
 
     def _draw(self, name: str) -> Batch:
-        batch, passes = self.peek(name), self._optimisers[name].accumulate
+        batch = self.peek(name)
         del self._peeked[name]
-        if batch.total < self._sharing * passes:
+        if batch.total < self._sharing:
             raise InputError(
-                f"batch_size: {batch.total} examples cannot be shared by {self._sharing} "
-                f"processes in {passes} passes each. Raise it, or use fewer processes."
+                f"launch.processes: {self._sharing} in all cannot share a batch of {batch.total} examples. "
+                f"Use fewer, or raise {self._optimisers[name].section}.batch_size."
             )
         self._drawn[name] += 1
         self._examples += len(batch.labels)
@@ -241,9 +248,17 @@ class Stepper:
         self._examples = 0
         return means
 
-    def validate(self, batch_size: int) -> dict[str, float]:
+    def validate(self, validation: Validation) -> dict[str, float]:
         share_buffers(self._task.module, self._replica)
-        return self.means(self._task.validate(self._data.batches("val", batch_size)))
+        return self.means(self._task.validate(validation.batches(self._data, self._seed)))
+
+    def advice(self) -> str:
+        """The settings to change when training fails."""
+        rates = {each.section: each.core.defaults["lr"] for each in self._task.optimisers.values()}
+        fixes = [f"lower {section}.lr (it is {rate:.3g})" for section, rate in rates.items()]
+        fixes += [f"set {section}.clip" for section in rates if section != "search"]
+        fixes += ["use engine.precision=fp32"] * (self._dtype != torch.float32)
+        return f"{', or '.join(fixes).capitalize()}."
 
     def finish(self) -> None:
         share_buffers(self._task.module, self._replica)

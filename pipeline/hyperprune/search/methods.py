@@ -22,7 +22,7 @@ from hyperprune.parts import Source
 from hyperprune.search.learnt import Cotrain, Gates, LearnGates, Loss
 from hyperprune.search.repair import Ranking, Target
 from hyperprune.structure import ChannelSpace
-from hyperprune.tasks.classify import course_of
+from hyperprune.tasks.classify import epochs_of
 from hyperprune.tasks.statistics import frozen
 
 log = logging.getLogger("hyperprune")
@@ -67,7 +67,7 @@ def on_frozen(generator: str, problem: Problem, config: FrozenConfig) -> Ranking
 def cotrain(problem: Problem, config: CotrainConfig) -> Ranking:
     """Also trains `problem.space.model`, from `start_epoch` to the end of the pretraining schedule."""
     assert problem.train is not None and config.start_epoch is not None
-    course = course_of(problem.train, {"train": problem.examples, "val": 0})
+    course = epochs_of(problem.train, problem.examples)
     course = replace(course, first=config.start_epoch * course.period)
     learning = _learning(problem, config.generator, config, drop_at=(1 + course.first / course.total) / 2)
     weights = for_weights(problem.space.model, problem.train, course.total)

@@ -19,7 +19,7 @@ from hyperprune.stages.members import deliver
 from hyperprune.stages.probe import solve_head
 from hyperprune.store.members import Member
 from hyperprune.store.norms import read_norms, save_norms
-from hyperprune.tasks.classify import course_of
+from hyperprune.tasks.classify import course_of, epochs_of
 from hyperprune.tasks.contrast import Contrast
 from hyperprune.tasks.objectives import OBJECTIVES
 from hyperprune.tasks.statistics import recalibrate
@@ -36,11 +36,14 @@ def pretrain_backbone(context: Context, model: Classifier, headless: bool) -> No
     trains, contrasts = settings["train"]["epochs"] > 0, "contrastive" in settings
     if context.weights_given and (not trains or given.keys() >= set(widths.widths[1:])):
         widths.load_norms(given)
+    elif context.weights_given:  # so that the narrow widths are usable even if training fails them
+        for number in range(1, len(widths)):
+            _recalibrate(context, widths, number)
     if contrasts:
         _contrast(context, widths, slimmable)
     elif trains:
         config = context.training(TrainConfig, model if context.weights_given else None)
-        course = course_of(config, info.counts)
+        course = course_of(config, info.counts, context.weights_given)
         context.engine.fit(ClassifyWidths(widths, config, slimmable, course), context.images, course)
     if not trains and not context.weights_given:
         log.warning("pretrain.epochs is 0 and there are no model.weights, so the backbone is random")
@@ -82,8 +85,10 @@ def _contrast(context: Context, widths: Widths, measures: SlimmableConfig) -> No
 
     voters = min(config.knn_examples, info.counts["train"])
     size = min(context.inference_batch, voters)
-    course = course_of(train, {"train": examples, "val": info.counts["val"] if voters else 0})
-    course = replace(course, keep_best=False)
+    course = epochs_of(train, examples)
+    if voters and info.counts["val"]:  # labels choose no epoch here, and only tell whether it went wrong
+        counts = {"train": examples, "val": info.counts["val"]}
+        course = replace(course_of(train, counts, context.weights_given), keep_best=False)
     torch.manual_seed(context.seed)
     task = Contrast(
         *(widths, OBJECTIVES[method](config), train, measures, course),

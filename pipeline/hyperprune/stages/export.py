@@ -8,16 +8,18 @@ from itertools import islice
 
 from torch import Tensor
 
-from hyperprune.engine.replicas import averaged
+from hyperprune.engine.keeping import is_worse, snapshot
+from hyperprune.engine.scores import LABELS, described, merit, metric
 from hyperprune.models.classifier import Classifier
 from hyperprune.parts import Batch
+from hyperprune.stages.checks import assess, split_name
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import cut_devices, deliver
-from hyperprune.store.folder import WEIGHTS, restore_weights, save_model
+from hyperprune.store.folder import WEIGHTS, restore_weights
+from hyperprune.store.members import Member
 from hyperprune.store.structures import read_structures
-from hyperprune.structure import trace
+from hyperprune.structure import ChannelSpace, Structure, trace
 from hyperprune.structure.copying import duplicate
-from hyperprune.tasks.classify import score
 from hyperprune.tasks.compensate import compensate
 from hyperprune.tasks.refit import examples_for, refit
 from hyperprune.tasks.statistics import recalibrate
@@ -42,10 +44,10 @@ def export(context: Context) -> None:
 def _export_channels(context: Context) -> None:
     dense, data = context.model("model"), context.data
     space = trace(dense.net, dense.normalise(dense.example()), context.settings["exclude"])
-    if (trained := context.input("search") / WEIGHTS).exists():
-        restore_weights(space.model, trained)
     shared, *devices = read_structures(context.input("search"))
     structure = shared.structure
+    if (context.input("search") / WEIGHTS).exists():
+        _take_cotrained(context, dense, space, structure)
 
     checked = next(context.batches("train")).inputs[:_CHECKED_EXAMPLES]
     structures = {structure, *(devices[client].structure for client in context.hosted if devices)}
@@ -74,7 +76,7 @@ def _export_channels(context: Context) -> None:
         if kind != "refitted":  # that one has its statistics already
             recalibrate(model, batches(context.settings["recalibrate"]), partial(_run, model))
 
-    save_model(_best(models, context), context.output)
+    deliver(context, _best(models, context), [Member()], onnx=False)
     if "video" in card.options:
         from hyperprune.models.video import idle_shifts
 
@@ -82,21 +84,36 @@ def _export_channels(context: Context) -> None:
             log.warning("no moving channel is left in these shifts: %s", ", ".join(idle))
 
 
+def _take_cotrained(context: Context, dense: Classifier, space: ChannelSpace, structure: Structure) -> None:
+    """Give `space` the weights that the search trained, unless their cut is worse than that of its own."""
+
+    def cut_scores() -> dict[str, float]:
+        model = Classifier(space.extract(structure), dense.card).place(context.replica.device)
+        return assess(context, model, calibrated=True)
+
+    weights, given = snapshot(space.model), cut_scores()
+    restore_weights(space.model, context.input("search") / WEIGHTS)
+    if is_worse(trained := cut_scores(), given, strictly=False):
+        space.model.load_state_dict(weights)
+        log.warning(
+            "co-training made the weights worse, so those that it was given are cut: "
+            "on %s, they have %s, and the co-trained ones %s. Lower pretrain.lr.",
+            *(split_name(context), described(given), described(trained)),
+        )
+
+
 def _run(model: Classifier, batch: Batch) -> Tensor:
     return model(batch.inputs)
 
 
 def _best(models: dict[str, Classifier], context: Context) -> Classifier:
-    """The best by validation top-1, then loss; without a validation split, the last."""
-    if not context.data.info.counts["val"]:
-        return list(models.values())[-1]
-    scores = {
-        kind: averaged(score(model.eval(), context.batches("val")), context.replica)
-        for kind, model in models.items()
-    }
-    best = min(scores, key=lambda kind: (-scores[kind]["top1"], scores[kind]["loss"]))
-    context.record({f"{kind}_val_top1": each["top1"] for kind, each in scores.items()})
-    shown = ", ".join(f"{kind} {each['top1']:.2f}" for kind, each in scores.items())
+    """The best by merit, then by loss."""
+    scores = {kind: assess(context, model) for kind, model in models.items()}
+    best = max(scores, key=lambda kind: (merit(scores[kind]), -scores[kind]["loss"]))
+    if context.data.info.counts["val"]:
+        context.record({f"{kind}_val_top1": each["top1"] for kind, each in scores.items()})
+    name = metric(scores[best])
+    shown = ", ".join(f"{kind} {each[name]:.2f}" for kind, each in scores.items())
     choice = f"; keeping the {best} one" if len(models) > 1 else ""
-    log.info("validation top-1 straight after the cut: %s%s", shown, choice)
+    log.info("%s on %s, straight after the cut: %s%s", LABELS[name], split_name(context), shown, choice)
     return models[best]

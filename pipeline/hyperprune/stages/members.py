@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hyperprune.config.budget import Budget
 from hyperprune.config.federated import device_budgets, member_name
 from hyperprune.data import DataInfo
+from hyperprune.engine.replicas import everyone
 from hyperprune.errors import HyperpruneError
 from hyperprune.files import replacing
 from hyperprune.models.classifier import Classifier
+from hyperprune.stages.checks import nonfinite
 from hyperprune.stages.context import Context
 from hyperprune.store.folder import ONNX, apply_cuts, save_model
 from hyperprune.store.members import Member, save_members
@@ -64,19 +66,26 @@ def deliver(
 ) -> None:
     """Write the model folders. A device's has statistics from its own data, and the shared one their mean.
 
-    Members that are no devices come `ready`, by name.
+    Members that are no devices come `ready`, by name. Fails unless every one gives finite outputs.
     """
+    problems = []
     for member in members:
         if member.name is not None and member.client is not None and member.client in context.hosted:
             cuts = [member.cut] if member.cut else []
             net = apply_cuts(duplicate(model.net), cuts)
             own = Classifier(net, replace(model.card, cuts=[*model.card.cuts, *cuts]))
             _recalibrate(context, own, member.client)
-            _save(own, context.output / member.name, onnx)
+            problems.append(nonfinite(context, own, f"the network of {member.name}", member.client))
+            if not any(problems):
+                _save(own, context.output / member.name, onnx)
     if context.data.info.clients and context.settings.get("recalibrate"):
         _average_statistics(context, model)
+    models = {"": model, **(ready or {})}
+    problems += [nonfinite(context, each, f"the network {name}".strip()) for name, each in models.items()]
+    if problem := next(filter(None, chain(*everyone(problems, context.replica))), None):
+        raise HyperpruneError(problem)
     if context.leads:
-        for name, each in {"": model, **(ready or {})}.items():
+        for name, each in models.items():
             _save(each, context.output / name, onnx)
         if len(members) > 1:
             save_members(members, context.output)
@@ -85,7 +94,7 @@ def deliver(
 def _recalibrate(context: Context, model: Classifier, client: int) -> None:
     if total := context.settings.get("recalibrate"):
         clients = context.data.info.clients
-        size = min(context.inference_batch, clients[client].counts["train"])
+        size = max(2, min(context.inference_batch, clients[client].counts["train"]))
         count = min(total, max(_LEAST_BATCHES, total // len(clients)))
         batches = islice(context.images.client(client).feed(size, context.seed), count)
         recalibrate(model, batches, lambda batch: model(batch.inputs))

@@ -23,9 +23,12 @@ from hyperprune.search.operations.costs import RESOURCES, Costs
 from hyperprune.search.operations.learnt import WarmUp
 from hyperprune.search.operations.methods import METHODS, Problem, darts_course
 from hyperprune.search.operations.supernet import Supernet, TrainPaths
+from hyperprune.stages.checks import require_finite
 from hyperprune.stages.context import Context
-from hyperprune.store.folder import read_card, save_model
+from hyperprune.stages.members import deliver
+from hyperprune.store.folder import read_card
 from hyperprune.store.genotypes import read_found, save_found, save_history
+from hyperprune.store.members import Member
 from hyperprune.structure.space import TOLERANCE
 from hyperprune.tasks.classify import course_of
 
@@ -52,7 +55,8 @@ def supernet_training(
     if model.card.options.get("mixed"):
         course = darts_course(config, data)
         return WarmUp(supernet, config, course.total), data.halves(), course
-    course, paths = course_of(config, data.info.counts), restore(PathsConfig, context.settings["paths"])
+    course = course_of(config, data.info.counts, context.weights_given)
+    paths = restore(PathsConfig, context.settings["paths"])
     return (
         TrainPaths(supernet, config, paths, course, context.seed, partial(context.batches, "val")),
         data,
@@ -101,10 +105,11 @@ def export_operations(context: Context) -> None:
             model.net.load_state_dict({name: weights[name] for name in model.net.state_dict()})
             expected = path(images)
             gap = float((model(images) - expected).abs().max() / expected.abs().max().clamp_min(1))
+        require_finite(context, model)
         if not gap <= TOLERANCE:
             raise HyperpruneError(
                 f"the network's logits differ from its path's by {gap:.2g}. Check the supernet."
             )
         context.record({"masked_gap": gap})
         log.info("the supernet's and the network's logits differ by at most %.1e", gap)
-    save_model(model, context.output)
+    deliver(context, model, [Member()], onnx=False)

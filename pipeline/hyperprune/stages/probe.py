@@ -3,16 +3,20 @@
 import logging
 from dataclasses import replace
 from itertools import islice
+from statistics import fmean
 
 import torch
 
 from hyperprune.config.fields import restore
-from hyperprune.config.slimmable import ProbeConfig
+from hyperprune.config.slimmable import ProbeConfig, member_name
 from hyperprune.config.training import RetrainConfig
+from hyperprune.engine.keeping import is_worse, snapshot
 from hyperprune.engine.replicas import everyone
+from hyperprune.engine.scores import described
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.widths import Widths
 from hyperprune.parts import Source
+from hyperprune.stages.checks import assess, split_name
 from hyperprune.stages.context import Context
 from hyperprune.tasks.classify import course_of
 from hyperprune.tasks.features import Backbones, Cached, Encoded, solve_heads
@@ -52,7 +56,9 @@ def probe(context: Context, backbones: Backbones, widths: Widths) -> None:
         feed = data.feed(min(size, info.counts["train"]), context.seed, "scale")
         own = torch.cat([batch.inputs for batch in islice(feed, _SAMPLED_BATCHES)])
         sample = torch.cat(everyone(own.cpu(), context.replica)).to(own.device)
-        course = replace(course_of(train, info.counts), keep_best=False)
+        course = course_of(train, info.counts)
+        strictly = course.keep_best  # each head then keeps its own best epoch
+        course = replace(course, keep_best=False, guarded=not strictly)
         torch.manual_seed(context.seed)
         task = Probe(
             backbones,
@@ -64,5 +70,32 @@ def probe(context: Context, backbones: Backbones, widths: Widths) -> None:
             course,
         )
         context.engine.fit(task, data, course)
-        context.record(task.install(), course.total)
+        _install(context, task, strictly)
     backbones.require_unchanged()
+
+
+def _install(context: Context, task: Probe, strictly: bool) -> None:
+    """Put the trained heads into the backbones, except where the head that is there is the better."""
+    models, heads = task.backbones.models, task.backbones.heads
+    weights, given = list(map(snapshot, heads)), [assess(context, model) for model in models]
+    epochs = task.install()
+    trained = [assess(context, model) for model in models]
+    numbers = range(len(models))
+    for group in [numbers] if task.config.head == "slimmable" else [[number] for number in numbers]:
+        before, after = (_mean([scores[n] for n in group]) for scores in (given, trained))
+        if is_worse(after, before, strictly):
+            names = [member_name(task.widths[number]) for number in group]
+            for number, name in zip(group, names, strict=True):
+                heads[number].load_state_dict(weights[number])
+                epochs[f"best_epoch/{name}"] = 0
+            log.warning(
+                "the probe never improved on the head that it was given%s, so that one is kept: "
+                "on %s, it has %s, and the probe's %s. Change retrain.lr, or raise retrain.epochs.",
+                f" for {', '.join(names)}" if len(models) > 1 else "",
+                *(split_name(context), described(before), described(after)),
+            )
+    context.record(epochs, task.course.total)
+
+
+def _mean(each: list[dict[str, float]]) -> dict[str, float]:
+    return {name: fmean(scores[name] for scores in each) for name in each[0]}

@@ -11,6 +11,7 @@ from torch import nn
 from hyperprune.config.fields import restore
 from hyperprune.config.search import METHODS, LearntConfig
 from hyperprune.config.training import FEATURES, DistillConfig, RetrainConfig
+from hyperprune.engine.keeping import Checkpoint, snapshot
 from hyperprune.engine.loop import Course
 from hyperprune.engine.replicas import everyone
 from hyperprune.models.classifier import Classifier
@@ -19,7 +20,7 @@ from hyperprune.search.learnt import Gates
 from hyperprune.search.targets import target_for
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in, cut_devices, deliver
-from hyperprune.store.folder import apply_cuts, restore_weights
+from hyperprune.store.folder import apply_cuts, read_card, restore_weights
 from hyperprune.store.members import Member, read_members
 from hyperprune.store.structures import GENERATOR, Chosen, read_structures, save_structure
 from hyperprune.store.teacher import Teacher
@@ -51,7 +52,8 @@ def _retrain_whole(context: Context) -> None:
 
     if from_scratch:
         model = _reinitialised(model, context)
-    course, mode = course_of(config, context.data.info.counts), context.settings.get("devices", "shared")
+    course = course_of(config, context.data.info.counts, given=not from_scratch)
+    mode = context.settings.get("devices", "shared")
     if mode == "adaptive":
         inner = _space_of(model, context.settings["searched"])
         model = Classifier(inner.model, model.card).place(context.replica.device)
@@ -60,13 +62,36 @@ def _retrain_whole(context: Context) -> None:
     hint = _hint(context, model, teacher[0], config) if teacher else None
     task: Classify = Regularised(model, config, course.total, teacher, hint)
     if mode == "adaptive":
-        course = replace(course, first=int(SHARE * course.total))
-        members = _adapt(context, task, inner, Course(course.total, course.period, stop=course.first))
-    if mode != "shared":
-        task = ClassifyParts(task, [Cut.from_json(member.cut) for member in members if member.cut])
-    context.engine.fit(task, context.data, course)
+        members = _retrain_adaptively(context, task, inner, course, members)
+    else:
+        context.engine.fit(task if mode == "shared" else _in_parts(task, members), context.data, course)
 
     deliver(context, model, members)
+
+
+def _in_parts(task: Classify, members: list[Member]) -> Classify:
+    return ClassifyParts(task, [Cut.from_json(member.cut) for member in members if member.cut])
+
+
+def _retrain_adaptively(
+    context: Context, task: Classify, inner: ChannelSpace, course: Course, members: list[Member]
+) -> list[Member]:
+    """Returns the adapted devices, or `members` if the given weights stay."""
+    given = None
+    if course.given:
+        untouched = _in_parts(Classify(context.model("model"), task.config, course.total), members)
+        given = Checkpoint(0, context.engine.assess(untouched, context.data, course), snapshot(task.module))
+    course = replace(course, first=int(SHARE * course.total))
+    space = _space_of(context.model("dense"), context.settings["searched"])
+    shared, *searched = read_structures(context.input("search"))
+    devices = _adapt(
+        context, task, space, shared, inner, Course(course.total, course.period, stop=course.first)
+    )
+    adapted = cut_devices(context, space, shared, devices)
+    improved = context.engine.fit(_in_parts(task, adapted), context.data, course, given) > 0
+    if context.leads:
+        save_structure(space, context.output, shared, devices if improved else searched)
+    return adapted if improved else members
 
 
 def _teacher(context: Context, config: DistillConfig) -> tuple[nn.Module, DistillConfig] | None:
@@ -96,27 +121,30 @@ def _space_of(model: Classifier, searched: dict[str, Any]) -> ChannelSpace:
     return trace(model.net, model.normalise(model.example()), searched["exclude"])
 
 
-def _adapt(context: Context, weights: Classify, inner: ChannelSpace, course: Course) -> list[Member]:
+def _adapt(
+    context: Context,
+    weights: Classify,
+    space: ChannelSpace,
+    shared: Chosen,
+    inner: ChannelSpace,
+    course: Course,
+) -> list[Chosen]:
     """Train weights and the devices' gates together, then fix the devices' structures."""
-    searched, dense = context.settings["searched"], context.model("dense")
-    space, config = _space_of(dense, searched), restore(METHODS[searched["method"]], searched["search"])
+    searched, name = context.settings["searched"], read_card(context.input("dense")).name
+    config = restore(METHODS[searched["method"]], searched["search"])
     assert isinstance(config, LearntConfig)
     budgets = budgets_in(searched, context.data.info)[1]
-    targets = [target_for(space, budget, dense.card.name, config.align) for budget in budgets]
+    targets = [target_for(space, budget, name, config.align) for budget in budgets]
     gates = Gates(space, getattr(config, "generator", searched["method"]), config, targets[0], targets)
-    shared = read_structures(context.input("search"))[0]
     task = Adapt(weights, gates, shared.structure, inner)
     restore_weights(task.generator, context.input("search") / GENERATOR)
     context.engine.phase("adaptive").fit(task, context.data, course)
 
     # Machines may round differently, so the first process decides.
     kept = everyone([structure.to_json() for structure in task.structures()], context.replica)[0]
-    devices = [
+    return [
         Chosen(Structure.from_json(each), str(budget)) for each, budget in zip(kept, budgets, strict=True)
     ]
-    if context.leads:
-        save_structure(space, context.output, shared, devices)
-    return cut_devices(context, space, shared, devices)
 
 
 def _reinitialised(model: Classifier, context: Context) -> Classifier:

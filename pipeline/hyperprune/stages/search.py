@@ -18,6 +18,7 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.parts import Batch, Metrics
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.targets import settle, target_for
+from hyperprune.stages.checks import require_finite
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in
 from hyperprune.store.folder import WEIGHTS, save_weights
@@ -86,6 +87,9 @@ def _search_channels(context: Context) -> None:
         if ranking.generator is not None:
             save_weights(ranking.generator, context.output / GENERATOR)
         if train is not None:
+            require_finite(
+                context, Classifier(space.extract(shared), model.card).place(context.replica.device)
+            )
             save_weights(space.model.state_dict(), context.output / WEIGHTS)
 
 

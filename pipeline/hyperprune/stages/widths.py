@@ -11,6 +11,7 @@ from hyperprune.config.training import RetrainConfig
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.widths import Widths
+from hyperprune.stages.checks import require_finite
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver
 from hyperprune.stages.probe import probe
@@ -47,6 +48,7 @@ def export_widths(context: Context) -> None:
     widths, images = widths_of(context), next(context.batches("train")).inputs
     models, gap = [widths.extract(number) for number in range(len(widths))], 0.0
     for number, model in enumerate(models):
+        require_finite(context, model, f"the network {member_name(widths.widths[number])}")
         for run, own in ((widths.logits, model), (widths.features, Backbones([model]))):
             expected = run(number, images)
             gap = max(float((own(images) - expected).abs().max() / expected.abs().max().clamp_min(1)), gap)
@@ -66,7 +68,7 @@ def retrain_backbone(context: Context) -> None:
     if "probe" not in settings and settings["train"]["epochs"] and context.data.info.labelled:
         config = context.training(RetrainConfig, widths.model)
         course, slimmable = (
-            course_of(config, context.data.info.counts),
+            course_of(config, context.data.info.counts, given=True),
             restore(SlimmableConfig, settings["inplace"]),
         )
         context.engine.fit(ClassifyWidths(widths, config, slimmable, course), context.data, course)

@@ -1,6 +1,7 @@
 """Supervised classification, with distillation after Hinton, Vinyals and Dean (2015)."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,9 @@ from hyperprune.engine.loop import Course
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.engine.scores import CLASS_EXAMPLES, CLASS_HITS
 from hyperprune.parts import Batch, Metrics, Step, Task
+from hyperprune.tasks.statistics import recalibrate
+
+_SAMPLE = 1024
 
 
 def supervised(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Metrics:
@@ -51,12 +55,29 @@ def score(model: Callable[[Tensor], Tensor], batches: Iterable[Batch]) -> Metric
     return sums
 
 
-def course_of(config: TrainConfig, counts: dict[str, int]) -> Course:
-    """The epochs of a resolved `config`, over splits of these sizes."""
+def sample_of(counts: dict[str, int]) -> int:
+    """How many training examples show whether a network has collapsed, where there is no validation split."""
+    return 0 if counts["val"] else min(counts["train"], _SAMPLE)
+
+
+def epochs_of(config: TrainConfig, examples: int) -> Course:
+    """The epochs of a resolved `config`, without validation."""
     assert config.batch_size is not None
-    period = counts["train"] // config.batch_size
-    validate = min(config.batch_size // config.accumulate, 256) if counts["val"] else 0
-    return Course(config.epochs * period, period, validate=validate, keep_best=config.keep == "best")
+    period = examples // config.batch_size
+    return Course(config.epochs * period, period)
+
+
+def course_of(config: TrainConfig, counts: dict[str, int], given: bool = False) -> Course:
+    """The epochs of a resolved `config`, over splits of these sizes. `given` weights are trained already."""
+    assert config.batch_size is not None
+    return replace(
+        epochs_of(config, counts["train"]),
+        validate=max(2, min(config.batch_size // config.accumulate, 256)),
+        keep_best=config.keep == "best" and counts["val"] > 0,
+        guarded=True,
+        given=given,
+        sample=sample_of(counts),
+    )
 
 
 class Classify(Task):
@@ -84,6 +105,9 @@ class Classify(Task):
         metrics = supervised(logits, batch.labels, self.config.label_smoothing)
         soft = distillation(logits, target, distill.temperature)
         return metrics | {"loss": distill.alpha * soft + (1 - distill.alpha) * metrics["loss"]}
+
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        recalibrate(self.module, batches, lambda batch: self.module(batch.inputs))
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         sums = score(self.module.eval(), batches)

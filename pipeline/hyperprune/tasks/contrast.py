@@ -21,7 +21,7 @@ from hyperprune.structure import trace
 from hyperprune.structure.copying import duplicate, in_mode
 from hyperprune.structure.cut import TensorCut
 from hyperprune.structure.slimming import Slimmable, leading
-from hyperprune.tasks.classify import distillation
+from hyperprune.tasks.classify import distillation, score
 from hyperprune.tasks.objectives import Heads, SimClr
 from hyperprune.tasks.widths import SlimmableTask, by_width
 
@@ -138,10 +138,7 @@ class Contrast(SlimmableTask):
         with in_mode(widths, False):
             for number in range(len(widths) if self.index >= self.joined else 1):
                 known = torch.cat([widths.features(number, batch.inputs) for batch in bank])
-                hits = [
-                    vote(widths.features(number, x), known, labels, classes).argmax(1) == y
-                    for x, y, _ in batches
-                ]
-                each.append({"top1": torch.tensor(100.0 * sum(int(hit.sum()) for hit in hits))})
-        examples = torch.tensor(sum(len(batch.labels) for batch in batches))
-        return each[0] | by_width(widths.widths, each) | {"examples": examples}
+                votes = partial(vote, bank=known, labels=labels, classes=classes)
+                found = (batch._replace(inputs=widths.features(number, batch.inputs)) for batch in batches)
+                each.append({k: v for k, v in score(votes, found).items() if k not in ("loss", "top5")})
+        return each[0] | by_width(widths.widths, each)

@@ -30,7 +30,10 @@ class Backbones:
 
     def _tensors(self) -> list[dict[str, Tensor]]:
         states = (model.net.state_dict() for model in self.models)
-        return [{k: v for k, v in state.items() if k.rpartition(".")[0] != self._head} for state in states]
+        return [
+            {k: v for k, v in state.items() if torch.is_tensor(v) and k.rpartition(".")[0] != self._head}
+            for state in states
+        ]
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:

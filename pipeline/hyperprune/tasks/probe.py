@@ -10,10 +10,11 @@ from hyperprune.config.slimmable import ProbeConfig, member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import Course
 from hyperprune.engine.optimisers import for_weights
+from hyperprune.engine.scores import merit
 from hyperprune.parts import Batch, Metrics, Step, Task
 from hyperprune.tasks.classify import score
 from hyperprune.tasks.features import Backbones
-from hyperprune.tasks.widths import by_width, soft_share, widths_loss
+from hyperprune.tasks.widths import mean_of_widths, of_width, soft_share, widths_loss
 
 _LARS_BIAS_RATE = 0.02
 
@@ -37,7 +38,7 @@ class _Heads(nn.Module):
         self.register_buffer(
             "std", std + 0.01 * std.mean() + 1e-12
         )  # a feature that never fired must not blow up
-        self.register_buffer("best", torch.zeros(len(self.layers), 2, dtype=torch.float64))  # top-1 and epoch
+        self.register_buffer("best", torch.zeros(len(self.layers), 2, dtype=torch.float64))  # merit and epoch
         self.kept = nn.ModuleList(
             nn.Linear(size, classes) for size in self.sizes[: len(self.layers)]
         ).requires_grad_(False)
@@ -109,13 +110,13 @@ class Probe(Task):
         logits = [(self.heads(batch.inputs), batch) for batch in batches]
         own = [[batch._replace(inputs=each[n]) for each, batch in logits] for n in range(len(self.widths))]
         sums = [score(lambda given: given, each) for each in own]
-        return sums[0] | by_width(self.widths, sums)
+        return mean_of_widths(self.widths, sums)
 
     def validated(self, scores: dict[str, float]) -> None:
         """Each switchable head keeps its own best epoch, and a shared one that of the widths' mean."""
         heads = self.heads
-        top1 = [scores.get(f"{member_name(width)}/top1", scores["top1"]) for width in self.widths]
-        for number, value in enumerate(top1 if heads.columns is None else [sum(top1) / len(top1)]):
+        each = [of_width(scores, width) for width in self.widths] if heads.columns is None else [scores]
+        for number, value in enumerate(map(merit, each)):
             if self.train.keep == "best" and value >= heads.best[number, 0]:
                 heads.best[number, 0], heads.best[number, 1] = value, (self._index + 1) / self.course.period
                 heads.kept[number].load_state_dict(heads.layers[number].state_dict())

@@ -9,7 +9,10 @@ from torch import Tensor
 from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
 from hyperprune.engine.replicas import merged
+from hyperprune.engine.scores import pooled
 from hyperprune.models.classifier import Classifier
+from hyperprune.parts import Batch
+from hyperprune.tasks.classify import score
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,11 @@ class Verdicts:
         return (self.labels * count + self.scores.argmax(1)).bincount(minlength=count**2).view(count, count)
 
     def figures(self) -> dict[str, float]:
-        confusion = self.confusion().double()
-        top5 = self.scores.topk(min(5, len(confusion))).indices == self.labels[:, None]
-        return {
-            "top1": 100 * float(confusion.trace() / confusion.sum()),
-            "top5": 100 * float(top5.double().sum(1).mean()),
-            "mean_class_top1": 100 * float((confusion.diagonal() / confusion.sum(1)).nanmean()),
-            "examples": len(self.labels),
-        }
+        """As `engine.scores.pooled` gives them. There is no loss, as an ensemble's scores are no logits."""
+        pairs = zip(self.scores.split(1024), self.labels.split(1024), strict=True)
+        sums = score(lambda given: given, (Batch(x, y, len(y)) for x, y in pairs))
+        del sums["loss"]
+        return pooled([sums]) | {"examples": len(self.labels)}
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from hyperprune.config.slimmable import InPlaceConfig, member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import Course
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.engine.scores import CLASS_EXAMPLES
+from hyperprune.engine.scores import CLASS_EXAMPLES, CLASS_HITS, Scores
 from hyperprune.models.widths import Widths
 from hyperprune.parts import Batch, Metrics, Step, Task
 from hyperprune.structure.copying import in_mode
@@ -29,6 +29,19 @@ def by_width(widths: Sequence[float], metrics: Sequence[Metrics]) -> Metrics:
     pairs = zip(widths, metrics, strict=False) if len(widths) > 1 else ()
     named = ((member_name(width), k, v) for width, each in pairs for k, v in each.items())
     return {f"{name}/{k}": v for name, k, v in named if not k.startswith(("examples", CLASS_EXAMPLES))}
+
+
+def of_width(scores: Scores, width: float) -> Scores:
+    """One width's scores under their plain names, from the means of what `by_width` named."""
+    prefix = f"{member_name(width)}/"
+    return {**scores, **{k.removeprefix(prefix): v for k, v in scores.items() if k.startswith(prefix)}}
+
+
+def mean_of_widths(widths: Sequence[float], each: Sequence[Metrics]) -> Metrics:
+    """The accuracies become the widths' mean, for a checkpoint that serves them all."""
+    names = [name for name in each[0] if name.startswith(("top1", "nonfinite", CLASS_HITS))]
+    means = {name: torch.stack([sums[name] for sums in each]).mean() for name in names}
+    return each[0] | by_width(widths, each) | means
 
 
 def widths_loss(
@@ -80,9 +93,7 @@ class ClassifyWidths(SlimmableTask):
         return widths_loss(self.widths.widths, logits, batch.labels, soft, self.train.label_smoothing)
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
-        """`top1` is the widths' mean, since one checkpoint serves them all."""
         batches = list(batches)
         with in_mode(self.widths, False):
             each = [score(partial(self.widths.logits, n), batches) for n in range(len(self.widths))]
-        mean = torch.stack([sums["top1"] for sums in each]).mean()
-        return each[0] | by_width(self.widths.widths, each) | {"top1": mean}
+        return mean_of_widths(self.widths.widths, each)

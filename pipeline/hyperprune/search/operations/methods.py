@@ -16,13 +16,14 @@ from hyperprune.config.training import TrainConfig
 from hyperprune.data import Data
 from hyperprune.engine.loop import Course, Engine
 from hyperprune.engine.replicas import everyone
+from hyperprune.engine.scores import merit
 from hyperprune.parts import Batch, Step, Task
 from hyperprune.search.methods import gate_batch
 from hyperprune.search.operations.costs import Limit
 from hyperprune.search.operations.learnt import Darts, GenerateOperations, LearnOperations
 from hyperprune.search.operations.samplers import SAMPLERS, Sampler
 from hyperprune.search.operations.supernet import Remembering, Supernet
-from hyperprune.tasks.classify import course_of
+from hyperprune.tasks.classify import epochs_of
 from hyperprune.tasks.statistics import frozen
 
 log = logging.getLogger("hyperprune")
@@ -70,11 +71,12 @@ def random(problem: Problem, config: MethodConfig) -> Found:
 
 
 class _Query(Task):
-    """Each step scores one candidate."""
+    """Each step scores one candidate. The sampler is told its merit."""
 
     def __init__(self, problem: Problem, sampler: Sampler) -> None:
         self.problem, self.sampler = problem, sampler
-        self.module, self.optimisers = Remembering(sampler), {}
+        self.module = self.memory = Remembering(sampler)
+        self.optimisers = {}
 
     def step(self, step: Step) -> None:
         # A step that found nothing has used up random numbers, and a resumed search must not try again.
@@ -82,26 +84,33 @@ class _Query(Task):
             return
         if choice := _propose(self.sampler, self.problem.limit):
             assert self.problem.supernet is not None
-            sums = self.problem.supernet.score(choice, self.problem.validation())
-            self.sampler.record(choice, step.means(sums)["top1"])
+            scores = step.means(self.problem.supernet.score(choice, self.problem.validation()))
+            self.sampler.record(choice, merit(scores))
+            self.memory.top1[choice] = scores["top1"]
+
+    def best(self) -> Choice:
+        return max(self.sampler.records, key=lambda record: record[1])[0]
 
     def figures(self) -> dict[str, float]:
-        choice, top1 = max(self.sampler.records, key=lambda record: record[1])
-        return {"search/best_top1": top1, "search/skips": self.problem.limit.space.skips(choice)}
+        best = self.best()
+        return {
+            "search/best_top1": self.memory.top1[best],
+            "search/skips": self.problem.limit.space.skips(best),
+        }
 
 
 def oneshot(problem: Problem, config: OneShotConfig) -> Found:
     space = problem.limit.space
     sampler = SAMPLERS[config.sampler](space.slots, problem.engine.seed)
     course = Course(config.queries, period=max(1, config.queries // 20))
-    problem.engine.fit(_Query(problem, sampler), problem.data, course)
-    records = sampler.records
+    problem.engine.fit(task := _Query(problem, sampler), problem.data, course)
+    records = list(task.memory.top1.items())
     if len(records) < config.queries:
         log.info("only %d networks within the budget were found, and all are scored", len(records))
     used = np.eye(len(space.operations))[[space.route(choice) for choice, _ in records]]
     steps = sorted({*range(course.period, len(records), course.period), len(records)})
     shares = [used[max(0, step - _RECENT) : step].mean(0).tolist() for step in steps]
-    return Found(max(records, key=lambda record: record[1])[0], steps, shares, records)
+    return Found(task.best(), steps, shares, records)
 
 
 def _finish(task: LearnOperations, problem: Problem) -> Found:
@@ -115,7 +124,7 @@ def _finish(task: LearnOperations, problem: Problem) -> Found:
 def darts_course(train: TrainConfig, data: Data) -> Course:
     """An epoch is a pass over one half."""
     assert train.batch_size is not None
-    return course_of(train, {"train": max(train.batch_size, data.info.counts["train"] // 2), "val": 0})
+    return epochs_of(train, max(train.batch_size, data.info.counts["train"] // 2))
 
 
 def darts(problem: Problem, config: DartsConfig) -> Found:

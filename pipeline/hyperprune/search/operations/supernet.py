@@ -16,6 +16,7 @@ from hyperprune.config.operations import PathsConfig
 from hyperprune.config.spaces import Choice, Space
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import Course
+from hyperprune.engine.scores import merit, metric
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.operations import Mix
 from hyperprune.models.supernets import Searchable, space_of
@@ -61,13 +62,14 @@ class Remembering(nn.Module):
         super().__init__()
         self.sampler = sampler
         self.pending: Choice | None = None  # suggested, and not yet scored
+        self.top1: dict[Choice, float] = {}  # of a search's candidates
 
     def get_extra_state(self) -> Any:
-        return self.sampler.state_dict(), self.pending
+        return self.sampler.state_dict(), self.pending, self.top1
 
     def set_extra_state(self, state: Any) -> None:
         self.sampler.load_state_dict(state[0])
-        self.pending = state[1]
+        self.pending, self.top1 = state[1], dict(state[2] if state[2:] else state[0]["records"])
 
 
 def fair_choices(space: Space, random: np.random.Generator) -> list[Choice]:
@@ -125,7 +127,8 @@ class TrainPaths(Classify):
                 if self.hold == 1
                 else self.supernet.score(choices[0], self.validation())
             )
-            self.guide.sampler.record(choices[0], step.means(sums)["top1"])
+            scores = step.means(sums)  # one batch is too little to say whether a path beats guessing
+            self.guide.sampler.record(choices[0], scores[metric(scores)] if self.hold == 1 else merit(scores))
             self.guide.pending = None
 
     def _quickly(self, choice: Choice, index: int) -> Metrics:
