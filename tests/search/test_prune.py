@@ -10,6 +10,7 @@ from torchvision.models.detection import RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 import hyperprune
+from hyperprune.errors import HyperpruneError
 from hyperprune.parts import Batch
 from hyperprune.structure import Structure
 from hyperprune.tasks.compensate import compensate
@@ -136,6 +137,23 @@ def test_the_backbone_of_a_torchvision_detector_is_pruned_under_the_detectors_lo
         ({"budget": "macs=0.01%"}, "out of reach"),
         ({"budget": "macs=0.5"}, "macs=50%"),
         ({"part": "backbone"}, "no module"),
+        ({"part": ["0", "3"]}, "part: expected the path of one submodule"),
+        ({"part": nn.ReLU()}, "part: expected"),
+        ({"model": convnet}, "Expected an nn.Module"),
+        ({"method": ["logits"]}, "method: expected"),
+        ({"budget": 0.5}, "not a budget"),
+        ({"steps": 2.5}, "steps: expected a whole number"),
+        ({"seed": None}, "seed: expected"),
+        ({"align": "8"}, "align: expected"),
+        ({"exclude": 3}, "exclude: expected"),
+        ({"latency": "onnxruntime"}, "latency: expected"),
+        ({"example_input": "images"}, "holds no data"),
+        ({"loss": nn.CrossEntropyLoss}, "loss: expected a function"),
+        ({"loss": lambda outputs, _: outputs}, "loss: returns shape"),
+        ({"batch_loss": lambda batch: batch}, "The loss fails.*TypeError"),
+        ({"loader": None}, "loader: expected batches"),
+        ({"loader": torch.rand(4, 3, 8, 8)}, "loader: expected batches"),
+        ({"loader": [(torch.full((4, 3, 8, 8), torch.nan), torch.arange(4))]}, "loader: a batch holds NaN"),
         ({"steps": 0}, "steps"),
         ({"loader": []}, "no batch"),
         ({"loader": [torch.rand(4, 3, 8, 8)]}, "batch_loss"),
@@ -145,6 +163,42 @@ def test_the_backbone_of_a_torchvision_detector_is_pruned_under_the_detectors_lo
 def test_bad_arguments_say_what_to_change(arguments, message):
     with pytest.raises(hyperprune.InputError, match=message):
         hyperprune.prune(**{"model": convnet(), "loader": loader()} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("3.weight", torch.nan, "weights.*\n  3.weight holds NaN"),
+        ("0.bias", -torch.inf, "0.bias holds NaN or infinity"),
+        ("4.running_var", -1, "4.running_var holds a negative variance"),
+    ],
+)
+def test_unsound_weights_are_named(name, value, message):
+    model = convnet()
+    model.state_dict()[name][0] = value
+    with pytest.raises(hyperprune.InputError, match=message):
+        hyperprune.trace(model, torch.rand(2, 3, 8, 8))
+    with pytest.raises(hyperprune.InputError, match=message):
+        hyperprune.prune(model, loader(), method="magnitude")
+
+
+def test_a_model_that_overflows_only_in_eval_mode_is_refused():
+    model = seeded(convnet)
+    model[1].running_mean.fill_(-3e38)
+    model[1].running_var.zero_()
+    with pytest.raises(hyperprune.InputError, match="outputs are not finite in eval mode"):
+        hyperprune.prune(model, loader(), method="magnitude")
+
+
+def test_a_cut_whose_outputs_are_not_finite_is_not_returned():
+    class Dividing(nn.Sequential):
+        def forward(self, x):
+            return 1 / super().forward(x)
+
+    model = Dividing(nn.Linear(2, 2, bias=False), nn.ReLU(), nn.Linear(2, 2, bias=False))
+    model[0].weight.data, model[2].weight.data = torch.tensor([[-9.0, -9], [1, 1]]), torch.ones(2, 2)
+    with pytest.raises(HyperpruneError, match="pruned model's outputs are not finite"):
+        hyperprune.prune(model, [(torch.ones(2, 2), torch.arange(2))], method="magnitude")
 
 
 def test_recalibration_takes_the_plain_mean_of_the_batches():

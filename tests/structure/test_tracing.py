@@ -155,6 +155,24 @@ def test_bad_arguments_are_refused(model, example, message):
         trace(model, example)
 
 
+def test_a_profiler_label_and_a_tensor_subclass_change_nothing():
+    class Rows(torch.Tensor):
+        pass
+
+    def labelled(x):
+        with torch.profiler.record_function("block"):
+            return x.relu()
+
+    assert names(trace(around(Apply(labelled)), ROWS.as_subclass(Rows))) == ["0.0", "1"]
+
+
+def test_groups_that_a_block_stores_follow_its_depthwise_convolution():
+    block = nn.Sequential(nn.Conv1d(8, 8, 1, groups=8))
+    block.groups = 8
+    space = trace(nn.Sequential(nn.Conv1d(6, 8, 1), block, nn.Conv1d(8, 3, 1)), ROWS[..., None])
+    assert space.extract(space.sample())[1].groups == 4
+
+
 def test_random_branches_in_training_do_not_upset_the_trials():
     def jitter(x):
         return x * (1 + float(torch.rand(())) + random.random() + np.random.rand())

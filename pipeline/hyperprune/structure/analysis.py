@@ -18,6 +18,7 @@ def analyse(model: nn.Module, graphs: Sequence[Graph], excluded: Collection[str]
             if node.place in reading.bound:
                 _bind(flow, node)
         flow.pin_all(graph.outputs, "the model returns them")
+        flow.pin_all(graph.stored, "code outside the model reads them")
     for path, module in flow.modules.items():
         if isinstance(module, nn.MultiheadAttention):
             _bind_multihead(flow, path, module)

@@ -60,8 +60,9 @@ def _survey(memo: dict[int, Any]) -> tuple[list[Any], dict[int, Any]]:
             if id(thing := waiting.pop()) in found:
                 continue
             found[id(thing)] = thing
-            if id(thing) not in memo and issubclass(type(thing), nn.Module):  # a parent, or a loose layer
-                copy.deepcopy(thing, memo)
+            if id(thing) not in memo and issubclass(type(thing), nn.Module):
+                if [*thing.parameters(), *thing.buffers()]:  # a parent, or a layer that was never registered
+                    copy.deepcopy(thing, memo)
             elif id(thing) not in memo or issubclass(type(thing), _CODE):
                 for part in _parts(thing):
                     holders[id(part)].append(id(thing))

@@ -71,6 +71,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     scopes: list[Scope] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    stored: list[Value] = field(default_factory=list)  # activations that outlive the pass, as hooks keep them
     calls: set[CallKey] = field(default_factory=set)
     error: Exception | None = None  # what ended the pass early
 

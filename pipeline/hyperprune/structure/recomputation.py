@@ -4,10 +4,8 @@ By then the gates, swapped weights and hooks of the first run are gone, so the g
 another network.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import torch
@@ -41,12 +39,9 @@ def differentiated(layers: Mapping[str, nn.Module]) -> Iterator[None]:
 
 
 def _refuse_inside_function(path: str, *_: Any) -> None:
-    frame: FrameType | None = None if torch.is_grad_enabled() else sys._getframe()
-    while frame is not None:
-        if frame.f_code is torch.autograd.Function.apply.__code__:
-            raise InputError(
-                f"{path} runs inside {frame.f_locals['cls'].__name__}, an autograd Function, so the search "
-                "would get wrong gradients. Turn this gradient checkpointing off, use "
-                "torch.utils.checkpoint for it, or choose the method `magnitude`."
-            )
-        frame = frame.f_back
+    # The forward pass of an autograd Function turns off both kinds of gradient, and `no_grad` only one.
+    if not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        raise InputError(
+            f"{path} runs inside an autograd Function, so the search would get wrong gradients. Turn this "
+            "gradient checkpointing off, use torch.utils.checkpoint for it, or choose the method `magnitude`."
+        )

@@ -70,6 +70,7 @@ def record(model: nn.Module, inputs: Call, strict: bool = True) -> Graph:
             with _Functions(recorder), _Operations(recorder):
                 outputs = inputs.on(model)
             recorder.graph.outputs = recorder.values_of(outputs)
+            recorder.graph.stored = [value for value in list(recorder.values.values()) if value.live]
     except Exception as error:
         recorder.graph.error = error.with_traceback(None)
     return recorder.graph

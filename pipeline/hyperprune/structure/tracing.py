@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
+from itertools import chain
 
 import torch
 from torch import nn
@@ -26,24 +27,32 @@ def trace(model: nn.Module, example_input: Example, exclude: Iterable[str] = ())
     `exclude` holds glob patterns of modules whose output channels stay whole.
     """
     require_traceable(model)
-    return trace_calls(model, [Call.of(model, example_input)], excluded_by(model, exclude))
+    return trace_calls(model, [Call.of(model, example_input)], excluded_by(model, exclude), model)
 
 
-def trace_calls(model: nn.Module, calls: Sequence[Call], excluded: set[str]) -> ChannelSpace:
-    """The channels that can be removed under all of `calls`. Costs are those of the first."""
+def trace_calls(
+    model: nn.Module, calls: Sequence[Call], excluded: set[str], original: nn.Module, lends: bool = False
+) -> ChannelSpace:
+    """The channels that can be removed under all of `calls`. Costs are those of the first.
+
+    `original` is the user's own model, of which `model` may be a copy or a part.
+    With `lends`, other code reads activations that the model stores, so those stay whole like its outputs.
+    """
     with torch.inference_mode(False):
         own = copy_of(model)
         folded = tuple(path for path, module in list(own.named_modules()) if fold(module))
         passes = []
         for call in calls:
-            evaluation = _evaluation_pass(own, call, model)
-            passes.append([evaluation, *_training_pass(own, call, model, evaluation)])
+            evaluation = _evaluation_pass(own, call, original)
+            passes.append([evaluation, *_training_pass(own, call, original, evaluation)])
+        for each in () if lends else chain(*passes):
+            each.graph.stored.clear()
         proven = Prover(own, passes, excluded).prove()
         origin = Origin(folded, sum(p.numel() for p in model.parameters()), passes[0][0].inputs.batch)
         return ChannelSpace(own, origin, proven.flow, proven.layout)
 
 
-def count_cost(model: nn.Module, example_input: Example) -> Cost[int]:
+def count_cost(model: nn.Module, example_input: Example | Call) -> Cost[int]:
     """The MACs of one example in eval mode, and the parameters, of any model that runs."""
     _require_built(model)
     evaluation = _evaluation_pass(copy_of(model, share_weights=True), Call.of(model, example_input), None)
