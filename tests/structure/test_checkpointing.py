@@ -68,7 +68,9 @@ def test_the_result_still_checkpoints():
 
 def test_hand_written_checkpointing_is_refused_only_where_gradients_are_needed():
     model = randomised(lambda: Net(Recomputed.apply))
-    with pytest.raises(hyperprune.InputError, match=r"block\.3 runs inside an autograd Function.*checkpointing off"):
+    with pytest.raises(
+        hyperprune.InputError, match=r"block\.3 runs inside an autograd Function.*checkpointing off"
+    ):
         hyperprune.prune(model, BATCHES, steps=2)
     result = hyperprune.prune(model, BATCHES, method="magnitude")
     assert result.structure == hyperprune.prune(randomised(Net), BATCHES, method="magnitude").structure

@@ -41,6 +41,7 @@ from hyperprune.structure.tracing import copy_of, excluded_by, require_traceable
 from hyperprune.tasks.statistics import recalibrate
 
 _METHODS = ("hypernet", "logits", "magnitude", "uniform", "nested")
+_DIVERGED = "Check that the loss has finite gradients on every batch of the loader."
 _MISFIT = (
     "A cut model does not fit the code around it, which uses the pruned layers by a way that tracing does "
     "not see. `exclude` those layers, or leave `part` and `example_input` out. The loss fails"
@@ -136,7 +137,9 @@ def prune(
                 return {"loss": user_loss.checked(whole, batch, "The loss fails during the search")}
 
         space.cut(space.full()).apply(piece)  # the gates need plain weights
-        engine = Engine(seed, "search", Replica(device=device), EngineConfig(precision="fp32"))
+        engine = Engine(
+            seed, "search", Replica(device=device), EngineConfig(precision="fp32"), advice=_DIVERGED
+        )
         config = METHODS[method](**shared.shared_with(METHODS[method]))
         with user_loss.frozen(whole, by_batch):
             ranking = rank(method, Problem(space, target, data, 1, metrics, engine), config)
