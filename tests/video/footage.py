@@ -11,17 +11,27 @@ from hyperprune.config.video import ClipConfig, FilesConfig
 from hyperprune.data.video import VideoData, prepare_videos
 
 
-def write_video(path, frames=40, codec="libx264", times=None, rotation=0, options=None):
-    """Frame i has the grey level 5i, and a white top left corner."""
+def write_video(
+    path, frames=40, codec="libx264", times=None, rotation=0, options=None, own=None, coding=None
+):
+    """Frame i has the grey level 5i, and a white top left corner. `own` seeds a pattern at the bottom."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options=options) as file:
         stream = file.add_stream(codec, rate=25, width=48, height=32)
-        stream.options = {"g": "10", "bf": "2", "sc_threshold": "0" if codec == "libx264" else "1000000000"}
+        stream.options = coding or {
+            "g": "10",
+            "bf": "2",
+            "sc_threshold": "0" if codec == "libx264" else "1000000000",
+        }
+        if codec == "libx265":  # it corrupts memory on pictures smaller than its blocks
+            stream.width = stream.height = 64
         if rotation:
             stream.set_display_rotation(rotation)
         for index in range(frames):
             pixels = np.full((32, 48, 3), 5 * index, np.uint8)
             pixels[:8, :8] = 255
+            if own is not None:
+                pixels[-8:] = np.random.default_rng(own).integers(0, 256, (8, 48, 1))
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
             frame.pts, frame.time_base = times[index] if times else index, Fraction(1, 25)
             file.mux(stream.encode(frame))

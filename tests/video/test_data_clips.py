@@ -1,5 +1,6 @@
 """Frame indices, crops and decoding."""
 
+import struct
 import sys
 from itertools import product
 
@@ -116,6 +117,49 @@ def test_phone_videos_are_set_upright(tmp_path, rotation, corner):
     video = VideoFile.probe(str(write_video(tmp_path / "a.mov", 2, rotation=rotation)))
     (frame,) = decoded(video, np.array([0]), 16)
     assert frame.shape == ((16, 24, 3) if rotation == 180 else (24, 16, 3)) and frame[corner].min() > 200
+
+
+@pytest.mark.parametrize(("transposed", "x", "y"), [*product((False, True), (1, -1), (1, -1))])
+def test_every_display_matrix_is_followed(tmp_path, transposed, x, y):
+    path = write_video(tmp_path / "a.mp4", 1, own=0)
+    (stored,) = decoded(VideoFile.probe(str(path)), np.array([0]), 32)
+    a, b, c, d = (0, y, x, 0) if transposed else (x, 0, 0, y)
+    content = bytearray(path.read_bytes())
+    struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, *(n << 16 for n in (a, b, 0, c, d)))
+    path.write_bytes(content)
+    (shown,) = decoded(VideoFile.probe(str(path)), np.array([0]), 32)
+    rows, columns = np.indices(stored.shape[:2])
+    down, across = b * columns + d * rows, a * columns + c * rows
+    assert (shown[down - down.min(), across - across.min()] == stored).all()
+
+
+OPEN_GOP = "keyint=10:min-keyint=10:open-gop=1:bframes=3:b-adapt=0:scenecut=0:repeat-headers=1"
+CODECS = {
+    "libx264": {"x264-params": OPEN_GOP},
+    "libx265": {"x265-params": f"{OPEN_GOP}:log-level=none:pools=none:frame-threads=1"},
+    "mpeg2video": {"g": "10", "bf": "3", "sc_threshold": "1000000000"},
+}
+
+
+@pytest.mark.parametrize("suffix", ["ts", "mkv", "mp4"])
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_stream_cut_by_copying_begins_at_its_first_keyframe(tmp_path, codec, suffix):
+    whole = write_video(tmp_path / "whole.ts", codec=codec, coding=CODECS[codec])
+    with av.open(whole) as file:
+        frames = list(file.decode(video=0))
+    everything = np.stack([frame.to_ndarray(format="rgb24") for frame in frames])
+    first = [index for index, frame in enumerate(frames) if frame.key_frame][1]
+    for late in (False, True):
+        with av.open(whole) as file, av.open(path := tmp_path / f"{late}.{suffix}", "w") as cut_file:
+            stream = cut_file.add_stream_from_template(file.streams.video[0])
+            packets = [packet for packet in file.demux(video=0) if packet.size]
+            for packet in packets[3 if late else [p.pts for p in packets].index(frames[first].pts) :]:
+                packet.stream = stream
+                cut_file.mux(packet)
+        video = VideoFile.probe(str(path))
+        assert video.frames == 40 - first and video.keys
+        for indices in (np.arange(video.frames), *np.arange(0, video.frames, 3)[:, None]):
+            assert (decoded(video, indices, video.height) == everything[first + indices]).all()
 
 
 @pytest.mark.parametrize("kept", [0, 0.8, 0.9])

@@ -1,12 +1,13 @@
 """Folders, lists and generated clips, from the source to batches."""
 
 import re
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from hyperprune.config.paths import anchored, fingerprint
 from hyperprune.config.video import ClipConfig, FilesConfig, ViewsConfig
@@ -83,15 +84,55 @@ def test_each_list_format_is_read(root, train, val, classes):
     batch = next(data.batches("test", 2))
     assert data.info.classes == classes and batch.labels.tolist() == [1, 0]
     assert (batch.inputs[0, :, 0, 0, 0] * 255).tolist() == pytest.approx([5, 15, 25], abs=1)
-    assert data.info.augmentation.flip == ("wave" not in classes)
 
 
-@pytest.mark.parametrize("template", ["frame{:06d}.jpg", "{:05d}.jpg", "{:06d}.jpg", "take 2 ({}).png"])
-def test_frame_names_are_found_out(tmp_path, template):
-    for name in ("a/1", "a/2", "b/1", "b/2"):
-        write_frames(tmp_path / "set" / name, template, 12)
+def test_clips_are_flipped_only_if_asked(clips, tmp_path):
+    for augment, flipped in ((None, False), (["crop", "flip"], True)):
+        inputs = next(prepared(clips, tmp_path / str(flipped), augment=augment).feed(64, 0)).inputs
+        assert (inputs[..., 0, 0] > 0.9).any() and (inputs[..., 0, -1] > 0.9).any() == flipped
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda i: f"frame{i + 1:06d}.jpg",
+        lambda i: f"take 2 ({i}).png",
+        lambda i: f"{i:03d}_cam1.png",
+        lambda i: f"cam2_{i}_720p.png",
+        lambda i: f"frame{5 * i}.png",
+        lambda i: f"{1700000000000 + round(i * 33.37)}.png",
+        lambda i: f"{8 + i / 4:.2f}.png",
+        lambda i: f"10-{(55 + i) // 60:02d}-{(55 + i) % 60:02d}.png",
+        lambda i: f"f{i}_jpg.rf.{i * 7919 % 13:x}c.png",
+    ],
+)
+def test_frame_names_are_found_out(tmp_path, name):
+    for clip in ("a/1", "a/2", "b/1", "b/2"):
+        write_frames(tmp_path / "set" / clip, "thumbnail{}.jpg", 1)
+        for index in range(12):
+            Image.new("L", (24, 16), 5 * index).save(tmp_path / "set" / clip / name(index))
     inputs = next(prepared(tmp_path / "set", tmp_path / "out").batches("test", 1)).inputs
     assert (inputs[0, :, 0, 0, 0] * 255).tolist() == pytest.approx([10, 30, 50], abs=1)
+
+
+@pytest.mark.parametrize("template", ["{:03d}_camN.png", "camN_{:03d}.png"])
+def test_of_two_series_of_frames_one_must_be_named(root, template):
+    for clip, camera in product(("a 1", "b", "c", "d"), "12"):
+        write_frames(root / "two" / clip, template.replace("N", camera), colour=100 * int(camera))
+    with pytest.raises(InputError, match=r"several series(?s:.*)video\.template='.*\{:03d\}"):
+        prepared(root / "train.txt", root / "out", files=FilesConfig(str(root / "two")))
+    files = FilesConfig(str(root / "two"), template.replace("N", "2"))
+    data = prepared(root / "train.txt", root / "out", files=files)
+    assert (load_clip(root / "two/c", data.info.preprocess) == 200 / 255).all()
+
+
+def test_twelve_bit_frames_keep_their_levels(tmp_path):
+    for clip, index in product(("a/1", "a/2", "b/1", "b/2"), range(6)):
+        (folder := tmp_path / "set" / clip).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((16, 24), 800 * index, np.uint16)).save(folder / f"{index}.png")
+    data = prepared(tmp_path / "set", tmp_path / "out")
+    for clip in (next(data.batches("test", 1)).inputs[0], load_clip(folder, data.info.preprocess)):
+        assert (clip[:, 0, 0, 0] * 4095).tolist() == pytest.approx([800, 2400, 4000], abs=8)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +150,7 @@ def test_each_layout_of_flow_is_read(tmp_path, layout):
             path = Path(pattern.replace("N", number))
             write_frames(tmp_path / path.parent, path.name, 5, colour)
     (tmp_path / "all.txt").write_text("1 6 0\n2 6 0\n3 6 1\n4 6 1\n")
-    data = prepared(tmp_path / "all.txt", tmp_path / "out", FLOW)
+    data = prepared(tmp_path / "all.txt", tmp_path / "out", FLOW, augment=["crop", "flip"])
     inputs = next(data.feed(16, 0)).inputs * 255
     assert inputs.shape == (16, 10, 2, 16, 16)
     assert inputs[:, :, 0].round().unique().tolist() == [40, 215] and (inputs[:, :, 1].round() == 200).all()
@@ -126,13 +167,8 @@ def test_each_layout_of_flow_is_read(tmp_path, layout):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("train.txt", "a 1 6 0\nb six 1", "line 2: 'b six 1'"),
-        ("train.txt", "a 1 6 0\nb 6 -1", "line 2: 'b 6 -1'"),
-        ("train.txt", "a 1 6 0\ngone 6 1", "line 2: gone does not exist"),
-        ("train.txt", "a 1 6 0\nb 0 1", "line 2: b has 0 frames"),
         ("train.txt", "a 1 6 0\nb 7 1", "img_00007.jpg: is missing"),
         ("train.txt", "a 1 6 0\nb 6 0", "only the class"),
-        ("train.txt", "0,Run,b,6\n1,RUN,c,6", "'RUN' and 'Run'"),
         ("val.txt", "", "lists no videos"),
         ("category.txt", "one", "line 2: 1 is not among the 1 classes of category.txt"),
         ("category.txt", "one\none", "'one' twice"),

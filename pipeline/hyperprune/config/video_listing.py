@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hyperprune.config.listing import contents, is_image, walk
-from hyperprune.config.splits import find_splits, said
+from hyperprune.config.splits import find_splits, said, splits_of, words_of
 from hyperprune.errors import InputError, some
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".ogv"),
     *(".ts", ".mts", ".m2ts"),
+)
+# With a number, these name a recording, or whoever is in it.
+RECORDING_WORDS = (
+    *("rec", "recording", "session", "sess", "person", "subject", "subj", "participant", "patient", "actor"),
+    *("signer", "speaker", "user", "episode", "match", "game"),
 )
 
 
@@ -51,7 +56,7 @@ def twin(entry: Entry) -> Path | None:
 def list_video_folder(source: Path, named: list[str] | None = None) -> VideoListing:
     """`source/CLASS/...`, or `source/SPLIT/CLASS/...`. `named` is `data.split_folders`."""
     root, listing = flow_root(source), VideoListing({}, [])
-    splits = find_splits(root, listing.notices, lambda folder: any(_videos_in(folder)), named)
+    splits = find_splits(root, listing.notices, lambda folder: _is_class(folder, root), named)
     listing.reading = said(root, splits)
     for split, parent in sorted(splits.items()):
         folders, files = contents(parent)
@@ -79,6 +84,13 @@ def list_video_folder(source: Path, named: list[str] | None = None) -> VideoList
                 "Correct their names, or add videos of them."
             )
     return listing
+
+
+def _is_class(folder: Path, root: Path) -> bool:
+    """Inside a class, `rec08/` is a recording, though every class may have one."""
+    words = words_of(folder.name)
+    inside = folder.parent != root and not splits_of([folder.parent.name])
+    return not (inside and any(word in RECORDING_WORDS for word in words[:-1])) and any(_videos_in(folder))
 
 
 def _videos_in(top: Path) -> Iterator[Path]:

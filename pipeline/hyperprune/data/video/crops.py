@@ -1,6 +1,6 @@
 """Which part of its frames a clip shows. One crop serves all of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Framing(ClipConfig):
     crop: bool = True
     flip: bool = False  # whether a mirror image keeps its class
     template: str | None = None  # which frames were meant, in folders that hold several series
+    tones: dict[str, Any] = field(default_factory=dict)  # how frames that are not plain bytes are read
 
     @classmethod
     def of(cls, preprocess: dict[str, Any]) -> "Framing":

@@ -3,16 +3,19 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyperprune.config.fields import SettingError
 from hyperprune.config.listing import contents, is_image
+from hyperprune.data.decoding import decoded
 from hyperprune.data.images import BrokenImageError, fitted, opened
+from hyperprune.data.looks import Look, look
+from hyperprune.data.tones import Tones
 from hyperprune.data.video.footage import BrokenVideoError, Footage, Size
 from hyperprune.errors import InputError, some
 
@@ -45,6 +48,7 @@ class FrameFolder(Footage):
     step: int
     endings: list[str]  # what follows the stem for each frame, where the fields above cannot tell
     channels: int  # 2 for flow
+    tones: dict[str, Any] = field(default_factory=dict)  # the set's `Tones`, as saved
 
     @classmethod
     def probe(
@@ -60,7 +64,7 @@ class FrameFolder(Footage):
         prefix, frames = _of_template(template, folder, names) if template else _choose(folder, names, flow)
         count = len(frames) if listed is None else max(listed - flow, 1)
         frames = frames[:count]
-        step, missing = _step([frame.number for frame in frames], count)
+        step, missing = _step(frames, count)
         first, digits, suffix = frames[0].number, len(frames[0].digits), frames[0].suffix
         if missing is not None:
             raise BrokenVideoError(folder / f"{prefix}{missing:0{digits}}{suffix}", "is missing")
@@ -74,10 +78,10 @@ class FrameFolder(Footage):
             stems.append(f"{place.absolute()}/{start}")
         try:
             with opened(stems[0] + endings[0]) as image:
-                height, width, grey = image.height, image.width, image.mode == "L"
+                height, width, bands = decoded(image).shape
         except BrokenImageError as error:
             raise BrokenVideoError(folder, error.summary) from None
-        if flow and len(stems) == 1 and grey:
+        if flow and len(stems) == 1 and bands == 1:
             raise BrokenVideoError(folder, "has grey images of one direction, and flow needs both x and y")
         video = cls(count, height, width, stems, digits, suffix, first, step, [], 2 if flow else 3)
         if endings != [video._ending(index) for index in range(count)]:
@@ -99,10 +103,22 @@ class FrameFolder(Footage):
                     raise BrokenVideoError(path, f"cannot be read ({error.strerror})") from None
         return total.digest()
 
+    def looks(self) -> list[Look]:
+        """Of the middle frame or, if they are not of 8 bits and so need a range, of all."""
+
+        def seen(index: int) -> Look:
+            with opened(self.stems[0] + self._ending(index)) as image:
+                return look(decoded(image))
+
+        middle = seen(self.frames // 2)
+        return [seen(index) for index in range(self.frames)] if middle.deep else [middle]
+
     def read(self, indices: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         depth = 3 if len(self.stems) == 1 else 1
         for index in indices:
-            planes = [_pixels(stem + self._ending(index), size, depth) for stem in self.stems]
+            planes = [
+                _pixels(stem + self._ending(index), size, depth, Tones.of(self.tones)) for stem in self.stems
+            ]
             yield np.concatenate(planes, axis=2)[..., : self.channels]
 
     def _ending(self, index: int) -> str:
@@ -111,22 +127,23 @@ class FrameFolder(Footage):
         return f"{self.first + index * self.step:0{self.digits}}{self.suffix}"
 
 
-def _pixels(path: str, size: Size, depth: int) -> np.ndarray:
+def _pixels(path: str, size: Size, depth: int, tones: Tones) -> np.ndarray:
     with opened(path) as image:
-        return fitted(image, (*size, depth))
+        return fitted(image, (*size, depth), tones)
 
 
 def _images(folder: Path) -> list[str]:
     return [path.rpartition("/")[2] for path in contents(folder)[1] if is_image(path)]
 
 
-def _step(numbers: list[int], count: int) -> tuple[int, int | None]:
+def _step(frames: list[_Frame], count: int) -> tuple[int, int | None]:
     """How far apart frames are numbered, and one that is missing. Times need not be evenly spaced."""
+    numbers = [frame.number for frame in frames]
     gaps = [b - a for a, b in pairwise(numbers)]
-    step = min(gaps, default=1)
-    if 2 * gaps.count(step) > len(gaps) and not any(gap % step for gap in gaps):
+    step, counted = min(gaps, default=1), frames[0].digits.isdecimal() and numbers[0] < 10**9
+    if counted and 2 * gaps.count(step) > len(gaps) and not any(gap % step for gap in gaps):
         for number, gap in zip(numbers, gaps, strict=False):
-            if gap > step:
+            if gap > step and ((number + step) % 100, (number + gap) % 100) != (60, 0):  # a clock's minute
                 return step, number + step
     if len(numbers) < count:
         return step, 1 if step == 1 and numbers[0] == 2 else numbers[-1] + step

@@ -115,7 +115,7 @@ class VideoData:
                     f"video.ensemble: mixes stored flow with frames, and {video.name} does not have both. "
                     "Keep img_00001.jpg, flow_x_00001.jpg and flow_y_00001.jpg in each video's folder."
                 )
-            shelf.videos[i] = replace(video, footage=other, offset=None)
+            shelf.videos[i] = replace(video, footage=replace(other, tones=framing.tones), offset=None)
         return shelf
 
     def _shelf(self, split: str) -> Shelf:
@@ -131,13 +131,14 @@ class VideoData:
         return (pixels.float().div_(255) for pixels in store.fetch(requests))
 
 
-def _frames_in(folder: Path, flow: bool, template: str | None) -> FrameFolder:
+def _frames_in(folder: Path, flow: bool, framing: Framing) -> FrameFolder:
     try:
-        return FrameFolder.probe(folder, flow)
+        frames = FrameFolder.probe(folder, flow)
     except SeveralSeriesError:
-        if template is None:
+        if framing.template is None:
             raise InputError(f"{folder}: holds several series of frames. Give a folder with one.") from None
-    return FrameFolder.probe(folder, flow, template)
+        frames = FrameFolder.probe(folder, flow, framing.template)
+    return replace(frames, tones=framing.tones)
 
 
 def load_clip(path: Path, preprocess: dict[str, Any]) -> Tensor:
@@ -149,7 +150,7 @@ def load_clip(path: Path, preprocess: dict[str, Any]) -> Tensor:
             f"{path}: this model reads stored flow, so cannot predict from a video file. "
             "Give a folder of flow images, or train with video.input=tvl1."
         )
-    footage = _frames_in(path, flow, framing.template) if path.is_dir() else VideoFile.probe(str(path))
+    footage = _frames_in(path, flow, framing) if path.is_dir() else VideoFile.probe(str(path))
     frames = decoded(footage, evaluation_frames(footage.frames, framing)[0], framing.short)
     box = evaluation_boxes(footage.scaled(framing.short), framing, ViewsConfig())[0]
     return torch.from_numpy(cut(frames, box, framing.size)).float().div_(255)

@@ -2,14 +2,13 @@
 
 import logging
 import math
-import re
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +22,10 @@ from hyperprune.config.video_lists import list_videos
 from hyperprune.data.geometry import PHOTO_CROP, SMALL
 from hyperprune.data.images import BrokenImageError
 from hyperprune.data.info import SPLITS, Augmentation, DataInfo, images_path
+from hyperprune.data.looks import gathered
 from hyperprune.data.prepare import moments
+from hyperprune.data.reading import class_lines
+from hyperprune.data.tones import UNSET, Tones, choose_tones
 from hyperprune.data.video.crops import Framing
 from hyperprune.data.video.decoding import VideoFile
 from hyperprune.data.video.footage import BrokenVideoError, Footage
@@ -35,8 +37,6 @@ from hyperprune.errors import InputError, some
 
 T = TypeVar("T")
 R = TypeVar("R")
-_DIRECTED_CLASS = re.compile(r"(?<![a-zA-Z])(?i:left|right)(?![a-z])|(Left|Right)(?![a-z])|(?i:clockwise)")
-_DIRECTED_SET = re.compile(r"something|jester|sthv\d|ssv\d", re.IGNORECASE)
 _AT_ONCE = 256
 log = logging.getLogger("hyperprune")
 
@@ -48,18 +48,26 @@ def prepare_videos(
     if config.channels not in (None, 3):
         raise SettingError("data.channels", "follows from video.input for videos. Remove it.")
     listing, probe = _source(config, files, clip.input == "flow")
-    if listing.reading:
-        log.info("%s", listing.reading)
     for notice in listing.notices:
         log.warning("%s", notice)
-    entries = split_videos(listing.splits, config, files.recording)
-    found = iter(_each(probe, [entry for split in SPLITS for entry in entries[split]], config, "listing"))
+    entries = [entry for listed in listing.splits.values() for entry in listed]
+    origins = [split for split, listed in listing.splits.items() for _ in listed]
+
+    def inspect(entry: Entry) -> tuple[Footage, bytes]:
+        footage = probe(entry)
+        return footage, footage.digest()
+
+    found = _each(inspect, entries, config, "listing")
+    division = split_videos(entries, origins, [digest for _, digest in found], config, files.recording)
     numbers = {name: number for number, name in enumerate(listing.classes)}
     splits = {
-        split: [Video(entry.name, numbers[entry.label], next(found)) for entry in entries[split]]
+        split: [Video(entries[i].name, numbers[entries[i].label], found[i][0]) for i in division.rows[split]]
         for split in SPLITS
     }
-    framing = _framing(config, clip, listing.classes, splits["train"], model_size)
+    tones = _tones([video.footage for videos in splits.values() for video in videos], config)
+    framing = replace(
+        _framing(config, clip, splits["train"], model_size), template=files.template, tones=tones
+    )
 
     folder.mkdir(parents=True, exist_ok=True)
     _allot(splits, framing, min(config.cache_mb * 2**20, shutil.disk_usage(folder).free // 2))
@@ -74,6 +82,15 @@ def prepare_videos(
     stored = [(split, video) for split, videos in splits.items() for video in videos]
     for counts in _each(store, stored, config, "storing")[: len(splits["train"])]:
         histogram += counts
+    labels = {split: np.array([video.label for video in videos]) for split, videos in splits.items()}
+    reading = [
+        *filter(None, [listing.reading]),
+        *class_lines(listing.classes, labels),
+        *division.reading,
+        *_summary(splits, division.drawn, framing, config),
+    ]
+    for line in reading:
+        log.info("%s", line)
     info = DataInfo(
         listing.classes,
         framing.shape,
@@ -83,11 +100,10 @@ def prepare_videos(
         Augmentation(framing.flip),
         config.cache_mb,
         config.workers,
+        drawn=division.drawn,
+        reading=reading,
     )
     info.save(folder)
-    sizes = ", ".join(f"{count:,} {split}" for split, count in info.counts.items())
-    kind = "Generated videos" if config.source == GENERATED_VIDEOS else "Videos"
-    log.info("%s: %d classes; %s; inputs of %d×%d×%d×%d.", kind, len(info.classes), sizes, *info.shape)
     if left := sum(video.offset is None for _, video in stored):
         log.info("%d videos do not fit in data.cache_mb, and are decoded each time that they are used.", left)
     return info
@@ -129,23 +145,55 @@ def _probe(entry: Entry, template: str | None, flow: bool) -> Footage:
         raise
 
 
-def _framing(
-    config: DataConfig, clip: ClipConfig, classes: list[str], train: list[Video], model_size: int
-) -> Framing:
+def _framing(config: DataConfig, clip: ClipConfig, train: list[Video], model_size: int) -> Framing:
     median = int(np.median([min(video.footage.height, video.footage.width) for video in train]))
     size = config.image_size or min(model_size, (median + 16) // 32 * 32 if median > SMALL else median)
     # Busy-Quiet takes the whole 256 pixels from which other networks take 224.
     whole = size == 256 or median <= size
     short = round(size / (config.centre_crop or (1 if whole else PHOTO_CROP)))
-    if config.augment is not None:
-        crop, flip = "crop" in config.augment, "flip" in config.augment
-    else:
-        named = "/".join(Path(config.source).parts[-3:])
-        crop = config.source != GENERATED_VIDEOS
-        flip = not (_DIRECTED_SET.search(named) or any(map(_DIRECTED_CLASS.search, classes)))
-        if crop and not flip:
-            log.info("Direction seems to be part of the label, so clips are not flipped (data.augment).")
+    augment = config.augment
+    if augment is None:
+        augment = [] if config.source == GENERATED_VIDEOS else ["crop"]
+    crop, flip = "crop" in augment, "flip" in augment
     return Framing(clip.segments, clip.input or "rgb", clip.sampling, short, size, crop, flip)
+
+
+def _tones(videos: list[Footage], config: DataConfig) -> dict[str, Any]:
+    """Gives the folders of frames one range of values and one background, if they need any."""
+    folders = [video for video in videos if isinstance(video, FrameFolder)]
+    looks = _each(lambda folder: gathered(folder.looks()), folders, config, "looking")
+    tones = choose_tones(looks, config.source, config, arrays=False) if looks else UNSET
+    if tones.alpha == "channel":
+        raise SettingError("data.alpha", "cannot add a channel to video. Use ignore, or a background.")
+    saved = {key: value for key, value in tones.saved().items() if value}
+    for folder in folders:
+        folder.tones = saved
+    return saved
+
+
+def _summary(
+    splits: dict[str, list[Video]], drawn: list[str], framing: Framing, config: DataConfig
+) -> list[str]:
+    sizes = [
+        f"{len(videos):,} {split}{' (held out of train)' * (split in drawn)}" if videos else f"no {split}"
+        for split, videos in splits.items()
+    ]
+    counts = sorted({video.footage.frames for videos in splits.values() for video in videos})
+    lengths = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
+    span, alpha = Tones.of(framing.tones)
+    values = [
+        f"{span[0]:g} to {span[1]:g}, scaled to 8 bits (data.value_range)" if span else "8 bits, 0 to 255"
+    ]
+    values += [f"data.alpha is {alpha}"] * bool(alpha)
+    changes = ["scaled corner crops"] * framing.crop + ["flips" if framing.flip else "no flips"]
+    return [
+        f"Splits: {', '.join(sizes)}.",
+        f"{'Generated videos' if config.source == GENERATED_VIDEOS else 'Videos'}: {lengths} frames each.",
+        f"Values: {'; '.join(values)}.",
+        f"Preprocessing: {framing.sampling} sampling, scaled to a shorter side of {framing.short} and "
+        f"cropped, as inputs of {'×'.join(map(str, framing.shape))}. "
+        f"Augmentation: {', '.join(changes)} (data.augment).",
+    ]
 
 
 def _allot(splits: dict[str, list[Video]], framing: Framing, room: int) -> None:
