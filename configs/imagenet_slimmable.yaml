@@ -1,6 +1,6 @@
 # SlimCLR-MoCo v2 (arXiv:2209.15525): ResNet-50 for 200 epochs, then the paper's probe. For 8 GPUs.
 # Give data.source=FOLDER, which holds train/ and val/.
-data: {source: imagenet, image_size: 224, validation: 0.01, min_area: 0.08, workers: 8}
+data: {source: imagenet, image_size: 224, validation: 0.01, augment: [crop, flip], min_area: 0.08, workers: 8}
 model:
   name: resnet50
 slimmable: {widths: [1, 0.75, 0.5, 0.25]}

@@ -1,5 +1,6 @@
 # A pretrained ResNet-18 on small frames: ten classes of UCF101, or any few hundred clips, on two cores.
 # Give data.source=FOLDER, which holds train/ and test/ with a folder of videos for each class.
+# Add data.augment=[crop,flip] if a mirror image keeps its class, as in UCF101.
 data: {source: videos, image_size: 64}
 model: {name: timm:resnet18.a1_in1k, weights: pretrained}
 video: {model: tsm, segments: 4}

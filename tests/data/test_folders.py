@@ -136,6 +136,33 @@ def test_orientations_are_undone_as_pillow_does(tmp_path, orientation):
         assert np.array_equal(decoding.decoded(image), ImageOps.exif_transpose(again))
 
 
+def test_a_jpeg_with_a_malformed_resolution_is_read_upright(tmp_path):
+    tags = [(274, 3, 1, b"\6"), (282, 2, 2, b"7"), (296, 3, 1, b"\2")]
+    exif = b"Exif\0\0II*\0\x08\0\0\0\3\0" + b"".join(struct.pack("<HHI4s", *tag) for tag in tags) + bytes(4)
+    plain, odd = (save_image(tmp_path / f"{len(data)}.jpg", noise(6, 9), exif=data) for data in (b"", exif))
+    with decoding.opened(plain) as image, decoding.opened(odd) as turned:
+        assert np.array_equal(np.rot90(image, -1), decoding.decoded(turned)[..., 0])
+
+
+def test_a_bomb_is_refused_before_any_image_is_decoded(prepare, tmp_path, monkeypatch):
+    class_folders(tmp_path)
+    (tmp_path / "dog/z.pgm").write_bytes(b"P5 13000 13000 255 ")
+    monkeypatch.setattr(decoding, "_values", lambda image: pytest.fail("an image was decoded"))
+    with pytest.raises(InputError, match=r"z\.pgm: has over 150 megapixels"):
+        prepare(tmp_path)
+
+
+@pytest.mark.parametrize(("augment", "sides"), [(None, 1), (["crop", "flip"], 2)])
+def test_images_are_mirrored_only_when_asked(prepare, tmp_path, augment, sides):
+    for number, path in enumerate(class_folders(tmp_path, classes=("left", "right"))):
+        pixels = noise(16, 16, 3, seed=number) // 8
+        pixels[:, :8] += 200
+        save_image(path, pixels if path.parent.name == "left" else pixels[:, ::-1])
+    batch = next(prepare(tmp_path, augment=augment).feed(64, 0))
+    halves = batch.inputs[batch.labels == 0].unflatten(3, (2, 8)).mean((1, 2, 4))
+    assert len(halves.argmax(1).unique()) == sides
+
+
 def test_a_set_is_grey_only_if_all_its_images_are(prepare, tmp_path):
     paths = [save_image(path, noise(8, 8, seed=n)) for n, path in enumerate(class_folders(tmp_path))]
     assert prepare(tmp_path).info.shape == (1, 8, 8)

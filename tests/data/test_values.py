@@ -130,10 +130,34 @@ def test_a_filler_or_hot_pixel_asks_for_the_range(prepare, folder, stray):
     check(prepare(root, value_range=[0, 255]), root, images, levels=0)
 
 
+def test_a_flat_bright_shape_is_no_hot_pixel(prepare, folder):
+    images = GREY // 16
+    images[:, :4, :4] = 255
+    root = folder(images * np.uint16(16))
+    check(prepare(root), root, images)
+
+
+@pytest.mark.parametrize("values", [GREY[0] / np.float32(255), GREY[0] + np.uint16(30_000)])
+def test_prediction_refuses_a_file_on_another_scale(tmp_path, values):
+    path = save_image(tmp_path / "a.tif", values[..., 0])
+    with pytest.raises(InputError, match="the model takes 0 to 4095"):
+        load_input(path, {"stored": [10, 10, 1], "crop": [10, 10], "range": [0, 4095]}, (1, 10, 10))
+
+
+def test_a_function_may_keep_deep_files_open(prepare, folder, tmp_path):
+    root = folder(COLOUR * np.uint16(1), png)
+    (tmp_path / "own.py").write_text(
+        "from pathlib import Path\nfrom PIL import Image\ndef load():\n    return [\n"
+        f"        [(Image.open(p), p.parent.name) for p in sorted(Path('{root}', split).glob('*/*'))]\n"
+        "        for split in ('train', 'test')]"
+    )
+    check(prepare(tmp_path / "own.py:load"), root, COLOUR, levels=0)
+
+
 @pytest.mark.parametrize("span", [[1], [5, 5], [0, 1, 2]])
-def test_a_range_is_two_rising_numbers(span):
-    with pytest.raises(InputError, match=r"data\.value_range: .* is no range"):
-        DataConfig(value_range=span)
+def test_a_range_is_two_rising_numbers(span, tmp_path):
+    printed = unmanaged(f"data.value_range={span}", cwd=tmp_path, until="prepare", status=2)
+    assert "data.value_range: [" in printed and "is no range" in printed
 
 
 @pytest.mark.parametrize(("kind", "scale"), [("u2", 16), (">u2", 257), ("i8", 1), ("f2", 1 / 255), ("f8", 1)])

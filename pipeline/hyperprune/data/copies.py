@@ -37,7 +37,7 @@ def usable(source: Collection, labels: Labels, classes: list[str]) -> dict[str, 
             )
         kept[name] &= ~copies
         source.reading.append(
-            f"Left out of {_WORDS[name]}: {copies.sum():,} copies of {_WORDS[later]} images:\n{pairs}"
+            f"Left out of {_WORDS[name]}, as copies of {_WORDS[later]} images ({copies.sum():,}):\n{pairs}"
         )
     kept["train"] &= ~_contradictory(source, labels["train"], kept["train"], classes)
     if len(lost := np.setdiff1d(labels["train"], labels["train"][kept["train"]])):
@@ -61,7 +61,7 @@ def unseen(source: Collection, parts: dict[str, list[Part]]) -> dict[str, list[P
         scored = np.concatenate([scored, together])
         if repeated.any():
             source.reading.append(
-                f"Left out of {_WORDS[name]}: {repeated.sum():,} images that other clients hold out."
+                f"Left out of {_WORDS[name]}, as images that other clients hold out: {repeated.sum():,}."
             )
     return {name: result[name] for name in parts}
 
@@ -90,7 +90,7 @@ def _contradictory(
             f"data.source: {mask.sum():,} images, among them most of a class, are in two classes:\n{pairs}\n"
             "Give each image one class."
         )
-    source.reading.append(f"Left out: {mask.sum():,} images that are in two classes:\n{pairs}")
+    source.reading.append(f"Left out, as images in two classes ({mask.sum():,}):\n{pairs}")
     return mask
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from hyperprune.config.listing import IMAGE_SUFFIXES
@@ -40,12 +40,26 @@ _NATIVE = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # about metadata, which is not used
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # photo editors leave megabytes of XMP
+_read_dpi = JpegImagePlugin.JpegImageFile._read_dpi_from_exif
+
+
+def _try_dpi(image: JpegImagePlugin.JpegImageFile) -> None:
+    """A malformed resolution, which nothing here needs, would make Pillow disown the whole JPEG."""
+    with suppress(Exception):
+        _read_dpi(image)
+
+
+JpegImagePlugin.JpegImageFile._read_dpi_from_exif = _try_dpi  # type: ignore[method-assign,assignment]
 
 
 class BrokenImageError(InputError):
-    def __init__(self, path: str | Path, cause: str, fix: str = "Replace or remove it.") -> None:
-        super().__init__(f"{path}: {cause}. {fix}")
+    def __init__(self, path: str | Path, cause: str) -> None:
+        super().__init__(f"{path}: {cause}. Replace or remove it.")
         self.summary = f"{path}: {cause}"
+
+
+class LargeImageError(BrokenImageError):
+    pass
 
 
 class _UnreadError(Exception):
@@ -61,7 +75,7 @@ def opened(path: str | Path) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise BrokenImageError(path, _TOO_LARGE) from None
+        raise LargeImageError(path, _TOO_LARGE) from None
     except _UnreadError as error:
         raise BrokenImageError(path, f"{error}, which can be given only as arrays, in a .npz") from None
     except UnidentifiedImageError:
@@ -96,13 +110,11 @@ def decoded(image: Image.Image) -> np.ndarray:
     if bands > 1 and tags.get(Tag.PlanarConfiguration) == 2 and (bits > 8 or bands > len(image.getbands())):
         raise _UnreadError(f"has {bands} bands of {bits} bits in separate planes")
     if layout == "LA;16B":
-        return np.ascontiguousarray(_values(_as(image, "RGBA"))).view(">u2").astype(np.uint16)
+        return np.ascontiguousarray(_read_as(image, "RGBA")).view(">u2").astype(np.uint16)
     if layout in _LOW_BYTES:
-        with Image.open(image.fp, formats=_formats()) as again:  # type: ignore[attr-defined]
-            low = _values(_as(again, _LOW_BYTES[layout]))
-        return _values(image).astype(np.uint16) << 8 | low
+        return _read_as(image, layout).astype(np.uint16) << 8 | _read_as(image, _LOW_BYTES[layout])
     if layout in _NATIVE and tags.get(Tag.Compression, 1) != 1:
-        _as(image, _NATIVE[layout])
+        return _read_as(image, _NATIVE[layout])
     values, signed = _values(image), tags.get(Tag.SampleFormat, (1,))[0] == 2
     if tags and (image.mode, bits, signed) in (("L", 8, True), ("I", 32, False)):
         return values.view(np.int8 if signed else np.uint32)
@@ -135,12 +147,14 @@ def _layout(image: Image.Image) -> str | None:
     return str(tiles[0].args if image.format == "PNG" else tiles[0].args[0])
 
 
-def _as(image: Any, layout: str) -> Image.Image:
-    image.tile = [
-        tile._replace(args=layout if image.format == "PNG" else (layout, *tile.args[1:]))
-        for tile in image.tile
-    ]
-    return image  # type: ignore[no-any-return]
+def _read_as(image: Any, layout: str) -> np.ndarray:
+    """The file's values if its bytes were in this order. `image` itself stays as it is."""
+    with Image.open(image.fp, formats=_formats()) as again:
+        again.tile = [
+            tile._replace(args=layout if image.format == "PNG" else (layout, *tile.args[1:]))
+            for tile in image.tile
+        ]
+        return _values(again)
 
 
 @cache

@@ -11,8 +11,8 @@ from torch import Tensor
 from hyperprune.config.listing import images_in
 from hyperprune.data.decoding import BrokenImageError, decoded, opened
 from hyperprune.data.info import Shape
-from hyperprune.data.looks import look
-from hyperprune.data.tones import UNSET, Tones, eight_bits, fitting_range, flattened
+from hyperprune.data.looks import Look, look
+from hyperprune.data.tones import UNSET, Range, Tones, eight_bits, fitting_range, flattened
 from hyperprune.data.transforms import plain
 from hyperprune.errors import InputError
 
@@ -28,9 +28,8 @@ def load_input(path: Path, preprocess: dict[str, Any], shape: Shape) -> Tensor:
         values = _drafted(image, stored)
     if stored[2] in (2, 4) and values.shape[2] in (1, 3) and tones.alpha == "channel":
         raise InputError(f"{path}: lacks the extra band that the model takes. Give an image that has it.")
-    if values.dtype != np.uint8 and tones.range is None and "range" in preprocess:
-        seen = look(values)  # the model has seen only 8-bit images
-        tones = tones._replace(range=fitting_range(seen.low, seen.high))
+    if values.dtype != np.uint8 and "range" in preprocess:
+        tones = tones._replace(range=_checked_range(path, look(values), tones.range))
     return plain(torch.tensor(fitted(values, stored, tones))[None], preprocess, shape)[0]
 
 
@@ -46,6 +45,18 @@ def fitted(image: Image.Image | np.ndarray, stored: Shape, tones: Tones = UNSET)
     band = values[..., -1:] if banded else np.full_like(values[..., :1], 255)
     colours = _covering(values[..., :-1] if banded else values, (height, width, channels - 1))
     return np.dstack([colours, _covering(band, (height, width, 1))])
+
+
+def _checked_range(path: Path, seen: Look, known: Range | None) -> Range:
+    """The model's range, unless the file would come out blank. A model that saw only 8 bits knows none."""
+    low, high = known or fitting_range(seen.low, seen.high)
+    unit = seen.floating and seen.low >= 0 and seen.high <= 1 < high / 255
+    if seen.low < seen.high and (unit or seen.inner_low > high or seen.inner_high < low):
+        raise InputError(
+            f"{path}: has values from {seen.low:g} to {seen.high:g}, and the model takes {low:g} to "
+            f"{high:g}. Scale it as the training images were."
+        )
+    return low, high
 
 
 def _drafted(image: Image.Image, stored: Shape) -> np.ndarray:

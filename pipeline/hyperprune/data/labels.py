@@ -59,7 +59,7 @@ def _check_repeated(numbers: np.ndarray, place: str) -> None:
     """Many numbers that hardly recur, and that do not count from 0 or 1, are a quantity such as an age."""
     values = np.unique(numbers)
     counted = values[0] in (0, 1) and values[-1] < 2 * len(values) and not (values % 1).any()
-    if len(values) > 10 and len(numbers) < 5 * len(values) and not counted:
+    if len(values) > 10 and len(numbers) < 10 * len(values) and not counted:
         raise InputError(
             f"{place}: its {len(numbers):,} labels are {len(values):,} different numbers from "
             f"{values[0]:g} to {values[-1]:g}, which look like measurements, not classes. Group them into "

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+_FILLERS = (9999, 32767, 65535)  # often written where nothing was measured, as are -999 and below
 _SAMPLED = 128  # rows and columns that are enough to judge transparency by
 
 
@@ -16,7 +17,7 @@ class Look(NamedTuple):
     holes: bool = False  # has NaN or infinite values
     low: float = 0
     high: float = 0
-    inner_low: float = 0  # without the lowest and the highest value, which may be fillers or hot pixels
+    inner_low: float = 0  # without an extreme value that may be a filler, or a few hot or dead pixels
     inner_high: float = 0
     uneven: bool = False  # one channel varies, but far less than another
     banded: bool = False  # has a second or fourth band that is not opaque throughout; likewise
@@ -66,7 +67,15 @@ def look(values: np.ndarray, undeclared: bool = False) -> Look:
     if not (finite := colours[np.isfinite(colours)] if seen.holes else colours).size:
         return seen._replace(low=np.nan, high=np.nan)
     low, high = finite.min(), finite.max()
-    inner = finite[(finite > low) & (finite < high)]
+    inner = finite
+    for extreme, filler in (
+        (low, float(low) <= -999),
+        (high, float(high) in _FILLERS or float(high) >= 2**31 - 1),
+    ):
+        others = inner != extreme
+        inner = inner[others] if filler or others.mean() > 0.98 else inner
+        if not inner.size:
+            break
     inner_low, inner_high = (inner.min(), inner.max()) if inner.size else (low, high)
     spans = (
         [] if seen.holes else [float(plane.max()) - float(plane.min()) for plane in np.moveaxis(values, 2, 0)]

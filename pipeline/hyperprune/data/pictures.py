@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from hyperprune.config.listing import Listing
-from hyperprune.data.decoding import BrokenImageError, decoded, opened, size_of, undeclared
+from hyperprune.data.decoding import BrokenImageError, LargeImageError, decoded, opened, size_of, undeclared
 from hyperprune.data.examples import Collection, Examples
 from hyperprune.data.images import fitted
 from hyperprune.data.info import Shape
@@ -44,6 +44,8 @@ def read_listing(listing: Listing, place: str, numbers: bool) -> Collection:
             name: gathered(_shown(_each(_look, paths), len(paths), f"reading {name}"))
             for name, paths in files.items()
         }
+    except LargeImageError:
+        raise
     except BrokenImageError as error:
         _refuse(place, everything, error)
     splits = {}

@@ -48,9 +48,16 @@ def flattened(values: np.ndarray, tones: Tones) -> np.ndarray:
     colours = eight_bits(values[..., :-1], tones.range)
     if tones.alpha == "ignore":
         return colours
-    alpha = eight_bits(values[..., -1:], (0, opaque(values))).astype(np.uint16)
-    background = BACKGROUNDS.get(tones.alpha or "", 255)
-    return ((colours * alpha + background * (255 - alpha) + 127) // 255).astype(np.uint8)
+    alpha, background = (
+        eight_bits(values[..., -1:], (0, opaque(values))),
+        BACKGROUNDS.get(tones.alpha or "", 255),
+    )
+    laid = np.empty_like(colours)
+    for start in range(0, len(laid), 256):  # spares memory
+        rows = slice(start, start + 256)
+        cover = alpha[rows].astype(np.uint16)
+        laid[rows] = (colours[rows] * cover + background * (255 - cover) + 127) // 255
+    return laid
 
 
 def fitting_range(low: float, high: float) -> Range:

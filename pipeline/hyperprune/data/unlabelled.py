@@ -38,5 +38,5 @@ def read_unlabelled(
         images.digests, np.concatenate([source.splits[name].digests[rows] for name, rows in held_out])
     )
     if held.any():
-        source.reading.append(f"Left out of data.unlabelled: {held.sum():,} validation or test images.")
+        source.reading.append(f"Left out of data.unlabelled, as validation or test images: {held.sum():,}.")
     return None if held.all() else (images, Part(UNLABELLED, np.flatnonzero(~held)))

@@ -117,7 +117,7 @@ class _Reader:
 
     def _warn_if_random(self) -> None:
         for index in range(min(len(self.labels), 8)):
-            if not np.array_equal(self._fetch(index, seed=0)[0], self._fetch(index, seed=index + 1)[0]):
+            if len({_survey(self._fetch(index, seed)[0])[1].digest for seed in (0, index + 1)}) > 1:
                 log.warning(
                     "%s: has random transforms, of which one draw is stored for all epochs. "
                     "Remove them: training does its own augmentation (data.augment).",
