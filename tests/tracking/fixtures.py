@@ -30,7 +30,7 @@ def own_environment():
 
 @cache
 def _empty_store(base: Path) -> Path:
-    connect(f"sqlite:///{base}/empty/mlflow.db")
+    connect(f"sqlite:///{base}/empty/mlflow.db", base / "empty")
     del os.environ["MLFLOW_TRACKING_URI"]
     return base / "empty" / "mlflow.db"
 

@@ -25,7 +25,7 @@ def test_a_variant_has_the_clients_figures_and_many_clients_cost_no_more_request
         **{"top1": 88, "top5": 99, "val_top1": 89, "macs": 1.6e6, "params": 40e3, "latency_ms": 1.6},
         **{"mean_client_top1": 91, "worst_client_top1": 88, "pooled_client_top1": 91.5},
         **{"val_mean_client_top1": 92, "mean_client_macs": 995_000, "width0.5/params": 7},
-        **{"bytes_sent": 1.234e9, "communication_seconds": 12.5},
+        **{"bytes_sent": 1.234e9, "communication_seconds": 12.5, "examples": 360, "dense_latency_ms": 2},
     }
     assert sum(name.startswith("device") for name in data.metrics) == 200
     assert (data.metrics["device3/top1"], data.metrics["device3/macs"]) == (94, 5e5)

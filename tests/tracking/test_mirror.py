@@ -3,6 +3,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,7 @@ def test_a_variant_is_one_row_with_its_stages_nested_and_a_model_that_loads(tmp_
     row = connect(uri).get_run(ids[PRUNED])
     assert (row.info.run_name, row.info.status) == ("hypernet macs=50% seed0", "FINISHED")
     figures = {"top1": 88, "top5": 99, "val_top1": 89, "macs": 1e6, "params": 25e3, "latency_ms": 1}
-    assert row.data.metrics == figures
+    assert row.data.metrics == figures | {"examples": 360, "dense_latency_ms": 2}
     params = {"method": "hypernet", "budget": "macs=50%", "seed": "0", "network": "tiny"}
     assert row.data.params.items() >= (params | {"retrain.epochs": "3"}).items()
     assert "retrain.epochs" not in connect(uri).get_run(ids["seed0/dense"]).data.params
@@ -135,11 +136,28 @@ def test_a_forced_rerun_makes_a_new_row(run, uri):
     assert rows == {old: (90, "true"), new: (12.5, "false")}
 
 
-def test_a_deleted_experiment_or_database_is_filled_again(run, uri):
+def test_results_that_an_upgrade_redoes_get_new_runs_and_the_old_ones_stay_whole(run, uri):
+    plan = finish_all(run, plan_run(run, methods=()))
+    (old,) = delivered(run, plan, uri).values()
+    (run / "superseded").mkdir()
+    (run / "seed0").rename(run / "superseded" / "seed0")
+    plan = replace(plan, jobs={name: replace(job, key=f"{job.key}2") for name, job in plan.jobs.items()})
+    begin(run, plan.jobs["seed0/dense/pretrain"]).metrics({"train/loss": 9.0}, step=10)
+    assert delivered(run, plan, uri) == {}
+    (new,) = delivered(run, finish_all(run, plan, top1=95.0), uri).values()
+
+    for run_id, top1, loss, superseded in ((old, 90, 1.0, "true"), (new, 95, 9.0, "false")):
+        row, stages = connect(uri).get_run(run_id), children(uri, run_id)
+        assert (row.data.metrics["top1"], curve(uri, stages["pretrain"])) == (top1, [(10, loss), *LOSS[1:]])
+        states = [(each.info.status, each.data.tags["superseded"]) for each in (row, *stages.values())]
+        assert states == [("FINISHED", superseded)] * 3
+        assert connect(uri).list_artifacts(run_id, "model")
+    assert len(runs(uri)) == 6
+
+
+def test_a_deleted_database_is_filled_again(run, uri):
     plan = finish_all(run, plan_run(run, methods=()))
     ids = delivered(run, plan, uri)
-    connect(uri).delete_experiment(runs(uri)[0].info.experiment_id)
-    assert delivered(run, plan, uri) == ids
     sqlite_path(uri).unlink()
     assert delivered(run, plan, uri).keys() == ids.keys()
     assert len(runs(uri)) == 3

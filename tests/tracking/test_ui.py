@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import socket
 import subprocess
 import sys
@@ -7,6 +9,7 @@ from urllib.request import urlopen
 
 import pytest
 
+from hyperprune.cli import ui
 from hyperprune.cli.ui import serve
 from hyperprune.errors import InputError
 from hyperprune.tracking.delivery import deliver
@@ -33,28 +36,45 @@ def test_a_server_needs_only_its_address(capsys):
     assert capsys.readouterr().out == "This store has its own interface. Open https://mlflow.invalid/team\n"
 
 
-@pytest.mark.slow
-def test_the_interface_lists_the_variants_and_compares_two(tmp_path, run, uri):
-    ids = list(deliver(run, finish_all(run, plan_run(run)), uri).run_ids.values())
+def test_the_address_is_that_of_the_named_experiments_runs_or_the_latest(tmp_path, uri, monkeypatch):
+    for name in ("first", "second"):
+        deliver(tmp_path / name, finish_all(tmp_path / name, plan_run(tmp_path / name, methods=())), uri)
+    monkeypatch.setattr(ui, "_supervise", lambda command, variables, address: address)
     port = free_port()
-    address = f"http://127.0.0.1:{port}"
-    code = f"from hyperprune.cli.ui import serve; raise SystemExit(serve({uri!r}, {port}))"
-    with subprocess.Popen(
-        [sys.executable, "-c", code], cwd=tmp_path, stdout=subprocess.PIPE, text=True
-    ) as ui:
+    for name, number in (("first", 1), ("second", 2), ("absent", 2)):
+        page = f"experiments/{number}/runs?workflowType=machine_learning"
+        assert serve(uri, port, tmp_path, name) == f"http://127.0.0.1:{port}/#/{page}"
+
+
+@pytest.mark.slow
+def test_the_printed_address_and_a_click_show_the_runs_of_a_moved_output(tmp_path):
+    run = tmp_path / "results" / "demo"
+    receipt = deliver(run, finish_all(run, plan_run(run)), tracking_uri(None, run.parent))
+    ids, port = list(receipt.run_ids.values()), free_port()
+    run.parent.rename(tmp_path / "moved")
+    del os.environ["MLFLOW_TRACKING_URI"]  # which connecting has set
+    command = [sys.executable, "-m", "hyperprune", "ui", "output=moved", f"--port={port}"]
+
+    def shown(address, profile):
+        options = ("--virtual-time-budget=30000", "--window-size=1400,900")
+        return browse(address, tmp_path / profile, *options, f"--screenshot={tmp_path / profile}.png").stdout
+
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
         try:
-            assert any(address in line for line in ui.stdout)
-            structure = json.load(urlopen(f"{address}/get-artifact?run_uuid={ids[1]}&path=structure.json"))
+            printed = next(line.split()[1] for line in server.stdout if line.startswith("Open "))
+            front = f"http://127.0.0.1:{port}"
+            structure = json.load(urlopen(f"{front}/get-artifact?run_uuid={ids[1]}&path=structure.json"))
             assert [group["kept"] for group in structure["groups"]] == [8, 16, 24]
+            link = re.search(r'href="/?(#[^"]*)"[^>]*>demo<', shown(f"{front}/#/experiments", "click"))[1]
             comparison = f"compare-runs?runs={quote(json.dumps(ids))}&experiments={quote(json.dumps(['1']))}"
-            for page in ("experiments/1/runs?workflowType=machine_learning", comparison):
-                options = ("--virtual-time-budget=30000", "--window-size=1400,900")
-                shown = browse(f"{address}/#/{page}", tmp_path / "profile", *options).stdout
-                assert "hypernet macs=50% seed0" in shown
-                assert "dense seed0" in shown
-            assert "latency_ms" in shown
+            pages = {"printed": printed, "click": f"{front}/{link}", "compare": f"{front}/#/{comparison}"}
+            for profile, address in pages.items():
+                page = shown(address, profile)
+                assert "hypernet macs=50% seed0" in page, profile
+                assert "dense seed0" in page
+            assert "latency_ms" in page
         finally:
-            ui.terminate()
-    assert ui.returncode == 0
-    assert not (tmp_path / "mlruns").exists()
+            server.terminate()
+    assert server.returncode == 0
+    assert not (tmp_path / "mlruns").exists() and not run.parent.exists()
     socket.create_server(("127.0.0.1", port)).close()  # nothing was left listening

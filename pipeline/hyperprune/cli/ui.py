@@ -6,16 +6,24 @@ import socket
 import subprocess
 import sys
 from collections import deque
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hyperprune.errors import InputError
-from hyperprune.tracking.store import environment, is_server, openable, public, redact, sqlite_path
+from hyperprune.errors import HyperpruneError, InputError
+from hyperprune.tracking.connection import connect
+from hyperprune.tracking.delivery import cause
+from hyperprune.tracking.store import ARTIFACTS, environment, is_server, openable, public, redact, sqlite_path
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 _HOST = "127.0.0.1"
-_PAGE = "#/experiments?workflowType=machine_learning"  # its default view is for traces of language models
+_VIEW = "?workflowType=machine_learning"  # MLflow's default view is for traces of language models
 
 
-def serve(uri: str, port: int) -> int:
-    """Serve until interrupted, and return the exit status."""
+def serve(uri: str, port: int, output: Path = Path(), name: str | None = None) -> int:
+    """Serve until interrupted, and return the exit status. `name` is the experiment to open."""
     if is_server(uri) or uri.startswith("databricks"):
         print(f"This store has its own interface. Open {public(uri)}")
         return 0
@@ -25,16 +33,45 @@ def serve(uri: str, port: int) -> int:
             "or tracking URI of an earlier one."
         )
     _require_free(port)
+    if path and (path.parent / ARTIFACTS).is_dir():
+        output = path.parent  # the store may be named by its URI alone
+    print(f"Starting MLflow on {public(uri)} ...", flush=True)
+    try:
+        page = _page(connect(uri, output), name)
+    except InputError:
+        raise
+    except Exception as error:  # MLflow passes on the errors of every driver
+        raise HyperpruneError(f"MLflow at {public(uri)} cannot be opened ({cause(error, uri)}).") from None
+    _follow(uri, output)
     variables = environment(uri) | {
         "MLFLOW_TRACKING_URI": openable(uri),
         "MLFLOW_BACKEND_STORE_URI": openable(uri),  # not an argument, where `ps` would show a password
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # with one worker: 0.5 GB in place of 3.4 GB
-        "MLFLOW_DISABLE_AGENT_HINT": "true",
     }
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
     command += ["--workers", "1", "--no-serve-artifacts", "--uvicorn-opts", "--no-access-log"]
-    print(f"Starting MLflow on {public(uri)} ...", flush=True)
-    return _supervise(command, variables, port)
+    command += [f"--app-name={app.name}" for app in entry_points(group="mlflow.app", name="hyperprune")][:1]
+    return _supervise(command, variables, f"http://{_HOST}:{port}/#/{page}{_VIEW}")
+
+
+def _page(client: "MlflowClient", name: str | None) -> str:
+    """The runs of the named experiment, or else of the one that last began a run."""
+    ids = {experiment.name: experiment.experiment_id for experiment in client.search_experiments()}
+    for among in ([ids[name]] if name in ids else [], list(ids.values())):
+        if among and (latest := client.search_runs(among, max_results=1)):
+            return f"experiments/{latest[0].info.experiment_id}/runs"
+    return "experiments"
+
+
+def _follow(uri: str, output: Path) -> None:
+    from sqlalchemy.exc import DBAPIError
+
+    from hyperprune.tracking.locations import Locations
+
+    try:
+        Locations(uri, output).follow()
+    except DBAPIError as error:  # a read-only store still shows its runs
+        print(f"warning: the artifacts' paths cannot be updated ({cause(error, uri)}).", file=sys.stderr)
 
 
 def _require_free(port: int) -> None:
@@ -48,7 +85,7 @@ def _require_free(port: int) -> None:
             raise InputError(f"--port: {port} cannot be used ({error.strerror}). Choose another.") from None
 
 
-def _supervise(command: list[str], variables: dict[str, str], port: int) -> int:
+def _supervise(command: list[str], variables: dict[str, str], address: str) -> int:
     """MLflow starts a child that outlives it, so the whole process group is stopped."""
     server = subprocess.Popen(
         command,
@@ -67,7 +104,7 @@ def _supervise(command: list[str], variables: dict[str, str], port: int) -> int:
         for line in server.stdout or ():
             last.append(line)
             if "Uvicorn running on" in line:
-                print(f"Open http://{_HOST}:{port}/{_PAGE} in a browser. Ctrl-C stops it.", flush=True)
+                print(f"Open {address} in a browser. Ctrl-C stops it.", flush=True)
         said = redact("".join(last), variables["MLFLOW_TRACKING_URI"])
         print(f"error: MLflow stopped. Its last lines were:\n{said}", end="", file=sys.stderr)
         return 1

@@ -38,8 +38,10 @@ def report(run: Path) -> None:
 
     receipt = deliver(run, plan, uri, shown)
     if receipt.problem:
-        advice = "The results are complete without it. Run the same command again to deliver the rest."
-        print(f"warning: {receipt.problem}.\n{advice}", file=sys.stderr)
+        advice = "Run the same command again to deliver" if receipt.passing else "After that, a run delivers"
+        print(f"warning: {receipt.problem}.", file=sys.stderr)
+        print(f"The results are complete without it. {advice} the rest.", file=sys.stderr)
+    receipt.save(staged, run, uri)
 
     write_summary(run, results, choice, receipt.run_ids, public(uri))
     write_text(run / "report.html", render(plan.config, results, choice, plots))

@@ -6,9 +6,23 @@ from importlib.metadata import version
 from pathlib import Path
 
 import yaml
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 from hyperprune.config.jobs import Plan, Variant
+from hyperprune.tracking.receipt import Sizes
 from hyperprune.tracking.sharing import without_paths
+
+
+def sizes_in(folder: Path) -> Sizes:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+
+
+def holds(repository: ArtifactRepository, sizes: Sizes) -> bool:
+    """Whether it has all these files, whole."""
+    folders = {name.rpartition("/")[0] or None for name in sizes}
+    found = {file.path: file.file_size for each in folders for file in repository.list_artifacts(each)}
+    return sizes.items() <= found.items()
 
 
 def gather(run: Path, plan: Plan, variant: Variant, model: str | None, target: Path) -> None:

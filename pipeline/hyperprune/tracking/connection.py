@@ -1,23 +1,32 @@
 """Opening an MLflow store so that one which is down, locked or half made costs seconds."""
 
-import glob
 import logging
 import os
 import socket
 import sqlite3
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hyperprune.files import lock, replacing
-from hyperprune.tracking.store import environment, is_server, openable, sibling, sqlite_path
+from hyperprune.errors import InputError
+from hyperprune.tracking.store import (
+    DATABASE_PORTS,
+    artifact_root,
+    dialect,
+    environment,
+    is_database,
+    is_server,
+    openable,
+    sqlite_path,
+)
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Experiment, Run
 
-ARTIFACTS = "mlflow-artifacts"  # beside the run folders, unless a server keeps them
 _PATIENCE = 5  # seconds to wait for a database
-_DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
+_TABLES = {"experiments", "runs", "metrics", "latest_metrics", "params", "tags"}
 _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the next pass is the retry
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
@@ -28,8 +37,8 @@ _DEFAULTS = {
 }
 
 
-def connect(uri: str) -> "MlflowClient":
-    """A client for the store, which is created if it is a missing SQLite file."""
+def connect(uri: str, output: Path = Path()) -> "MlflowClient":
+    """A client for the store, which is created if need be. An InputError says that waiting will not help."""
     os.environ.update(_DEFAULTS | dict(os.environ) | environment(uri))
     uri = os.environ["MLFLOW_TRACKING_URI"]
     _probe(uri)
@@ -38,47 +47,73 @@ def connect(uri: str) -> "MlflowClient":
 
     for name in ("mlflow", "alembic", "urllib3"):  # chatty, and their warnings quote the URI
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    path = sqlite_path(uri)
-    if path and not path.exists():
-        # MLflow's own creation survives neither a second creator nor a kill.
-        with lock(path.with_name(f".{path.name}.lock"), wait=True):
-            if not path.exists():
-                for left in path.parent.glob(f".{glob.escape(path.name)}.*.partial*"):  # by a killed creator
-                    left.unlink()
-                with replacing(path) as scratch:
-                    MlflowClient(openable(sibling(uri, scratch.name))).search_experiments()
+    if is_database(uri):
+        from hyperprune.tracking.database import make_ready
+
+        make_ready(uri, output)
     return MlflowClient(openable(uri))
 
 
-def open_experiment(client: "MlflowClient", uri: str, name: str, output: Path) -> str:
-    """The id of the experiment of this name, created or restored if need be."""
+def open_experiment(client: "MlflowClient", uri: str, name: str, output: Path) -> "Experiment":
+    """The experiment of this name, created or restored if need be."""
     from mlflow.exceptions import MlflowException
+
+    from hyperprune.tracking.locations import KIND
 
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         served = is_server(uri) or uri.startswith("databricks")
-        location = None if served else (output.absolute() / ARTIFACTS).as_uri()
-        # The kind makes the UI open on the table of runs, not on traces.
-        tags = {"mlflow.experimentKind": "custom_model_development"}
+        location = None if served else artifact_root(output).as_uri()
         try:
-            return client.create_experiment(name, location, tags)
+            return client.get_experiment(client.create_experiment(name, location, KIND))
         except MlflowException:
             experiment = client.get_experiment_by_name(name)  # another run may have been quicker
             if experiment is None:
                 raise
     if experiment.lifecycle_stage == "deleted":  # it keeps its name, and refuses runs
-        client.restore_experiment(experiment.experiment_id)
-    return experiment.experiment_id
+        deleted = list(all_runs(client, experiment.experiment_id))
+        client.restore_experiment(experiment.experiment_id)  # which brings them all back
+        for run in deleted:
+            client.delete_run(run.info.run_id)
+    return experiment
+
+
+def all_runs(client: "MlflowClient", experiment: str, where: str = "") -> Iterator["Run"]:
+    """The deleted ones too."""
+    from mlflow.entities import ViewType
+
+    token = None
+    while True:
+        page = client.search_runs([experiment], where, ViewType.ALL, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
 
 
 def _probe(uri: str) -> None:
-    """Raise soon where MLflow would wait for a database for minutes."""
+    """Raise soon where MLflow would wait for a database for minutes, or add its tables to another's."""
     if path := sqlite_path(uri):
-        if path.exists():
-            with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", _PATIENCE, uri=True)) as database:
-                database.execute("BEGIN IMMEDIATE")
-    elif port := _DATABASE_PORTS.get(uri.partition(":")[0].partition("+")[0]):
+        if path.exists() and not (path.is_file() and _is_store(path)):
+            raise InputError(
+                f"{path}: is no MLflow database, or is damaged, so it is left as it is. "
+                "Move it away, or set tracking.uri to another store."
+            )
+    elif port := DATABASE_PORTS.get(dialect(uri)):
         from sqlalchemy import make_url
 
         if (url := make_url(uri)).host:
             socket.create_connection((url.host, url.port or port), _PATIENCE).close()
+
+
+def _is_store(path: Path) -> bool:
+    """Whether the file is MLflow's, or empty. Raises if it stays locked."""
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", _PATIENCE, uri=True)) as database:
+            names = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+            if names >= _TABLES and os.access(path, os.W_OK):
+                database.execute("BEGIN IMMEDIATE")
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+            return False
+        raise
+    return names >= _TABLES or not path.stat().st_size

@@ -2,21 +2,16 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
 from pathlib import Path
 from socket import gaierror
-from typing import IO
 
 from hyperprune.config.jobs import STATE, Plan, Variant
+from hyperprune.errors import InputError
 from hyperprune.files import lock
 from hyperprune.tracking.connection import connect, open_experiment
-from hyperprune.tracking.store import public, redact
-
-
-@dataclass
-class Receipt:
-    run_ids: dict[str, str] = field(default_factory=dict)  # by folder, for the variants that arrived whole
-    problem: str | None = None  # why the pass stopped early, without credentials
+from hyperprune.tracking.receipt import Receipt
+from hyperprune.tracking.store import output_of, public, redact
 
 
 def deliver(
@@ -27,26 +22,30 @@ def deliver(
     abandoned: bool = False,
 ) -> Receipt:
     """Send the store whatever it lacks of the run folder, and each complete variant's `plots`."""
-    receipt = Receipt()
+    receipt, output = Receipt(), output_of(run)
     allowance = 60 + 2 * len(plan.jobs)  # seconds; a healthy store needs a small part of it
     try:
-        client = connect(uri)
+        client = connect(uri, output)
+        from hyperprune.tracking.locations import Locations
         from hyperprune.tracking.mirror import Mirror
 
         with _turn(run, time.monotonic() + allowance):
-            experiment = open_experiment(client, uri, plan.config["name"], run.absolute().parent)
-            mirror = Mirror(client, experiment, run, plan, time.monotonic() + allowance)
+            locations = Locations(uri, output)
+            locations.follow()
+            experiment = open_experiment(client, uri, plan.config["name"], output)
+            mirror = Mirror(client, experiment, locations, run, plan, time.monotonic() + allowance)
             for variant in plan.variants:
-                if run_id := mirror.update(variant, abandoned):
-                    if own := plots(variant):
-                        mirror.attach_plots(run_id, own)
-                    receipt.run_ids[variant.folder] = run_id
+                if done := mirror.update(variant, plots(variant), abandoned):
+                    receipt.run_ids[variant.folder], receipt.files[done[0]] = done
+            mirror.close()
     except Exception as error:  # MLflow passes on the errors of every driver and file system
-        receipt.problem = f"MLflow at {public(uri)} is not up to date ({_cause(error, uri)})"
+        problem = f"MLflow at {public(uri)} is not up to date ({cause(error, uri)})"
+        receipt.problem = str(error).removesuffix(".") if isinstance(error, InputError) else problem
+        receipt.passing = not isinstance(error, InputError)
     return receipt
 
 
-def _cause(error: BaseException, uri: str) -> str:
+def cause(error: BaseException, uri: str) -> str:
     """One line. A network's own error says more than the layers that wrap it."""
     inner: BaseException | None = error
     while inner:
@@ -57,7 +56,7 @@ def _cause(error: BaseException, uri: str) -> str:
     return f"{type(error).__name__}: {redact(str(error), uri).strip()}".splitlines()[0][:300]
 
 
-def _turn(run: Path, deadline: float) -> IO[str]:
+def _turn(run: Path, deadline: float) -> AbstractContextManager[object]:
     """Two passes at once would both create the runs that the store lacks."""
     while True:
         try:

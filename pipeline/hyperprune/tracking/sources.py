@@ -13,7 +13,6 @@ from hyperprune.files import read_json, write_text
 from hyperprune.tracking.events import Event, read_events
 from hyperprune.tracking.sharing import without_paths
 
-FIGURES = ("top1", "top5", "val_top1", "mean_class_top1", "macs", "params", "latency_ms")
 FEDERATED_FIGURES = (
     *("mean_client_top1", "worst_client_top1", "pooled_client_top1", "val_mean_client_top1"),
     *("bytes_sent", "communication_seconds"),
@@ -81,13 +80,13 @@ def is_client(row: Mapping[str, Any]) -> bool:
     return row.get("client") is not None
 
 
-def figures_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
-    """An evaluation as metrics. A member's are named like `device3/top1`."""
-    figures: dict[str, float | None] = {}
+def figures_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """An evaluation as metrics: every number of its rows. A member's are named like `device3/top1`."""
+    figures: dict[str, float] = {}
     for row in rows:
         prefix = f"{row['member']}/" if row["member"] else ""
-        names = _CLIENT_FIGURES if is_client(row) else FIGURES + FEDERATED_FIGURES
-        figures |= {prefix + name: row.get(name) for name in names}
+        names = _CLIENT_FIGURES if is_client(row) else row
+        figures |= {prefix + name: row[name] for name in names if type(row.get(name)) in (int, float)}
     if costs := [row["macs"] for row in rows if is_client(row)]:
         figures["mean_client_macs"] = statistics.fmean(costs)
     return figures

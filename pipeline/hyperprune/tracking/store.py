@@ -11,6 +11,9 @@ from urllib.parse import unquote
 
 from hyperprune.errors import InputError
 
+ARTIFACTS = "mlflow-artifacts"  # beside the run folders, unless a server keeps them
+DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
+_DEFAULT = "mlflow.db"
 _SQLITE = "sqlite:///"
 # Greedy up to the last @, so that a password with a bare @, / or # is still found whole.
 _LOGIN = re.compile(r"(?P<scheme>(?!sqlite:|file:)[\w+.-]+://)(?P<login>.*)@(?P<rest>[^@]*)", re.DOTALL)
@@ -20,9 +23,9 @@ def tracking_uri(configured: str | None, output: Path) -> str:
     """The configured store, else `MLFLOW_TRACKING_URI`, else SQLite at `<output>/mlflow.db`."""
     uri = configured or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
-        return _sqlite_uri(output / "mlflow.db")
+        return sqlite_uri(output / _DEFAULT)
     if path := sqlite_path(uri):
-        return _sqlite_uri(path) + _query(uri)
+        return sqlite_uri(path) + _query(uri)
     is_folder = uri.startswith("file:") or ("://" not in uri and uri != "databricks")
     if is_folder and os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() not in ("true", "1"):
         raise InputError(
@@ -46,6 +49,33 @@ def environment(uri: str) -> dict[str, str]:
 
 def is_server(uri: str) -> bool:
     return uri.lower().startswith(("http://", "https://"))
+
+
+def dialect(uri: str) -> str:
+    return uri.partition(":")[0].partition("+")[0]
+
+
+def is_database(uri: str) -> bool:
+    return uri.startswith(_SQLITE) or dialect(uri) in DATABASE_PORTS
+
+
+def is_own(uri: str, output: Path) -> bool:
+    """Whether the store is the output folder's default one, which moves with it."""
+    path = sqlite_path(uri)
+    return path is not None and path.parent.resolve() / path.name == output.resolve() / _DEFAULT
+
+
+def output_of(run: Path) -> Path:
+    """The same in every process, though a job knows its folder only with links followed."""
+    return run.resolve().parent
+
+
+def artifact_root(output: Path) -> Path:
+    return output.resolve() / ARTIFACTS
+
+
+def artifacts_of(output: Path, run_id: str) -> Path:
+    return artifact_root(output) / run_id / "artifacts"
 
 
 def public(uri: str) -> str:
@@ -77,30 +107,24 @@ def sqlite_path(uri: str) -> Path | None:
 def openable(uri: str) -> str:
     """The URI to hand to MLflow, valid while this process lives.
 
-    SQLAlchemy ends a path at `?`, and only some of its releases decode `%3F`. A folder with
+    SQLAlchemy ends a path at `?`, and only some of its releases decode `%3F`. A file with
     either character in its path is therefore reached through a link.
     """
     path = sqlite_path(uri)
     if path is None:
         return uri
-    folder = _link(path.parent) if re.search("[?%]", str(path.parent)) else path.parent
-    return f"{_SQLITE}{folder / path.name}{_query(uri)}"
-
-
-def sibling(uri: str, name: str) -> str:
-    """The URI of another SQLite file in the same folder."""
-    return f"{uri.partition('?')[0].rpartition('/')[0]}/{name}"
+    return f"{_SQLITE}{_link(path) if re.search('[?%]', str(path)) else path}{_query(uri)}"
 
 
 @cache
-def _link(folder: Path) -> Path:
+def _link(file: Path) -> Path:
     private = Path(tempfile.mkdtemp(prefix="hyperprune-"))
     atexit.register(shutil.rmtree, private, ignore_errors=True)
-    (private / "store").symlink_to(folder)
+    (private / "store").symlink_to(file)  # SQLite keeps its journal beside the file itself
     return private / "store"
 
 
-def _sqlite_uri(path: Path) -> str:
+def sqlite_uri(path: Path) -> str:
     return _SQLITE + str(path.absolute()).replace("%", "%25").replace("?", "%3F")
 
 
