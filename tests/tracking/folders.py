@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper, save
 
 from hyperprune.config.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.config.schema import Config
-from hyperprune.files import digest, replace_folder, write_json, write_text
+from hyperprune.files import digest, write_json, write_text
 from hyperprune.tracking.events import EventLog
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -77,7 +77,9 @@ def finish(run: Path, plan: Plan, variant: Variant, job: Job, groups=3, **figure
         write_json(staged / "metrics.json", {"rows": [row]}, 1)
     log.end("FINISHED")
     (staged / job.stamp.name).touch()
-    replace_folder(staged, run / job.folder)
+    shutil.rmtree(run / job.folder, ignore_errors=True)
+    (run / job.folder).parent.mkdir(parents=True, exist_ok=True)
+    staged.rename(run / job.folder)
     shutil.rmtree(run / job.work)
 
 

@@ -43,8 +43,8 @@ def report(run: Path) -> None:
         print(f"The results are complete without it. {advice} the rest.", file=sys.stderr)
     receipt.save(staged, run, uri)
 
-    write_summary(run, results, choice, receipt.run_ids, public(uri))
-    write_text(run / "report.html", render(plan.config, results, choice, plots))
+    write_summary(staged, results, choice, receipt.run_ids, public(uri))
+    write_text(staged / "report.html", render(plan.config, results, choice, plots))
     publish(job, run)
 
 
