@@ -144,6 +144,17 @@ def test_prediction_refuses_a_file_on_another_scale(tmp_path, values):
         load_input(path, {"stored": [10, 10, 1], "crop": [10, 10], "range": [0, 4095]}, (1, 10, 10))
 
 
+@pytest.mark.parametrize("span", [[3, 3], [1], "wide", ["0", "1"]])
+def test_a_damaged_range_is_named(tmp_path, span):
+    with pytest.raises(InputError, match="damaged `range`"):
+        load_input(tmp_path / "a.png", {"stored": [4, 4, 1], "crop": [4, 4], "range": span}, (1, 4, 4))
+
+
+def test_a_glyph_that_is_all_soft_edges_is_still_a_glyph(prepare, folder):
+    root = folder(np.concatenate([np.full_like(COLOUR, 255), GREY], 3), png)
+    check(prepare(root), root, GREY, levels=0)
+
+
 def test_a_function_may_keep_deep_files_open(prepare, folder, tmp_path):
     root = folder(COLOUR * np.uint16(1), png)
     (tmp_path / "own.py").write_text(

@@ -24,7 +24,7 @@ class Look(NamedTuple):
     band_low: float = 0
     band_high: float = 0
     undeclared: bool = False  # its file does not call that band alpha
-    graded: bool = False  # as alpha, the band would leave most pixels half transparent
+    graded: bool = False  # the other bands show something, which this one as alpha would mostly fade
     shade: float = np.nan  # if it is cut out, the mean value of what shows
 
 
@@ -58,7 +58,7 @@ def look(values: np.ndarray, undeclared: bool = False) -> Look:
             band_low=float(band.min()),
             band_high=float(band.max()),
             undeclared=undeclared,
-            graded=bool(((alpha > 0) & (alpha < 1)).mean() > 0.5),
+            graded=bool(((alpha > 0) & (alpha < 1)).mean() > 0.5 and np.ptp(shades) > 0),
             shade=float(np.average(shades, weights=alpha)) if 0 < alpha.mean() < 0.9 else np.nan,
         )
     if values.dtype == np.uint8:

@@ -22,8 +22,12 @@ class Tones(NamedTuple):
 
     @classmethod
     def of(cls, preprocess: dict[str, Any]) -> "Tones":
-        span = preprocess.get("range")
-        return cls(span and (span[0], span[1]), preprocess.get("alpha"))
+        match preprocess.get("range"), preprocess.get("alpha"):
+            case None, None | str() as alpha:
+                return cls(None, alpha)
+            case [int() | float() as low, int() | float() as high], None | str() as alpha if low < high:
+                return cls((low, high), alpha)
+        raise InputError("model.json: `preprocess` has a damaged `range` or `alpha`. Copy the file again.")
 
     def saved(self) -> dict[str, Any]:
         return {"range": self.range and list(self.range), "alpha": self.alpha}
