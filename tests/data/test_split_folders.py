@@ -2,6 +2,8 @@
 
 import pytest
 
+from commands import unmanaged
+from data.samples import class_folders
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.listing import list_folder
 from hyperprune.errors import InputError
@@ -91,6 +93,14 @@ def test_the_setting_says_which_they_are(tree):
     assert {label for _, label in list_folder(root, None, []).splits["train"]} == {"learn", "check"}
     with pytest.raises(InputError, match=r"no folder 'chek'.*mean 'check'"):
         list_folder(root, None, ["learn", "chek"])
+
+
+def test_the_command_asks_for_the_splits_and_says_what_it_took(tmp_path):
+    class_folders(tmp_path / "set", ("learn", "check"), each=10)
+    settings = ["data.source=set", "model.name=convnet"]
+    assert "data.split_folders=" in unmanaged(*settings, cwd=tmp_path, until="prepare", status=2)
+    printed = unmanaged(*settings, "data.split_folders=[learn,check]", cwd=tmp_path, until="prepare")
+    assert "train is learn/, test is check/" in printed
 
 
 @pytest.mark.parametrize("layout", ["learn,check/oslo,lima/cat,dog", "oslo,lima/learn,check/cat,dog"])

@@ -96,6 +96,10 @@ def test_numbers_sort_as_numbers(prepare, write, ten):
         (NOTED.replace("one", '"blurry').replace("two", '5"'), "line 2: a quote takes in the next rows"),
         (PLAIN.replace("split", "mode").replace("café,train", "café,"), "line 3: the split is ''"),
         (PLAIN.replace("café,train", "café,not_train"), "line 3: the split is 'not_train'"),
+        (
+            PLAIN.replace("split", "mode").replace("t,train", "t,unseen").replace("test", "unseen"),
+            "line 2: the split",
+        ),
         (PLAIN.replace("train", "val"), "lists no training images"),
         (PLAIN.replace("img/b.png", "#N/A"), "line 3: there is no file '#N/A'"),
         ("img/a.heic,eel\nimg/b.png,cat\n", "line 1: there is no file 'img/a.heic'"),

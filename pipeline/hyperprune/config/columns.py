@@ -161,14 +161,14 @@ def _client(sheet: Sheet, found: list[int], keys: list[str]) -> int:
 def _may_split(sheet: Sheet, column: int, values: Counter[str] | None) -> bool:
     """Whether its header, or what it mostly holds, speaks of splits."""
     header = sheet.header[column] if sheet.header else ""
-    if {"split", "partition", "subset"} & set(words_of(header)) or key_of(header) == "set":
+    if {"split", "partition", "subset"} & set(words_of(header)) or key_of(header) in ("set", "usage"):
         return True
     if not values:
         return False
     splits = _meanings(sheet, column, values)
     mostly = 2 * sum(values[cell] for cell in splits) > values.total()
     if "train" in splits.values():
-        return mostly or len(set(splits.values())) > 1
+        return mostly or len(set(splits.values())) > 1 or len(values) <= 3
     return mostly and any(is_plain(cell) or cell.lower() in _FLAGS for cell in splits)
 
 
@@ -253,7 +253,8 @@ def check_classes(sheet: Sheet, column: int, labels: list[str]) -> None:
     parts = {label: re.split(r"[ ,;|]+", label) for label in classes}
     tagged = [label for label, words in parts.items() if words[1:]]
     mixes = [label for label in tagged if all(word in classes for word in parts[label])]
-    if mixes or (tagged and len(classes) > len({word for words in parts.values() for word in words})):
+    combined = len(classes) > len({word for words in parts.values() for word in words})
+    if mixes or (tagged and (combined or key.endswith("tags"))):
         doubt = f"lists of tags, such as {(mixes or tagged)[0]!r}, and an example has just one class"
     elif unknown and key and not any(map(str.isalpha, "".join(classes))) and classes.keys() - {"0", "1"}:
         doubt = f"measurements, such as {labels[0]}"
@@ -264,5 +265,5 @@ def check_classes(sheet: Sheet, column: int, labels: list[str]) -> None:
     raise InputError(
         f"{sheet.path}: the labels in {sheet.name(column)} may be {doubt}. "
         f"Add a column of classes named label, or set data.label_column={_setting(sheet, column)} "
-        f"to make a class of each of its {len(classes):,} values."
+        f"to make a class of each different value ({len(classes):,})."
     )

@@ -63,9 +63,10 @@ def list_folder(
     """
     listing = Listing()
     if partition:
-        outer = _outer_splits(root, named, notices := [])
+        left_out: list[str] = []
+        outer = _outer_splits(root, named, left_out)
         if _holds_clients(root, outer.get("train", root), partition, listing.notices):
-            listing.notices += notices
+            listing.notices += left_out
             _list_clients(root, outer, named, partition, listing)
             return listing
     splits = find_splits(root, listing.notices, _has_images, named)

@@ -57,7 +57,7 @@ def _check_name(config: Config) -> None:
         or re.search(r"[/\x00-\x1f]", name)
         or len(name.encode(errors="replace")) > 200
     ):
-        raise SettingError("name", f"{name!r:.100} cannot name a folder. Use a short name without slashes.")
+        raise SettingError("name", f"{name[:100]!r} cannot name a folder. Use a short name without slashes.")
     if name.startswith("."):
         raise SettingError("name", f"{name!r} would be a hidden folder. Use a name without the first dot.")
     # Some disks ignore case, and SQLite keeps a journal beside its file.

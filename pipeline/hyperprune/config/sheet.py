@@ -23,7 +23,7 @@ PATH_HEADER = re.compile(
 )
 LABEL_HEADER = re.compile(r"(label|class|category|target)(s?|name|id|idx|index)")
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u202a\u202c\x1a]")
-_LINE = re.compile(r"(?!\Z)([^\r\n]*)(?:\r{0,2}\n|\r|\Z)")
+_LINE = re.compile(r"([^\r\n]*)([\r\n]*)")
 
 
 class Row(NamedTuple):
@@ -47,7 +47,7 @@ _FORMS = (*map(_Form, ",;\t|"), _Form(" ", 2), _Form(" ", 1), _Form(" ", 3))
 
 
 def key_of(header: str) -> str:
-    return re.sub(r"[\W_]", "", header.lower())
+    return re.sub(r"[\W_]", "", header[:200].lower())
 
 
 def is_count(cell: str) -> bool:
@@ -186,7 +186,12 @@ def _usual(widths: Iterable[int]) -> int:
 
 
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
-    return enumerate((found[1] for found in _LINE.finditer(text)), 1)
+    """The lines that are not empty, with their numbers."""
+    number = 1
+    for line, ends in map(re.Match.groups, _LINE.finditer(text)):
+        if line:
+            yield number, line
+        number += ends.count("\n") or len(ends)
 
 
 def read_text(path: Path) -> str:
