@@ -1,4 +1,4 @@
-"""Halve every group of each torchvision and timm family, check the result, and let Torch-Pruning try too.
+"""Halve every group of each torchvision and timm family; check, store and load it; let Torch-Pruning try.
 
 python benchmarks/zoo.py                  # whatever results/zoo.json still lacks, then the tables
 python benchmarks/zoo.py timm:resnet18    # these models, again
@@ -15,6 +15,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import timm
@@ -27,6 +28,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import hyperprune.structure as structure
 from hyperprune.errors import gist
 from hyperprune.files import write_json
+from hyperprune.store.folder import apply, save_bare
 
 RESULTS = Path(__file__).parent / "results" / "zoo.json"
 TOLERANCE = 1e-4
@@ -111,6 +113,13 @@ def gap(expected: Tensor, model: nn.Module, images: Tensor) -> float:
     return ((model(images) - expected).abs().max() / expected.abs().max().clamp_min(1)).item()
 
 
+def stored_gap(smaller: nn.Module, cut: structure.Cut, dense: nn.Module, images: Tensor) -> float:
+    """Between the cut network and what its folder gives back."""
+    with TemporaryDirectory() as folder, torch.no_grad():
+        save_bare(smaller, cut, Path(folder))
+        return gap(smaller.eval()(images), apply(folder, dense).eval(), images)
+
+
 def ours(model: nn.Module, images: Tensor) -> dict[str, Any]:
     start = time.process_time()
     space = structure.trace(model, images)
@@ -128,6 +137,7 @@ def ours(model: nn.Module, images: Tensor) -> dict[str, Any]:
         "macs": cost.macs / space.cost().macs,
         "gap": gap(expected, smaller, images),
         "scrambled_gap": gap(expected, scrambled, images),
+        "stored_gap": stored_gap(smaller, space.cut(half), model, images),
         "exact_cost": (cost.macs, cost.params, space.cost().macs)
         == (
             counted_macs(smaller, images),
@@ -140,7 +150,7 @@ def ours(model: nn.Module, images: Tensor) -> dict[str, Any]:
     if result["gap"] > TOLERANCE:  # rounding, if float64 closes it
         result["float32_gap"] = result["gap"]
         result["gap"] = space.verify(half, images)
-    right = result["gap"] <= TOLERANCE < result["scrambled_gap"]
+    right = max(result["gap"], result["stored_gap"]) <= TOLERANCE < result["scrambled_gap"]
     return {**result, "passed": right and result["exact_cost"] and result["trains"]}
 
 

@@ -142,7 +142,7 @@ def edited(served, folder, change):
     [
         {"classes": ["a", "b"]},
         {"classes": "abc"},
-        {"classes": ["a", "a", "b"]},
+        {"classes": ["a", None, "b"]},
         {"std": [0, 0, 0]},
         {"std": 0},
         {"mean": [0.5, 0.5]},

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from dataclasses import replace
 
 import av
 import numpy as np
@@ -20,6 +21,7 @@ from hyperprune.data.video import VideoData
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.errors import InputError
 from hyperprune.parts import Replica
+from hyperprune.store.folder import save_model
 from hyperprune.tasks.videos import Verdicts, combined
 
 CONFIG = """
@@ -92,6 +94,23 @@ def test_an_ensemble_is_evaluated_by_two_processes(folder):
     command("hyperprune", "run", "small.yaml", *only, f"video.ensemble=[{ensemble}]", cwd=folder)
     row = rows_of(folder / "results/both")["ensemble"]
     assert row["top1"] > 80 and (row["macs"], row["examples"]) == (sum(part["macs"] for part in parts), 12)
+
+
+def test_a_folder_with_its_classes_in_another_order_is_read_by_name(folder):
+    rows = rows_of(folder / "results/small")
+    model = hyperprune.load(folder / "results/small" / rows["dense"]["model"])
+    for parameter in model.net.head.parameters():
+        parameter.data = parameter.data.flip(0)
+    model.card = replace(model.card, classes=model.card.classes[::-1])
+    save_model(model, folder / "turned")
+    only = ["name=turned", "pretrain.epochs=0", "search.methods=[]", "latency.runtime=pytorch"]
+    unmanaged(
+        "small.yaml", *only, "model.weights=turned", "video.ensemble=[turned]", cwd=folder, until="evaluate"
+    )
+    for variant in ("dense", "ensemble"):
+        with (folder / f"results/turned/seed0/{variant}/evaluate/predictions.csv").open() as file:
+            hits = [line["label"] == line["prediction"] for line in csv.DictReader(file)]
+        assert 80 < 100 * np.mean(hits) == pytest.approx(rows["dense"]["top1"])
 
 
 def test_verdicts_agree_with_scikit_learn():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.engine.kernels import sound_kernels
+from hyperprune.structure.recomputation import no_checkpointing
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Classifier(nn.Module):
 
     def through(self, net: Callable[..., Any], images: Tensor) -> Tensor:
         """The logits, with `net` standing in for the network."""
-        with sound_kernels(images.device):
+        with sound_kernels(images.device), no_checkpointing():
             return logits_of(net(self.normalise(images)))
 
     def example(self, batch: int = 2) -> Tensor:

@@ -1,13 +1,15 @@
 """Building a network from its name: built-in, `torchvision:NAME`, `timm:NAME` or `FILE.py:function`."""
 
 import inspect
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from hyperprune.config.data import MAX_SIDE
 from hyperprune.config.model import SMALL_IMAGE_MODELS, SPACE_NAMES
 from hyperprune.config.paths import split_function
 from hyperprune.config.usercode import blame, load_function
@@ -17,11 +19,10 @@ from hyperprune.models.builtin import BUILT_IN, NORMS
 from hyperprune.models.supernets import build_searchable
 
 Build = Callable[..., nn.Module]
-# The published weights of these two expect arguments other than the defaults.
-_PUBLISHED_OPTIONS: dict[str, dict[str, Any]] = {
-    "torchvision:googlenet": {"transform_input": True, "aux_logits": False},
-    "torchvision:inception_v3": {"transform_input": True},
-}
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+# Networks whose published weights need `transform_input`, and the names of their auxiliary heads
+TRANSFORMING = {"torchvision:googlenet": "aux1.", "torchvision:inception_v3": "AuxLogits."}
+_VIT, _VIT_SIZE = "torchvision:vit_", 224  # each is built for one size, by default this
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ def build_network(name: str, classes: int, options: dict[str, Any]) -> nn.Module
     if name in BUILT_IN:
         return BUILT_IN[name](classes, options["channels"], NORMS[options["norm"]])
     library, model = _look_up(name)
-    known = {key: bool(options[key]) for key in _PUBLISHED_OPTIONS.get(name, {}) if key in options}
+    switches = ("transform_input", "aux_logits") if name in TRANSFORMING else ()
+    known: dict[str, Any] = {key: bool(options[key]) for key in switches if key in options}
+    if name.startswith(_VIT) and "image_size" in options:
+        known["image_size"] = min(int(options["image_size"]), MAX_SIDE)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         create = library.create_model if name.startswith("timm:") else library.get_model
         return create(model, num_classes=classes, **known)
@@ -73,11 +77,22 @@ def habits_of(name: str) -> Habits:
         published = library.get_pretrained_cfg(model)
         return Habits(published.input_size[-1], list(published.mean), list(published.std))
     transform = library.get_model_weights(model).DEFAULT.transforms()
-    return Habits(transform.crop_size[0], list(transform.mean), list(transform.std))
+    size = _VIT_SIZE if name.startswith(_VIT) else transform.crop_size[0]
+    return Habits(size, list(transform.mean), list(transform.std))
 
 
-def published_weights(name: str) -> tuple[dict[str, Tensor], dict[str, Any], Habits]:
-    """The library's own trained weights, and the builder's options that they need."""
+def options_for(name: str, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The builder's options that these trained weights of a torchvision network need."""
+    if name in TRANSFORMING and weights:
+        return {"transform_input": True, "aux_logits": any(TRANSFORMING[name] in key for key in weights)}
+    positions = [x for key, x in weights.items() if key.endswith("encoder.pos_embedding") and x.ndim == 3]
+    if name.startswith(_VIT) and positions:
+        return {"image_size": math.isqrt(positions[0].shape[1] - 1) * int(name.rpartition("_")[2])}
+    return {}
+
+
+def published_weights(name: str) -> tuple[dict[str, Tensor], Habits]:
+    """The library's own trained weights, and what they were trained on."""
     name = f"torchvision:{name}" if name in BUILT_IN else name
     library, model = _look_up(name)
     try:
@@ -90,7 +105,7 @@ def published_weights(name: str) -> tuple[dict[str, Tensor], dict[str, Any], Hab
             f"model.weights: the pretrained weights of {name} could not be fetched ({gist(error)}).\n"
             "Connect to the internet, or download them elsewhere and set model.weights to the file."
         ) from None
-    return net.state_dict(), _PUBLISHED_OPTIONS.get(name, {}), habits_of(name)
+    return net.state_dict(), habits_of(name)
 
 
 def _look_up(name: str) -> tuple[Any, str]:

@@ -1,7 +1,7 @@
 """What a stage is given: its settings, its inputs, an engine, and somewhere to write."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,17 +20,21 @@ from hyperprune.engine.federation import Federation
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.step import seed_of
-from hyperprune.files import write_json
+from hyperprune.files import read_json, write_json
 from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.heads import answering
+from hyperprune.models.trained import redraw
 from hyperprune.models.zoo import Build, build_network
 from hyperprune.parts import Batch, Clients, Replica
 from hyperprune.store.folder import fresh_network, load_classifier, read_card
 from hyperprune.tracking.events import EventLog
+from hyperprune.tracking.sharing import without_paths
 
 if TYPE_CHECKING:
     from hyperprune.data.video import VideoData
 
 log = logging.getLogger("hyperprune")
+LOADED = "loaded.json"  # in prepare's result: the keys that the user's function fills with trained weights
 T = TypeVar("T", bound=TrainConfig)
 
 
@@ -49,7 +53,12 @@ class Context:
 
     @property
     def weights_given(self) -> bool:
-        return self.plan.config["model"]["weights"] is not None
+        """Whether the run starts from trained weights: `model.weights`, or those that its function loads."""
+        return self.plan.config["model"]["weights"] is not None or bool(self._loaded)
+
+    @cached_property
+    def _loaded(self) -> list[str]:
+        return read_json(file, FORMAT)["keys"] if (file := Path(PREPARE, LOADED)).exists() else []
 
     @property
     def pooled_images(self) -> bool:
@@ -115,7 +124,7 @@ class Context:
 
     def note(self, params: dict[str, Any]) -> None:
         if self._events is not None:
-            self._events.params(_flatten(params))
+            self._events.params(_flatten(without_paths(params)))
 
     def training(self, cls: type[T], trained: nn.Module | None, examples: int = 0, **defaults: Any) -> T:
         """The training settings, with their defaults worked out for the data and any `trained` model.
@@ -132,15 +141,26 @@ class Context:
             self.note({"resolved": {k: v for k, v in asdict(config).items() if getattr(given, k) is None}})
         return config
 
-    def fresh_network(self, card: Card) -> nn.Module:
-        """The dense network, with the new weights that this job's seed gives."""
+    def fresh_network(self, card: Card, but: Collection[str] = ()) -> nn.Module:
+        """The dense network, with the new weights that this job's seed gives.
+
+        Those that the user's function loads are drawn anew too, `but` for these keys.
+        """
         torch.manual_seed(self.seed)
-        return fresh_network(card, self.build)
+        net = fresh_network(card, self.build)
+        if keys := set(self._loaded) - set(but):
+            torch.manual_seed(self.seed)  # the function may have set a seed of its own
+            redraw(net, keys)
+        return net
 
     def model(self, role: str, member: str | None = None) -> Classifier:
-        return self.load(self.input(role) / (member or ""))
+        return self._open(self.input(role) / (member or ""))
 
     def load(self, folder: Path) -> Classifier:
+        """Any run's model, with its logits in the order of this data's classes."""
+        return answering(self._open(folder), self.data.info.classes)
+
+    def _open(self, folder: Path) -> Classifier:
         build = self.build if split_function(read_card(folder).name) else None
         return load_classifier(folder, build).place(self.replica.device)
 

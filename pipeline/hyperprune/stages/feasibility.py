@@ -16,6 +16,7 @@ from hyperprune.latency.measure import bench_for
 from hyperprune.latency.profile import table_for
 from hyperprune.latency.table import TABLE, Table
 from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.heads import rows_for
 from hyperprune.models.supernets import in_space
 from hyperprune.search.operations.costs import RESOURCES, Costs
 from hyperprune.search.targets import target_for
@@ -101,7 +102,7 @@ def check_clients(info: DataInfo, settings: dict[str, Any]) -> None:
 def check_ensemble(card: Card, entries: list[dict[str, Any]]) -> None:
     for i, entry in enumerate(entries):
         other = read_card(Path(entry["folder"]))
-        if other.classes != card.classes or "video" not in other.options:
+        if rows_for(other.classes, card.classes) is None or "video" not in other.options:
             raise SettingError(
                 f"video.ensemble[{i}]", "is no video model of this data's classes. Use one that is."
             )

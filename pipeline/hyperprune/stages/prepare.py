@@ -1,6 +1,5 @@
 """Fail before the first epoch: read the data, build and trace the model, and check every budget."""
 
-import argparse
 import logging
 import os
 import shutil
@@ -13,25 +12,29 @@ import torch
 from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.fields import SettingError, restore
-from hyperprune.config.jobs import PREPARE, Job, Plan
+from hyperprune.config.jobs import FORMAT, PREPARE, Job
 from hyperprune.config.model import ModelConfig
 from hyperprune.config.paths import split_function
 from hyperprune.config.spaces import SPACES
 from hyperprune.config.video import ClipConfig, FilesConfig, NetworkConfig
 from hyperprune.data import DataInfo
 from hyperprune.data.prepare import prepare_data
-from hyperprune.engine.hardware import tune
 from hyperprune.errors import HyperpruneError, InputError
+from hyperprune.files import write_json
 from hyperprune.models.classifier import Classifier
+from hyperprune.models.heads import new_layers
 from hyperprune.models.weights import Weights
 from hyperprune.models.widths import Widths, lacks_head
+from hyperprune.stages.context import LOADED
+from hyperprune.stages.conventions import check_conventions
 from hyperprune.stages.feasibility import check_budgets, check_clients, check_ensemble, check_space, unchanged
-from hyperprune.stages.job import publish, reporting_failure, start_logging
 from hyperprune.stages.origin import InputSizeError, Origin
-from hyperprune.store.folder import WEIGHTS, save_card, save_weights
+from hyperprune.store.cards import save_card
+from hyperprune.store.folder import WEIGHTS
 from hyperprune.store.norms import save_norms
 from hyperprune.store.onnx_file import to_onnx
 from hyperprune.store.teacher import Teacher
+from hyperprune.store.tensors import extra_state, save_weights
 
 log = logging.getLogger("hyperprune")
 
@@ -56,10 +59,7 @@ def prepare(job: Job) -> None:
     check_ensemble(model.card, video["ensemble"] if video else [])
     if "federated" in settings:
         check_clients(DataInfo.load(job.staged / "data"), settings["federated"])
-    untrained = [name for name, _ in model.net.named_parameters() if name not in weights]
-    solved = backbone or ("federated" not in settings and lacks_head(model, weights))
-    if weights and untrained and not settings["pretrains"] and not solved:
-        log.warning("the new head stays untrained, so the network only guesses; set pretrain.epochs above 0")
+    _check_weights(job, origin, model, weights)
     if settings["latency"]["runtime"] == "onnxruntime":
         try:
             to_onnx(model, model.example())
@@ -77,6 +77,25 @@ def prepare(job: Job) -> None:
     save_card(model.card, job.staged)
     if weights:
         save_weights(weights, job.staged / WEIGHTS)
+    if origin.loaded:
+        write_json(job.staged / LOADED, {"keys": origin.loaded}, FORMAT)
+
+
+def _check_weights(job: Job, origin: Origin, model: Classifier, weights: Weights) -> None:
+    """The network that pretraining starts from must be one that can be stored, and worth handing on."""
+    settings, backbone = job.settings, job.settings.get("backbone")
+    extra_state(model.net.state_dict())
+    given = bool(origin.config.weights or origin.loaded) and "space" not in settings
+    new = new_layers(model, weights) if given else []
+    replaced = backbone and (backbone["probes"] or backbone["labels_optional"])
+    check_conventions(model, origin, job.staged / "data", not (new or replaced), settings["pretrains"])
+    solved = backbone or ("federated" not in settings and lacks_head(model, weights))
+    if new and not (settings["pretrains"] or solved):
+        raise SettingError(
+            "pretrain.epochs",
+            f"is 0, but the weights give no {', '.join(new[:3])} for these classes, so the network would "
+            "only guess. Set it above 0.",
+        )
 
 
 def _data_and_model(job: Job, origin: Origin) -> tuple[Classifier, Weights]:
@@ -95,7 +114,8 @@ def _data_and_model(job: Job, origin: Origin) -> tuple[Classifier, Weights]:
         # A function's datasets open their files only as they are read.
         function = split_function(data.source)
         with chdir(Path(function[0]).parent if function else "."):
-            return prepare_data(data, folder, size, fixed_size, partition, optional)
+            trained_with = origin.earlier.preprocess if origin.earlier else None
+            return prepare_data(data, folder, size, fixed_size, partition, optional, trained_with)
 
     info = _earlier_data(job, folder) or read(fixed)
     try:
@@ -123,27 +143,7 @@ def _earlier_data(job: Job, folder: Path) -> DataInfo | None:
         shutil.copytree(Path(PREPARE, "data"), folder, copy_function=os.link)
     except OSError:  # a file system without hard links
         shutil.copytree(Path(PREPARE, "data"), folder, dirs_exist_ok=True)
-    return DataInfo.load(folder)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("threads", type=int)
-    parser.add_argument("log", type=Path)
-    args = parser.parse_args()
-    job = Plan.load(Path()).jobs[PREPARE]
-    start_logging(job, args.log)
-    tune(args.threads)
-    torch.manual_seed(0)
-    with reporting_failure(job, args.log):
-        shutil.rmtree(job.work.parent, ignore_errors=True)
-        job.staged.mkdir(parents=True)
-        try:
-            prepare(job)
-            publish(job)
-        finally:
-            shutil.rmtree(job.work.parent, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    main()
+    info = DataInfo.load(folder)
+    for line in info.reading:
+        log.info("%s", line)
+    return info

@@ -9,25 +9,31 @@ from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import Course
 from hyperprune.models.classifier import Classifier, load_state
 from hyperprune.models.supernets import in_space
-from hyperprune.models.weights import read_weights
+from hyperprune.models.weights import Weights
 from hyperprune.models.widths import lacks_head
 from hyperprune.parts import Source, Task
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver, whole_devices
 from hyperprune.store.folder import WEIGHTS, apply_cuts, read_card
+from hyperprune.store.tensors import stored_weights
 from hyperprune.tasks.classify import Classify, course_of
 
 log = logging.getLogger("hyperprune")
 
 
-def pretrain(context: Context) -> None:
-    card, supernet = read_card(Path(PREPARE)), context.settings.get("supernet")
-    if supernet:
+def starting_model(context: Context) -> tuple[Classifier, Weights]:
+    """The network as it was given, and those of its weights that are not new."""
+    card = read_card(Path(PREPARE))
+    if supernet := context.settings.get("supernet"):
         card = in_space(card, **supernet)
-    model = Classifier(apply_cuts(context.fresh_network(card), card.cuts), card)
-    weights = read_weights(file) if (file := Path(PREPARE, WEIGHTS)).exists() else {}
+    weights = stored_weights(file) if (file := Path(PREPARE, WEIGHTS)).exists() else {}
+    model = Classifier(apply_cuts(context.fresh_network(card, but=weights), card.cuts), card)
     load_state(model.net, weights, strict=False)  # prepare matched them
-    model.place(context.replica.device)
+    return model.place(context.replica.device), weights
+
+
+def pretrain(context: Context) -> None:
+    (model, weights), supernet = starting_model(context), context.settings.get("supernet")
     as_given = context.weights_given and not (context.settings["train"]["epochs"] or supernet)
     headless = as_given and not context.data.info.clients and lacks_head(model, weights)
     if "slimmable" in context.settings:
@@ -60,5 +66,5 @@ def _training(context: Context, model: Classifier, config: TrainConfig) -> tuple
         from hyperprune.stages.operations import supernet_training
 
         return supernet_training(context, model, config)
-    course = course_of(config, context.data.info.counts)
+    course = course_of(config, context.data.info.counts, given=context.weights_given)
     return Classify(model, config, course.total), context.data, course

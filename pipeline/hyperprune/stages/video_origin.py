@@ -1,13 +1,16 @@
 """The video network that a run starts from."""
 
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from torch import nn
 
 from hyperprune.config.data import DataConfig
-from hyperprune.config.model import BUILT_IN_MODELS, ModelConfig, short_name
+from hyperprune.config.model import BUILT_IN_MODELS, ModelConfig
 from hyperprune.config.video import NetworkConfig
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError, gist
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.classifier import Classifier, load_state
 from hyperprune.models.video import flow_weights, normalisation, video_weights
 from hyperprune.models.weights import Weights
 from hyperprune.models.zoo import Habits
@@ -31,22 +34,26 @@ class VideoOrigin(Origin):
 
     def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
         built_in = {"channels": 3, "norm": self.config.norm} if self.config.name in BUILT_IN_MODELS else {}
-        options = self.options | built_in | {"video": asdict(self.network), "shape": list(info.shape)}
-        net, kind, channels = self._build(len(info.classes), options), str(self.network.input), info.shape[1]
-        same = self.earlier is not None and self.earlier.classes == info.classes
-        weights = video_weights(self.weights, net, str(self.config.weights), same) if self.weights else {}
+        options = self._options(data) | built_in | {"video": asdict(self.network), "shape": list(info.shape)}
+        (net, weights, cuts), kind = self._network(info.classes, options), str(self.network.input)
         if kind == "raft" and not any(name.startswith("inputs.raft.") for name in weights):
-            weights |= flow_weights(net, self.flow)
-        net.load_state_dict(weights, strict=False)
-        mean, std = normalisation(kind) or self._normalisation(info, data, channels)
-        name, cuts = short_name(self.config.name), self.earlier.cuts if self.earlier else []
-        card = Card(name, options, info.classes, list(info.shape), mean, std, info.preprocess, cuts)
+            load_state(net, flow := flow_weights(net, self.flow), strict=False)
+            weights = weights | flow
+        if fixed := normalisation(kind):
+            self.fed_by, self.fed_as_known = f"that of video.input={kind}", True
+        mean, std = fixed or self._normalisation(info, data, info.shape[1])
+        card = replace(self._card(info, options, cuts), mean=mean, std=std)
         model = Classifier(net, card)
         try:
             duplicate(model).train()(model.example()).sum().backward()
         except Exception as error:
             raise InputError(
-                f"model.name: {name} fails on {'×'.join(map(str, info.shape))} clips ({gist(error)}).\n"
+                f"model.name: {card.name} fails on {'×'.join(map(str, info.shape))} clips ({gist(error)}).\n"
                 "Set data.image_size and video.segments to what it takes."
             ) from None
         return model.eval(), weights
+
+    def _matched(self, net: nn.Module, wider: Callable[[], nn.Module]) -> Weights:
+        source, config = str(self.config.weights), self.config
+        named = bool(self.named) or config.head == "keep"
+        return video_weights(self.weights, net, source, named, key=config.weights_key)

@@ -48,10 +48,7 @@ def is_shape(value: Any, *lengths: int) -> bool:
 _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "name": ("text", lambda value: isinstance(value, str)),
     "options": ("a mapping", lambda value: isinstance(value, dict)),
-    "classes": (
-        "a list of different names",
-        lambda value: _list_of(value, lambda name: isinstance(name, str)) and len({*value}) == len(value),
-    ),
+    "classes": ("a list of names", lambda value: _list_of(value, lambda name: isinstance(name, str))),
     "input_shape": ("the shape of an image or a clip", lambda value: is_shape(value, 3, 4)),
     "mean": ("a list of numbers", lambda value: _list_of(value, _number)),
     "std": ("a list of numbers above 0", lambda value: _list_of(value, lambda x: _number(x) and x > 1e-30)),

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError
+from hyperprune.models.heads import rows_for
 from hyperprune.models.zoo import Build
 from hyperprune.store.folder import ONNX, load_classifier, read_card
 from hyperprune.store.onnx_file import INPUT, session
 
 
 class Teacher(nn.Module):
-    """Sees the student's images at its own size.
+    """Sees the student's images at its own size, and answers for the student's classes, by name.
 
     One of the user's own class runs from its ONNX file, unless `build` makes a network with the same outputs.
     """
@@ -26,7 +27,8 @@ class Teacher(nn.Module):
         super().__init__()
         folder = path.parent if path.is_file() else path
         self.card = card = read_card(folder)
-        if card.classes != classes:
+        self.rows = rows_for(card.classes, classes)
+        if self.rows is None:
             names = [f"{len(each)}: {', '.join(each[:4])}, ..." for each in (card.classes, classes)]
             raise InputError(
                 f"{folder} knows other classes ({names[0]}) than the data's ({names[1]}). Use another."
@@ -40,10 +42,13 @@ class Teacher(nn.Module):
             with suppress(InputError), torch.no_grad():  # the function may make another network by now
                 model = load_classifier(folder, build)
                 images = model.example()
-                if torch.allclose(model(images), self(images), rtol=1e-3, atol=1e-3):
+                if torch.allclose(model(images), self._logits(images), rtol=1e-3, atol=1e-3):
                     self.runtime, self.model = None, model.place(device)
 
     def forward(self, images: Tensor) -> Tensor:
+        return self._logits(images)[:, self.rows]
+
+    def _logits(self, images: Tensor) -> Tensor:
         channels, *size = self.card.input_shape
         if max(images.ndim - 1, 1 + len(size)) > 3 and list(images.shape[1:]) != self.card.input_shape:
             raise InputError(

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyperprune.errors import InputError, gist
+from hyperprune.structure.calls import tensors_in
 from hyperprune.structure.copying import in_mode
-from hyperprune.structure.recording import tensors_in
 
 _SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 

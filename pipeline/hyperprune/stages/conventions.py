@@ -1,0 +1,171 @@
+"""`prepare`'s check, on real data, that trained weights are fed and read as they were in training."""
+
+import json
+import logging
+import math
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyperprune.data import DataInfo
+from hyperprune.errors import InputError
+from hyperprune.models.classifier import Classifier
+from hyperprune.models.widths import head_of
+from hyperprune.models.zoo import IMAGENET
+from hyperprune.stages.origin import Origin
+from hyperprune.stages.sample import FEW, SURE, Feeding, Sample, drawn, listed
+
+log = logging.getLogger("hyperprune")
+_LEAST, _MOST, _VALUES = 64, 512, 2**24  # a sample has this many examples, and within those, values
+_PROBE_GAIN = 0.1  # as a share of the examples; training makes up for less
+_BYTE = [1 / 255]
+_UNBEATEN = ", and no usual normalisation is clearly better"
+
+
+def _usual(default: Feeding, info: DataInfo, bgr: bool | None) -> Iterator[Feeding]:
+    channels, transform = len(default.mean), None if default.transform_input is None else False
+    usual = [
+        ("plain [0, 1]", [0.0], [1.0]),
+        ("[-1, 1]", [0.5], [0.5]),
+        ("ImageNet's", *IMAGENET),
+        ("the training split's", info.mean, info.std),
+        ("plain 0 to 255", [0.0], _BYTE),
+        ("0 to 255 less ImageNet's mean", IMAGENET[0], _BYTE),
+    ]
+    if info.shape[-3] == 1:
+        usual += [("ImageNet's for grey", [0.449], [0.226]), ("MNIST's", [0.1307], [0.3081])]
+    for reverse in [bool(bgr)] if bgr is not None or info.shape[-3] != 3 else [False, True]:
+        for name, mean, std in usual:
+            if len(mean) in (1, channels):
+                mean, std = (values * (channels // len(values)) for values in (mean, std))
+                yield Feeding(name + " in BGR order" * reverse, mean, std, reverse, transform)
+
+
+def _rivals(default: Feeding, origin: Origin, info: DataInfo) -> list[Feeding]:
+    """The other feedings that the settings and the weights leave open."""
+    rivals = [] if origin.fed_as_known else list(_usual(default, info, origin.config.bgr))
+    if origin.config.transform_input is not None:
+        rivals = [replace(each, transform_input=default.transform_input) for each in rivals]
+    elif default.transform_input is not None and origin.from_file:
+        other = not default.transform_input
+        rivals.insert(0, replace(default, name=f"transform_input={other}", transform_input=other))
+    distinct = {each.settings(): each for each in reversed([default, *rivals])}
+    return [each for each in rivals if distinct[each.settings()] is each]
+
+
+def check_conventions(
+    model: Classifier, origin: Origin, folder: Path, reads_head: bool, trains: bool
+) -> None:
+    """Say how the network is fed, and stop if it is not finite or the data contradicts that or its classes.
+
+    `reads_head` says whether the given head is used, and `trains` whether pretraining follows.
+    """
+    card, info = model.card, DataInfo.load(folder)
+    default = Feeding(origin.fed_by, card.mean, card.std, card.bgr, card.options.get("transform_input"))
+    judged = origin.trained and info.labelled and "space" not in card.options
+    rivals = _rivals(default, origin, info) if judged else []
+    unnamed = judged and reads_head and origin.config.head == "auto" and not origin.named
+    most = min(max(_VALUES // math.prod(info.shape), _LEAST), _MOST) if rivals or unnamed else FEW
+    sample = Sample(model, *drawn(folder, info, most))
+    if not (logits := sample.logits(default)).isfinite().all():
+        raise InputError(
+            f"{origin.place}: the network's outputs on the data are not finite. Its weights are damaged, or "
+            "their training diverged. Give an earlier checkpoint, or correct the model's code."
+        )
+    evidence = ""
+    if reads_head and (rivals or unnamed):
+        # With data.mean and data.std the user vouches for a file's weights, and training mends others' head.
+        doubted = not origin.fed_as_known if origin.from_file else unnamed and not trains
+        doubted &= origin.config.head == "auto"
+        evidence = _check_head(sample, [default, *rivals], logits, origin.place, unnamed, doubted)
+    elif rivals:
+        evidence = _check_backbone(sample, default, rivals, origin.place)
+    more = ", in BGR order" * card.bgr + ", with transform_input" * bool(default.transform_input)
+    log.info(
+        "Normalisation: mean %s, std %s%s (%s).%s",
+        *(listed(card.mean), listed(card.std), more, default.name, evidence),
+    )
+
+
+def _check_head(
+    sample: Sample, feedings: list[Feeding], logits: Tensor, place: str, unnamed: bool, doubted: bool
+) -> str:
+    """The first of `feedings` is the one taken, and gave these `logits`."""
+    size, own, classes = len(logits), sample.top1(logits.argmax(1)), sample.model.card.classes
+    beatable = int((logits.argmax(1) != sample.labels).sum()) > SURE**2
+    answers = [logits, *(sample.logits(each).nan_to_num(0, 0, 0) for each in feedings[1:] if beatable)]
+    guesses, orders = [each.argmax(1) for each in answers], None
+    if unnamed:
+        # Among many wrong feedings, one may well send the classes to different wrong outputs.
+        pairs = [sample.reordered(each, 0.85 if i else 0.5) for i, each in enumerate(guesses)]
+        found, read = zip(*pairs, strict=True)
+        if sample.beats(max(read, key=sample.top1), max(guesses, key=sample.top1)):
+            guesses, orders = list(read), found
+
+    def misfit(i: int) -> float:
+        """Easy data is classified as well under several feedings, of which only one was used in training."""
+        scores = answers[i][:, torch.tensor(orders[i]).argsort()] if orders else answers[i]
+        return sample.surprise(feedings[i]) or float(F.cross_entropy(scores, sample.labels))
+
+    top = max(guesses, key=sample.top1)
+    better = [
+        i
+        for i, each in enumerate(guesses)
+        if sample.beats(each, guesses[0]) and not (sample.beats(top, each) or sample.near_chance(each))
+    ]
+    chosen, fixes = min(better, key=misfit, default=0), {}
+    if chosen:
+        cause = f"another normalisation ({feedings[chosen].name}) than the one taken ({feedings[0].name})"
+        fixes[cause] = feedings[chosen].settings()
+    if orders:
+        fixes["the classes in another order"] = _classes_setting([classes[i] for i in orders[chosen]])
+    if fixes:
+        best = sample.top1(guesses[chosen])
+        other = " (For a head of other classes altogether, set model.head=new.)" * bool(orders)
+        other += " (That is still low: if they were trained with other values, give those.)" * (best < 50)
+        raise InputError(
+            f"{place}: the weights expect {', and '.join(fixes)}. On {size} examples they score "
+            f"{best:.1f} that way, and {own:.1f} as things are.{other}\nSet {' '.join(fixes.values())}"
+        )
+    if doubted and all(map(sample.near_chance, guesses)):
+        raise InputError(
+            f"{place}: the weights' head scores near chance ({own:.1f} on {size} examples)"
+            f"{' under every usual normalisation' * (len(feedings) > 1)}.\n"
+            "Set data.mean and data.std to what they were trained with, or model.classes to the head's "
+            "classes in its order. If it is for other classes, set model.head=new."
+        )
+    return f" The weights score {own:.1f} on {size} examples{_UNBEATEN * (len(feedings) > 1)}."
+
+
+def _classes_setting(names: list[str]) -> str:
+    if all(name.replace("_", "").isalnum() for name in names):
+        return f"model.classes=[{','.join(names)}]"
+    return shlex.quote(f"model.classes={json.dumps(names, ensure_ascii=False)}")
+
+
+def _check_backbone(sample: Sample, default: Feeding, rivals: list[Feeding], place: str) -> str:
+    """Without a head to score, the features are scored by a linear probe."""
+    model = sample.model
+    try:
+        head = model.net.get_submodule("head" if "video" in model.card.options else head_of(model))
+    except InputError:
+        return ""
+    if sample.surprise(default) is not None:
+        rivals = [min([default, *rivals], key=lambda each: sample.surprise(each) or math.inf)]
+        if rivals[0] is default:
+            return " Of the usual ones, it suits the weights' BatchNorm statistics best."
+    own, probes = sample.probed(default, head), [(each, sample.probed(each, head)) for each in rivals]
+    rival, guesses = max(probes, key=lambda pair: sample.top1(pair[1]))
+    if sample.beats(guesses, own, _PROBE_GAIN):
+        raise InputError(
+            f"{place}: the weights expect another normalisation ({rival.name}) than the one taken "
+            f"({default.name}). On {len(own)} examples a linear probe of their features scores "
+            f"{sample.top1(guesses):.1f} that way, and {sample.top1(own):.1f} as things are.\n"
+            f"Set {rival.settings()}"
+        )
+    return f" A linear probe scores {sample.top1(own):.1f} on {len(own)} examples{_UNBEATEN}."
