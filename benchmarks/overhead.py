@@ -81,7 +81,7 @@ def planning(folder: Path, turns: int) -> None:
 
 
 def stages(folder: Path, turns: int) -> None:
-    plan = make_plan(load_config(["demo"], [read_override(word) for word in NEAR_EMPTY]), "")
+    plan = make_plan(load_config(["demo"], [read_override(word) for word in NEAR_EMPTY]))
     plan.save(folder)
     (folder / "bare.py").write_text(BARE)
     (folder / "stage.py").write_text(STAGE)

@@ -53,6 +53,7 @@ def chain(args: argparse.Namespace, name: str, settings: dict[str, Any]) -> list
         "output": str(args.output),
         "name": name,
         "data.source": str(args.output / "cifar10.npz"),
+        "data.augment": ["crop", "flip"],
         "model.name": f"{projected.__file__}:{args.model}" if args.projected else args.model,
         "model.weights": str(args.weights),
         "retrain.epochs": args.epochs,

@@ -92,7 +92,7 @@ def main() -> None:
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:
         folder = Path(scratch, "data")
-        prepare_data(DataConfig(source=str(args.npz)), folder, 32)
+        prepare_data(DataConfig(source=str(args.npz), augment=["crop", "flip"]), folder, 32)
         loops: dict[str, Callable[[int], float]] = {
             "plain, no workers": partial(plain, args.npz, 0),
             "plain, 2 workers": partial(plain, args.npz, 2),

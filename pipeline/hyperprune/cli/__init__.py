@@ -91,4 +91,5 @@ def main() -> int:
         from hyperprune.cli.ui import serve
 
         config = config_from(args.config)
-        return serve(tracking_uri(config.tracking.uri, Path(config.output)), args.port)
+        output = Path(config.output)
+        return serve(tracking_uri(config.tracking.uri, output), args.port, output, config.name)

@@ -1,7 +1,6 @@
 """The Snakefile's helper: the plan as rule inputs, and what happens as a run starts and ends."""
 
 import atexit
-import json
 import os
 import shutil
 import signal
@@ -26,7 +25,8 @@ from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import read_json, write_json
 from hyperprune.processes import print_any_text
 from hyperprune.tracking.courier import Courier
-from hyperprune.tracking.store import environment, public, sqlite_path, tracking_uri
+from hyperprune.tracking.receipt import is_mirrored
+from hyperprune.tracking.store import environment, tracking_uri
 
 # Jobs wait for this file, whose name never changes, rather than for the stamp of `prepare`, whose name does.
 CHECKED = STATE / "checked"
@@ -81,7 +81,7 @@ class Run:
         self.folder = run_folder(self.config)
         store = environment(tracking_uri(self.config.tracking.uri, Path(self.config.output)))
         contents.recall(self.folder)
-        self.plan = make_plan(self.config, public(store["MLFLOW_TRACKING_URI"]))
+        self.plan = make_plan(self.config)
         check_places(self.folder, self.plan)
         os.environ.update(store | {_RUN: str(self.folder)})
 
@@ -143,13 +143,8 @@ class Run:
         return [str(CHECKED), *(str(job.stamp) for job in self.plan.jobs.values())]
 
     def _summary_stands(self) -> bool:
-        needed = [self.folder / name for name in (*SUMMARY_FILES, f"{REPORT}/table.txt")]
-        needed += filter(None, [sqlite_path(os.environ["MLFLOW_TRACKING_URI"])])
-        try:
-            rows = json.loads(needed[0].read_bytes())["rows"]
-        except (OSError, ValueError, KeyError):
-            return False
-        return all(path.exists() for path in needed) and all(row["run_id"] for row in rows)
+        written = all((self.folder / name).exists() for name in SUMMARY_FILES)
+        return written and is_mirrored(self.folder, os.environ["MLFLOW_TRACKING_URI"])
 
     def start(self) -> None:
         with plain_errors():

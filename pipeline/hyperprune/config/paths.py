@@ -145,10 +145,13 @@ def _of_data(path: Path, partition: PartitionConfig | None, columns: Columns) ->
 
 
 def _of_model(path: Path) -> str:
-    """A model folder, named by itself or by its weights, counts by both of its files."""
+    """A model folder, named by itself or by its weights, counts by all of its files."""
     if path.name == "model.safetensors" and path.with_name("model.json").is_file():
         path = path.parent
-    return digest([_of_file(path / name) for name in _MODEL_FILES]) if path.is_dir() else _of_file(path)
+    if not path.is_dir():
+        return _of_file(path)
+    optional = of_files([path / name for name in ("model.onnx", "widths.safetensors")])
+    return digest([*(_of_file(path / name) for name in _MODEL_FILES), optional])
 
 
 def _of_file(path: Path) -> str:

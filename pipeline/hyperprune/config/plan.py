@@ -14,9 +14,8 @@ from hyperprune.config.slimmable import SlimmableConfig
 from hyperprune.config.supernets import final_size, inherits, supernet_of
 
 
-def make_plan(config: Config, store: str = "") -> Plan:
-    """`store` names the MLflow store, whose run ids the summary holds."""
-    return (_Operations if searches_operations(config.model) else _Channels)(config).plan(store)
+def make_plan(config: Config) -> Plan:
+    return (_Operations if searches_operations(config.model) else _Channels)(config).plan()
 
 
 class _Channels(Planner):

@@ -67,7 +67,7 @@ class Planner(ABC):
         if federated:
             self.fitting["rounds"] = asdict(restore(RoundConfig, federated))
 
-    def plan(self, store: str) -> Plan:
+    def plan(self) -> Plan:
         config = self.config
         methods = methods_of(config)
         budgets = budgets_of(config) if methods else []
@@ -78,7 +78,7 @@ class Planner(ABC):
             self._add_ensemble(config.seeds[0], config.video)
         results = {variant.folder: variant.jobs[-1] for variant in self.variants}
         rows = [asdict(variant) for variant in self.variants]
-        self._add("", REPORT, results, {"name": config.name, **asdict(config.report)}, also=[rows, store])
+        self._add("", REPORT, results, {"name": config.name, **asdict(config.report)}, also=rows)
         shown = {name: value for name, value in asdict(config).items() if name != "tracking"}
         return Plan(shown, self.jobs, self.variants, self.functions)
 
