@@ -2,8 +2,6 @@
 
 import json
 import re
-import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperprune.config.schema import LatencyConfig
+from hyperprune.latency.clock import Stopwatch, undisturbed
 from hyperprune.latency.measure import limited_threads
 from hyperprune.store.onnx_file import session
 from hyperprune.structure import Layer
@@ -52,9 +51,9 @@ class Probe:
 
 
 def time_layers(probes: Sequence[Probe], config: LatencyConfig) -> list[float]:
-    """Median milliseconds of each. They run in turn, as in a network, so none finds its weights cached."""
+    """The milliseconds of each. They run in turn, as in a network, so none finds its weights cached."""
     measure = _in_onnxruntime if config.runtime == "onnxruntime" else _in_pytorch
-    return [statistics.median(times[_WARM_UP:]) for times in measure(probes, config)]
+    return [undisturbed(times[_WARM_UP:]) for times in measure(probes, config)]
 
 
 def _in_pytorch(probes: Sequence[Probe], config: LatencyConfig) -> list[list[float]]:
@@ -66,14 +65,12 @@ def _in_pytorch(probes: Sequence[Probe], config: LatencyConfig) -> list[list[flo
         geometry = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
         return lambda: function(x, weight, groups=probe.groups, **geometry)
 
-    calls = [call(probe) for probe in probes]
+    calls, stopwatch = [call(probe) for probe in probes], Stopwatch(config.threads)
     times: list[list[float]] = [[] for _ in probes]
     with limited_threads(config.threads):
         for _ in range(_WARM_UP + _RUNS):
             for each, taken in zip(calls, times, strict=True):
-                start = time.perf_counter()
-                each()
-                taken.append(1000 * (time.perf_counter() - start))
+                taken.append(stopwatch(each))
     return times
 
 

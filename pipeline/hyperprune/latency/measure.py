@@ -1,7 +1,5 @@
 """Timing networks against each other."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.config.schema import LatencyConfig
+from hyperprune.latency.clock import Call, in_turns
 from hyperprune.models.classifier import Classifier
 from hyperprune.store.onnx_file import INPUT, session, to_onnx
 from hyperprune.structure.copying import duplicate
-
-Call = Callable[[], object]
 
 
 def timed_call(model: nn.Module, example: Tensor, config: LatencyConfig, onnx: bytes | None = None) -> Call:
@@ -34,21 +31,9 @@ def timed_call(model: nn.Module, example: Tensor, config: LatencyConfig, onnx: b
 
 
 def interleaved(calls: Sequence[Call], threads: int, seconds: float = 1.0, rounds: int = 15) -> list[float]:
-    """The median milliseconds of each call.
-
-    They take turns, so that a change in the machine's speed meets all alike. Each turn times the later of
-    two calls, since the first finds the caches full of the other network.
-    """
-    times: list[list[float]] = [[] for _ in calls]
+    """The milliseconds of each call, timed in turns."""
     with limited_threads(threads):
-        end = time.perf_counter() + seconds
-        while len(times[0]) < rounds or time.perf_counter() < end:
-            for call, taken in zip(calls, times, strict=True):
-                call()
-                start = time.perf_counter()
-                call()
-                taken.append(time.perf_counter() - start)
-    return [1000 * statistics.median(taken) for taken in times]
+        return in_turns(calls, threads, seconds, rounds)
 
 
 @contextmanager

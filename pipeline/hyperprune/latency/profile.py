@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 import platform
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +51,7 @@ def _profile(space: ChannelSpace, bench: Bench) -> Table:
         amounts.append(terms(torch.tensor(counts)))
         shares.append(ms / dense_ms)
         dense.append(dense_ms)
-    dense_ms = statistics.median(dense)
+    dense_ms = min(dense)
     weights = _calibrate(torch.stack(amounts).numpy(), np.array(shares) * dense_ms)
     machine = f"{cpu.get('cpu_name') or platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
     return Table(machine, config.runtime, config.batch_size, config.threads, align, dense_ms, weights, layers)

@@ -1,7 +1,8 @@
 """A budget as something to search against, and the final structure that meets it."""
 
 import logging
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 
 from hyperprune.config.budget import Budget
 from hyperprune.errors import HyperpruneError
@@ -33,12 +34,6 @@ def target_for(
     return target
 
 
-@dataclass(frozen=True)
-class _Trial:
-    structure: Structure
-    share: float  # of the budget, as measured
-
-
 def settle(
     space: ChannelSpace,
     ranking: Ranking,
@@ -52,19 +47,24 @@ def settle(
     if bench is None or budget.resource != "latency" or bench.config.table or target.ceiling >= target.dense:
         return choose(space.groups, ranking, target, within)
     floor = target.of(floor_of(space.groups, target.align))
-    trials: list[_Trial] = []
-    ceiling = _AIM * target.ceiling
+    trials: list[tuple[float, Structure]] = []  # each with its share of the dense network's time
+    ceiling, dense_ms = _AIM * target.ceiling, math.inf
     for attempt in range(2 * _TRIES):
         structure = choose(space.groups, ranking, replace(target, ceiling=max(floor, ceiling)), within)
         predicted = target.of([len(structure.kept[group.name]) for group in space.groups])
-        ms, dense_ms = bench.beside_dense(space.extract(structure), seconds=2)
-        trials.append(_Trial(structure, share := ms / budget.ceiling(dense_ms)))
-        log.info("measured %.3g ms, %.1f%% of dense (predicted %.3g ms)", ms, 100 * ms / dense_ms, predicted)
-        fitting = [trial for trial in trials if trial.share <= _HIGHEST]
-        if _CLOSE <= share <= _HIGHEST or (fitting and attempt + 1 >= _TRIES):
-            return max(fitting, key=lambda trial: trial.share).structure
-        ceiling = predicted * _AIM / share
+        ms, beside = bench.beside_dense(space.extract(structure), seconds=2)
+        trials.append((share := ms / beside, structure))
+        # A slow spell of the machine leaves shares as they are, so one dense time serves all the trials.
+        dense_ms = min(dense_ms, beside)
+        allowed = budget.ceiling(dense_ms) / dense_ms
+        log.info(
+            "measured %.3g ms, %.1f%% of dense (predicted %.3g ms)", share * dense_ms, 100 * share, predicted
+        )
+        fitting = [trial for trial in trials if trial[0] <= _HIGHEST * allowed]
+        if _CLOSE <= share / allowed <= _HIGHEST or (fitting and attempt + 1 >= _TRIES):
+            return max(fitting, key=lambda trial: trial[0])[1]
+        ceiling = predicted * _AIM * allowed / share
     raise HyperpruneError(
         f"{budget} was not reached: the fastest network that was timed took "
-        f"{min(trial.share for trial in trials):.0%} of it. Allow more time, or choose a smaller model."
+        f"{min(share for share, _ in trials) / allowed:.0%} of it. Allow more time, or choose a smaller model."
     )
