@@ -1,17 +1,25 @@
 """Choosing among several budgets. The test split has no say, so its figures stay unbiased."""
 
+import math
 from dataclasses import dataclass
 
 from hyperprune.report.results import Entry, Results
 
 # A budget's resource → its figure, and its name in a sentence.
 _COSTS = {"macs": ("macs", "MACs"), "params": ("params", "parameters"), "latency": ("latency_ms", "latency")}
+_ALIKE = 1.03  # within this ratio, costs differ by how a budget was filled, and times by the clock's noise
+_NO_VALIDATION = "No variant is chosen, as there is no validation split. Set data.validation to get one."
+_SEEN = (
+    "No variant is chosen, as that takes unseen validation data. Give data.source a validation split that the "
+    "weights were not trained on, or set report.unseen_validation=true if they never saw this one."
+)
 
 
 @dataclass(frozen=True)
 class Choice:
     entry: Entry | None  # None when no variant qualifies
     resource: str
+    metric: str
     tolerance: float
     reason: str
 
@@ -22,23 +30,56 @@ def choose(results: Results, tolerance: float) -> Choice | None:
     budgets = {entry.budget for entry in pruned if entry.budget}
     if len(budgets) < 2 or results.dense is None:
         return None
-    resources = {budget.partition("=")[0] for budget in budgets}
-    resource = resources.pop() if len(resources) == 1 else "macs"
-    figure, name = _COSTS[resource]
+    named = {budget.partition("=")[0] for budget in budgets}
+    resource = next(name for name in ("latency", "macs", "params") if name in named)
+    entry, reason = _decide(results, results.dense, pruned, resource, tolerance)
+    return Choice(entry, resource, results.metric, tolerance, reason)
 
-    dense = results.dense.deployed_mean("val_top1")
-    scored = [(entry, score) for entry in pruned if (score := entry.deployed_mean("val_top1")) is not None]
-    if dense is None or not scored:
-        reason = "No variant is chosen, as there is no validation split. Set data.validation to get one."
-        return Choice(None, resource, tolerance, reason)
+
+def _decide(
+    results: Results, dense: Entry, pruned: list[Entry], resource: str, tolerance: float
+) -> tuple[Entry | None, str]:
+    def score(entry: Entry) -> float:
+        return entry.deployed_mean(f"val_{results.metric}") or 0
+
+    def against(entry: Entry) -> str:
+        return f"{score(entry):.2f}% against {score(dense):.2f}%"
+
+    def speedup(entry: Entry) -> float:
+        return results.speedup(entry) or 1
+
+    if not results.has(f"val_{results.metric}"):
+        return None, _NO_VALIDATION
+    if "val" in results.seen:
+        return None, _SEEN
+    if not (useful := [entry for entry in pruned if not entry.guesses("val")]):
+        return None, "No variant is chosen, as none is better than always guessing the commonest class."
+    within = _within(results, tolerance)
+    if not (good := [entry for entry in useful if score(dense) - score(entry) <= tolerance + 1e-9]):
+        closest = max(useful, key=score)
+        return None, f"No variant is {within}. The closest is {closest.label}: {against(closest)}."
+    if not (gains := [e for e in good if speedup(e) > (1 if resource == "latency" else 1 / _ALIKE)]):
+        fastest = max(good, key=speedup)
+        return None, (
+            f"No variant is chosen, as none of those {within} is faster than dense. "
+            f"The fastest is {fastest.label}, at {speedup(fastest):.2f}x."
+        )
+
+    figure, name = _COSTS[resource]
+    costs = [(entry.deployed_mean(figure) or math.inf, entry) for entry in gains]
+    least, chosen = min(costs, key=lambda pair: (pair[0], -score(pair[1])))
+    rank = f"the cheapest in the devices' mean {name}" if results.clients else f"the cheapest in {name}"
+    fastest = max((entry for cost, entry in costs if cost <= _ALIKE * least), key=speedup)
+    if speedup(fastest) > _ALIKE * speedup(chosen):
+        chosen, rank = fastest, f"the fastest, at about the least {name},"
+    reason = f"{chosen.label} is {rank} of those {within}: {against(chosen)}."
+    if len(gains) < len(good):
+        reason += " Those that are no faster than dense are passed over."
+    return chosen, reason + (" It is no faster than dense." if speedup(chosen) <= 1 else "")
+
+
+def _within(results: Results, tolerance: float) -> str:
     within = f"within {tolerance:g} point{'' if tolerance == 1 else 's'} of dense on the validation split"
-    if results.clients:
-        name, within = f"the devices' mean {name}", f"{within}, in mean client accuracy"
-    good = [(entry, score) for entry, score in scored if dense - score <= tolerance + 1e-9]
-    if not good:
-        entry, score = max(scored, key=lambda pair: pair[1])
-        reason = f"No variant is {within}. The closest is {entry.label}: {score:.2f}% against {dense:.2f}%."
-        return Choice(None, resource, tolerance, reason)
-    entry, score = min(good, key=lambda pair: (pair[0].deployed_mean(figure) or float("inf"), -pair[1]))
-    reason = f"{entry.label} is the cheapest in {name} of those {within}: {score:.2f}% against {dense:.2f}%."
-    return Choice(entry, resource, tolerance, reason)
+    if results.metric != "top1":
+        return f"{within}, in mean class accuracy"
+    return f"{within}, in mean client accuracy" if results.clients else within

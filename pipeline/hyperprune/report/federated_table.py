@@ -9,64 +9,78 @@ from hyperprune.report.results import Client, Entry, Results
 from hyperprune.report.table import Cell, share_cell, spread_cell
 
 WIDTH = 120
-GROUPS = {
-    "Clients' top-1 %": ("Mean", "Worst", "Pooled"),
-    "Devices' networks": ("MACs", "Params", "Latency ms"),
-    "Shared net": ("Top-1", "MACs"),
-    "Communication": ("Sent", "Time"),
-}
-# Columns in the order in which they lose their asides, when a terminal's line is too long.
-_SPARED = (4, 7, 6, 2, 5, 1, 3)
+# Figures in the order in which they lose their asides, when a terminal's line is too long.
+_SPARED = ("params", "shared_macs", "top1", "by_class", "pooled", "latency", "worst", "macs")
 _ALIKE = 1.1  # devices whose costs lie within this ratio are shown by their mean
 
 
-def cells(entry: Entry, dense: Entry | None) -> list[Cell]:
-    """The entry's figures, in the order of the headings."""
-    whole = {figure: dense.mean(figure) if dense else None for figure in ("macs", "params")}
-    return [
-        *(spread_cell(entry.spread(f"{kind}_client_top1")) for kind in ("mean", "worst", "pooled")),
-        *(
-            _range(entry, figure, short) or share_cell(entry.deployed_mean(figure), cost)
-            for figure, cost in whole.items()
-        ),
-        _latency(entry),
-        spread_cell(entry.spread("top1")),
-        share_cell(entry.mean("macs"), whole["macs"]),
-        Cell(_bytes(entry.mean("bytes_sent"))),
-        Cell(_duration(entry.mean("communication_seconds"))),
-    ]
+def groups(results: Results) -> dict[str, dict[str, str]]:
+    """The headings by figure, under the heading that they share."""
+    by_class = {"by_class": "By class"} if results.has("mean_class_top1") else {}
+    return {
+        "Clients' top-1 %": {"mean": "Mean", "worst": "Worst", "pooled": "Pooled", **by_class},
+        "Devices' networks": {"macs": "MACs", "params": "Params", "latency": "Latency ms"},
+        "Shared net": {"top1": "Top-1", "shared_macs": "MACs"},
+        "Communication": {"sent": "Sent", "time": "Time"},
+    }
 
 
 def body(results: Results) -> list[list[Cell]]:
-    return [cells(entry, results.dense) for entry in results.entries]
+    """Each entry's figures, in the order of the headings."""
+    lines = (_cells(results, entry) for entry in results.entries)
+    return [[line[figure] for figure in _headings(results)] for line in lines]
+
+
+def _headings(results: Results) -> dict[str, str]:
+    return {figure: name for names in groups(results).values() for figure, name in names.items()}
+
+
+def _cells(results: Results, entry: Entry) -> dict[str, Cell]:
+    whole = {figure: results.dense.mean(figure) if results.dense else None for figure in ("macs", "params")}
+    return {
+        **{kind: spread_cell(entry.spread(f"{kind}_client_top1")) for kind in ("mean", "worst", "pooled")},
+        "by_class": spread_cell(entry.deployed("mean_class_top1")),
+        **{
+            figure: _range(entry, figure, short) or share_cell(entry.deployed_mean(figure), cost)
+            for figure, cost in whole.items()
+        },
+        "latency": _latency(entry, results.speedup(entry)),
+        "top1": spread_cell(entry.spread("top1")),
+        "shared_macs": share_cell(entry.mean("macs"), whole["macs"]),
+        "sent": Cell(_bytes(entry.mean("bytes_sent"))),
+        "time": Cell(_duration(entry.mean("communication_seconds"))),
+    }
 
 
 def caption(results: Results) -> str:
     """What the figures are."""
     count = len(results.clients)
+    by_class = ", and by class is the mean of that over the classes" if results.has("mean_class_top1") else ""
     return (
         f"{count:,} client{'s' * (count > 1)}, each with its own network and test share; "
-        f"{table.over_seeds(results)}. Pooled is all correct over all examples. The shared network is scored "
-        f"on all {results.rows[0][1]['examples']:,} test examples. Devices' costs are their mean, or their "
+        f"{table.over_seeds(results)}. Pooled is all correct over all examples{by_class}. "
+        f"The shared network is scored on all {results.rows[0][1]['examples']:,} test examples. "
+        "Devices' costs are their mean, or their "
         f"range where they differ by over {_ALIKE - 1:.0%}. Communication covers every stage of a variant."
     )
 
 
 def as_text(results: Results, choice: Choice | None) -> str:
-    rows = body(results)
-    headings = [name for names in GROUPS.values() for name in names]
+    rows, headings = body(results), _headings(results)
     label = min(max(len(entry.label) for entry in results.entries), 30) + 2
     for count in range(len(_SPARED) + 1):
-        bare = _SPARED[:count]
-        figures = [headings, *([c.value if i in bare else str(c) for i, c in enumerate(row)] for row in rows)]
+        bare = [figure in _SPARED[:count] for figure in headings]
+        figures = [list(headings.values())]
+        figures += [[c.value if bare[i] else str(c) for i, c in enumerate(row)] for row in rows]
         sizes = table.column_sizes(figures)
         if label + sum(sizes) + 2 * len(sizes) <= WIDTH:
             break
     lines = table.lay_out(results, choice, figures, WIDTH)
     remaining = iter(sizes)
-    spans = {group: sum(next(remaining) + 2 for _ in names) - 2 for group, names in GROUPS.items()}
+    spans = {group: sum(next(remaining) + 2 for _ in names) - 2 for group, names in groups(results).items()}
     banner = "  ".join(_banner(group, span) for group, span in spans.items()).rjust(len(lines[0]))
-    return "\n".join([banner.rstrip(), *lines, *table.notes(caption(results), choice, WIDTH)]) + "\n"
+    notes = table.notes(caption(results), results, choice, WIDTH)
+    return "\n".join([banner.rstrip(), *lines, *notes]) + "\n"
 
 
 def client_lines(results: Results) -> list[tuple[Client, list[Cell]]]:
@@ -92,11 +106,11 @@ def _range(entry: Entry, figure: str, form: Callable[[float], str]) -> Cell | No
     return Cell(f"{form(min(costs))}-{form(max(costs))}", f"(mean {form(sum(costs) / len(costs))})")
 
 
-def _latency(entry: Entry) -> Cell:
+def _latency(entry: Entry, speedup: float | None) -> Cell:
     """Timings of networks that cost alike differ mostly by noise, so those get no range."""
     if _range(entry, "macs", short) and (cell := _range(entry, "latency_ms", _milliseconds)):
         return cell
-    latency, speedup = entry.deployed_mean("latency_ms"), entry.deployed_mean("speedup")
+    latency = entry.deployed_mean("latency_ms")
     return Cell("-" if latency is None else _milliseconds(latency), f"({speedup:.2f}x)" if speedup else "")
 
 

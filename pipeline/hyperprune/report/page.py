@@ -11,6 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from hyperprune.report import federated_table, table
 from hyperprune.report.choice import Choice
 from hyperprune.report.plots import Plot
+from hyperprune.report.remarks import remarks
 from hyperprune.report.results import Results, Spread
 from hyperprune.report.searches import by_network
 from hyperprune.tracking.sources import flatten, shown_config
@@ -40,7 +41,8 @@ def render(config: dict[str, Any], results: Results, choice: Choice | None, plot
         choice=choice,
         plots=plots,
         headings=table.headings(results),
-        groups=federated_table.GROUPS,
+        groups=federated_table.groups(results),
+        remarks=remarks(results),
         caption=layout.caption(results),
         lines=list(zip(results.entries, layout.body(results), strict=True)),
         pruned=[entry for entry in results.entries if entry.kept],

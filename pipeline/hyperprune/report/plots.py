@@ -195,18 +195,22 @@ def _looks(results: Results) -> dict[str, tuple[str, str]]:
 
 
 def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
-    name = _COSTS[figure]
-    labels = (f"{name}, mean over the devices", "Mean client test top-1 (%)")
-    axes = _axes(name.removesuffix(" (ms)"), *(labels if results.clients else (name, "Test top-1 (%)")))
+    name, metric = _COSTS[figure], results.metric
+    top1_label = "Mean client test top-1 (%)" if results.clients else "Test top-1 (%)"
+    axes = _axes(
+        name.removesuffix(" (ms)"),
+        f"{name}, mean over the devices" if results.clients else name,
+        top1_label if metric == "top1" else "Test mean class accuracy (%)",
+    )
     handles: dict[str, Any] = {}
     looks = _looks(results)
     for method in dict.fromkeys(entry.method for entry in results.entries):
         points = sorted(
-            (cost.mean, top1.mean, top1.deviation or 0, cost.deviation or 0)
+            (cost.mean, score.mean, score.deviation or 0, cost.deviation or 0)
             for entry in results.entries
             if entry.method == method
             and (cost := entry.deployed(figure))
-            and (top1 := entry.deployed("top1"))
+            and (score := entry.deployed(metric))
         )
         if points:
             x, y, error, cost_error = zip(*points, strict=True)
@@ -215,13 +219,13 @@ def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
             (handles[method],) = axes.plot(x, y, color=colour, marker=marker, markersize=size, linewidth=1.3)
             across = cost_error if results.space else None  # its seeds find networks of unlike cost
             axes.errorbar(x, y, error, across, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5)
-    if results.dense and (level := results.dense.deployed_mean("top1")) is not None:
+    if results.dense and (level := results.dense.deployed_mean(metric)) is not None:
         axes.axhline(level, color=_UNPRUNED["dense"], linewidth=0.7, linestyle=":")
     if results.costliest and (most := results.costliest.mean(figure)):
         handles["(costliest)"] = axes.axvline(most, color=_UNPRUNED["dense"], linewidth=0.7, linestyle=":")
-    if chosen and (cost := chosen.deployed(figure)) and (top1 := chosen.deployed("top1")):
+    if chosen and (cost := chosen.deployed(figure)) and (score := chosen.deployed(metric)):
         ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "color": "#0b7a55"}
-        (handles["(chosen)"],) = axes.plot(cost.mean, top1.mean, "o", **ring)
+        (handles["(chosen)"],) = axes.plot(cost.mean, score.mean, "o", **ring)
     axes.margins(0.08, 0.12)
     axes.set_xlim(0, axes.dataLim.x1 * 1.08 or 1)
     axes.set_ylim(top=min(axes.get_ylim()[1], 100.5))

@@ -18,7 +18,12 @@ from hyperprune.tracking.sources import is_client, rows_of
 
 Row = dict[str, Any]
 Curve = dict[int, float]  # step → value
-_OVER_CLIENTS = {"top1": "mean_client_top1", "val_top1": "val_mean_client_top1"}
+_OVER_CLIENTS = {
+    "top1": "mean_client_top1",
+    "val_top1": "val_mean_client_top1",
+    "mean_class_top1": "client_mean_class_top1",
+    "val_mean_class_top1": "val_client_mean_class_top1",
+}
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,11 @@ class Entry:
         spread = self.deployed(figure)
         return spread.mean if spread else None
 
+    def guesses(self, split: str) -> bool:
+        """Whether, with any seed, it is no better than always guessing the commonest class."""
+        name = "val_beats_guessing" if split == "val" else "beats_guessing"
+        return any(row.get(name) is False for row in self.rows)
+
 
 @dataclass
 class Results:
@@ -91,12 +101,30 @@ class Results:
     classes: list[str] = field(default_factory=list)  # of the clients' labels, or of confusion matrices
     space: str | None = None  # only an architecture search has one
     costliest: Entry | None = None  # that space's costliest network, of which only the costs are known
+    seen: list[str] = field(default_factory=list)  # the splits that given weights may have been trained on
 
     @property
     def dense(self) -> Entry | None:
         return next(
             (e for e in self.entries if (e.method, e.budget, e.member) == ("dense", None, None)), None
         )
+
+    @property
+    def metric(self) -> str:
+        """What variants are judged by: "top1", or "mean_class_top1" where classes differ much in size."""
+        return self.rows[0][1].get("val_metric", "top1")
+
+    @property
+    def untested(self) -> list[str]:
+        return self.rows[0][1].get("untested_classes", [])
+
+    def has(self, figure: str) -> bool:
+        return any(entry.deployed(figure) for entry in self.entries)
+
+    def speedup(self, entry: Entry) -> float | None:
+        """The ratio of the mean latencies, which are what the tables and plots show."""
+        dense, own = self.dense and self.dense.mean("latency_ms"), entry.deployed_mean("latency_ms")
+        return dense / own if dense and own else None
 
 
 def read_results(run: Path, plan: Plan) -> Results:
@@ -110,8 +138,6 @@ def read_results(run: Path, plan: Plan) -> Results:
         rows = rows_of(run, variant)
         for measured in rows:
             row = identity | {name: _finite(value) for name, value in measured.items()}
-            if row.get("dense_latency_ms") and row.get("latency_ms"):
-                row["speedup"] = row["dense_latency_ms"] / row["latency_ms"]
             results.rows.append((variant.folder, row))
             if row["member"] is None and len(rows) > 1 and not is_client(rows[1]):
                 continue  # it is the full width, which has a line of its own
@@ -144,6 +170,12 @@ def read_results(run: Path, plan: Plan) -> Results:
                     if not own[0].rows[-1].get("widths"):  # those are final, so they win
                         own[0].kept.setdefault(group["name"], []).append(group["kept"])
     results.entries = list(entries.values())
+    dense = {row["seed"]: row["latency_ms"] for row in results.dense.rows} if results.dense else {}
+    for _, row in results.rows:  # as evaluate records it, which release 0.1 did not
+        whole, own_ms = dense.get(row["seed"]), row["latency_ms"]
+        row["speedup"] = whole / own_ms if whole and own_ms else None
+    seen = {split for _, row in results.rows for split in row.get("seen_splits", ())}
+    results.seen = sorted(seen - {"val"} if plan.config["report"].get("unseen_validation") else seen)
     if plan.config.get("federated"):
         data = read_json(run / PREPARE / "data" / "data.json", 1)
         results.classes = data["classes"]

@@ -8,16 +8,20 @@ from typing import Any
 
 from hyperprune.files import inert, write_json, write_text
 from hyperprune.report.choice import Choice
+from hyperprune.report.remarks import remarks
 from hyperprune.report.results import Results
 from hyperprune.tracking.sources import FEDERATED_FIGURES
 
 FORMAT = 1
 COLUMNS = (
     *("network", "method", "budget", "seed", "member", "top1", "top5", "val_top1", "examples"),
-    *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms"),
+    *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms", "speedup"),
 )
 # These follow, each only in a run that has it.
-_OPTIONAL = ("mean_class_top1", "client", "member_budget", *FEDERATED_FIGURES)
+_OPTIONAL = (
+    *("mean_class_top1", "val_mean_class_top1", "beats_guessing", "val_beats_guessing"),
+    *("client", "member_budget", *FEDERATED_FIGURES, "client_mean_class_top1", "val_client_mean_class_top1"),
+)
 
 
 def write_summary(
@@ -32,7 +36,9 @@ def write_summary(
     sheet = io.StringIO()
     csv.writer(sheet).writerows([columns, *(map(inert, row.values()) for row in rows)])
     write_text(run / "summary.csv", sheet.getvalue())
-    write_json(run / "summary.json", {"rows": rows, "choice": _stored(choice), "tracking_uri": store}, FORMAT)
+    content = {"rows": rows, "choice": _stored(choice), "tracking_uri": store}
+    content |= {"untested_classes": results.untested, "remarks": remarks(results)}
+    write_json(run / "summary.json", content, FORMAT)
 
 
 def _stored(choice: Choice | None) -> dict[str, Any] | None:
@@ -42,6 +48,7 @@ def _stored(choice: Choice | None) -> dict[str, Any] | None:
         "method": choice.entry.method if choice.entry else None,
         "budget": choice.entry.budget if choice.entry else None,
         "resource": choice.resource,
+        "metric": choice.metric,
         "tolerance": choice.tolerance,
         "reason": choice.reason,
     }

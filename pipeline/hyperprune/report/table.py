@@ -7,10 +7,20 @@ from dataclasses import dataclass
 
 from hyperprune.config.budget import short
 from hyperprune.report.choice import Choice
+from hyperprune.report.remarks import remarks
 from hyperprune.report.results import Entry, Results, Spread
 
-WIDTH = 110
-HEADINGS = ("Variant", "Top-1 %", "Val top-1 %", "MACs", "Params", "Latency ms", "Speed-up")
+WIDTH = 120
+HEADINGS = {
+    "top1": "Top-1 %",
+    "mean_class_top1": "Mean class %",
+    "val_top1": "Val top-1 %",
+    "val_mean_class_top1": "Val mean class %",
+    "macs": "MACs",
+    "params": "Params",
+    "latency_ms": "Latency ms",
+    "speedup": "Speed-up",
+}
 
 
 @dataclass(frozen=True)
@@ -22,28 +32,30 @@ class Cell:
         return f"{self.value} {self.aside}".strip()
 
 
-def cells(entry: Entry, dense: Entry | None) -> list[Cell]:
-    """The entry's figures, in the order of the headings after the first."""
-    speedup = entry.mean("speedup")
-    return [
-        spread_cell(entry.spread("top1")),
-        spread_cell(entry.spread("val_top1")),
-        cost_cell(entry, dense, "macs"),
-        cost_cell(entry, dense, "params"),
-        spread_cell(entry.spread("latency_ms"), milliseconds),
-        Cell("-" if speedup is None else f"{speedup:.2f}x"),
-    ]
-
-
 def headings(results: Results) -> tuple[str, ...]:
-    """An architecture search has no dense network to be faster than."""
-    return HEADINGS[:-1] if results.space else HEADINGS
+    return ("Variant", *(HEADINGS[figure] for figure in _figures(results)))
 
 
 def body(results: Results) -> list[list[Cell]]:
-    """Each entry's figures, under the headings that this run has."""
-    whole, count = results.dense or results.costliest, len(headings(results)) - 1
-    return [cells(entry, whole)[:count] for entry in results.entries]
+    """Each entry's figures, under the headings after the first."""
+    figures = _figures(results)
+    return [[_cell(results, entry, figure) for figure in figures] for entry in results.entries]
+
+
+def _figures(results: Results) -> list[str]:
+    """An architecture search has no dense network to be faster than."""
+    accuracies = ["top1", *filter(results.has, ["mean_class_top1"]), f"val_{results.metric}"]
+    return [*accuracies, "macs", "params", "latency_ms", *([] if results.space else ["speedup"])]
+
+
+def _cell(results: Results, entry: Entry, figure: str) -> Cell:
+    if figure == "speedup":
+        return Cell(f"{speedup:.2f}x" if (speedup := results.speedup(entry)) else "-")
+    if figure in ("macs", "params"):
+        return cost_cell(entry, results.dense or results.costliest, figure)
+    if figure == "latency_ms":
+        return spread_cell(entry.spread(figure), milliseconds)
+    return spread_cell(entry.spread(figure))
 
 
 def spread_cell(spread: Spread | None, decimals: Callable[[float], int] = lambda mean: 2) -> Cell:
@@ -73,9 +85,8 @@ def over_seeds(results: Results) -> str:
 
 def as_text(results: Results, choice: Choice | None) -> str:
     figures = [headings(results)[1:], *([str(cell) for cell in line] for line in body(results))]
-    return (
-        "\n".join([*lay_out(results, choice, figures, WIDTH), *notes(caption(results), choice, WIDTH)]) + "\n"
-    )
+    lines = [*lay_out(results, choice, figures, WIDTH), *notes(caption(results), results, choice, WIDTH)]
+    return "\n".join(lines) + "\n"
 
 
 def column_sizes(figures: Sequence[Sequence[str]]) -> list[int]:
@@ -89,7 +100,7 @@ def lay_out(
     chosen = choice.entry if choice else None
     sizes = column_sizes(figures)
     room = max(width - sum(sizes) - 2 * len(sizes) - 2, 20)
-    labels = [HEADINGS[0], *(_fit(e.label, room) + (" *" if e is chosen else "") for e in results.entries)]
+    labels = ["Variant", *(_fit(e.label, room) + (" *" if e is chosen else "") for e in results.entries)]
     widest = max(map(_columns, labels))
     lines = [
         "  ".join([label + " " * (widest - _columns(label)), *map(str.rjust, row, sizes)])
@@ -99,10 +110,10 @@ def lay_out(
     return lines
 
 
-def notes(about: str, choice: Choice | None, width: int) -> list[str]:
+def notes(about: str, results: Results, choice: Choice | None, width: int) -> list[str]:
     """The lines under the table."""
-    texts = [about, *([("* " if choice.entry else "") + _printable(choice.reason)] if choice else [])]
-    return ["", *(textwrap.fill(text, width) for text in texts)]
+    texts = [about, *remarks(results), *([("* " if choice.entry else "") + choice.reason] if choice else [])]
+    return ["", *(textwrap.fill(_printable(text), width) for text in texts)]
 
 
 def shorten(text: str, most: int) -> str:
@@ -141,4 +152,5 @@ def share_cell(cost: float | None, whole: float | None) -> Cell:
 
 
 def milliseconds(mean: float) -> int:
-    return 3 if mean < 1 else 2 if mean < 100 else 1
+    """Enough decimals to work the speed-up out again."""
+    return 5 if mean < 0.01 else 4 if mean < 0.1 else 3 if mean < 1 else 2 if mean < 100 else 1

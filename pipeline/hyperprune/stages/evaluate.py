@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from hyperprune.config.jobs import FORMAT, TRAFFIC, Job, Plan
-from hyperprune.config.schema import LatencyConfig
 from hyperprune.engine.federation import over_clients
 from hyperprune.engine.replicas import averaged, merged
 from hyperprune.files import digest, read_json, write_json
-from hyperprune.latency.measure import Call, interleaved, timed_call
 from hyperprune.models.classifier import Classifier
+from hyperprune.stages.accuracy import accuracy, standing
 from hyperprune.stages.context import Context
-from hyperprune.store.folder import ONNX
+from hyperprune.stages.timing import Baseline
 from hyperprune.store.members import Member, read_members
 from hyperprune.structure import count_cost
 from hyperprune.tasks.classify import score
@@ -30,7 +29,7 @@ def evaluate(context: Context) -> None:
     else:
         rows = _rows(context)
     if context.leads:
-        context.record({name: value for name, value in rows[0].items() if isinstance(value, int | float)})
+        context.record({name: value for name, value in rows[0].items() if type(value) in (int, float)})
         write_json(context.output / "metrics.json", {"rows": rows}, FORMAT)
 
 
@@ -63,8 +62,9 @@ def _rows(context: Context) -> list[dict[str, Any]]:
     for member in members:
         if member.client is not None:
             scores[member.name] = {split: over_clients({0: sums[member.client][split]}) for split in splits}
+    rows = [_row(context, member, scores[member.name]) for member in members]
     costs = _costs(context, members)
-    rows = [_row(context, member, scores[member.name]) | costs[digest(member.cut)] for member in members]
+    rows = [row | costs[digest(member.cut)] for row, member in zip(rows, members, strict=True)]
     if sums:
         _add_federation(context, rows, {s: over_clients({i: sums[i][s] for i in sums}) for s in splits})
     for row in rows[:1] if sums else rows[1:] or rows:
@@ -76,46 +76,32 @@ def _rows(context: Context) -> list[dict[str, Any]]:
 
 
 def _row(context: Context, member: Member, scores: Scores) -> dict[str, Any]:
-    test = scores.get("test", {})
-    row = {
-        "member": member.name,
-        "top1": test.get("top1"),
-        "top5": test.get("top5"),
-        "val_top1": scores.get("val", {}).get("top1"),
-        "examples": int(test.get("examples", 0)),
-        "model": str(context.input("model") / (member.name or "")),
-    }
-    if "mean_class_top1" in test:
-        row["mean_class_top1"] = test["mean_class_top1"]
+    row = {"member": member.name, **accuracy(scores), "model": str(_folder(context, member.name))}
+    if member.client is None:
+        row |= standing(scores, context.data.info.classes)
     if context.data.info.clients:
         row["member_budget"] = member.budget
     return row | ({"widths": member.widths} if member.widths else {})
 
 
+def _folder(context: Context, member: str | None) -> Path:
+    return context.input("model") / (member or "")
+
+
 def _costs(context: Context, members: list[Member]) -> dict[str, dict[str, Any]]:
-    """For each distinct cut, the network's size, and its latency timed in turns with the dense one's."""
-    config = LatencyConfig(**context.settings["latency"])
-
-    def call(role: str, name: str | None) -> Call:
-        model, onnx = context.model(role, name), context.input(role) / (name or "") / ONNX
-        return timed_call(model, model.example(), config, onnx.read_bytes() if onnx.exists() else None)
-
-    names = list({digest(member.cut): member.name for member in reversed(members)}.items())
-    inputs = context.job.inputs
-    alone = inputs.get("dense", inputs["model"]) == inputs["model"] and len(names) == 1
-    dense, costs = [] if alone else [call("dense", None)], {}
-    for start in range(0, len(names), _TIMED_TOGETHER):
-        some = names[start : start + _TIMED_TOGETHER]
-        times = interleaved([*(call("model", name) for _, name in some), *dense], config.threads)
-        for (key, name), ms in zip(some, times, strict=False):
-            model = context.model("model", name)
-            cost = count_cost(model, model.example())
-            costs[key] = {
-                "macs": cost.macs,
-                "params": cost.params,
-                "latency_ms": ms,
-                "dense_latency_ms": times[-1] if "dense" in inputs else None,
-            }
+    """For each distinct cut, the network's size and latency."""
+    folders = {digest(member.cut): _folder(context, member.name) for member in reversed(members)}
+    baseline = Baseline(context)
+    times = {baseline.folder: baseline.ms}
+    untimed = [folder for folder in folders.values() if folder not in times]
+    for start in range(0, len(untimed), _TIMED_TOGETHER):
+        some = untimed[start : start + _TIMED_TOGETHER]
+        times |= zip(some, baseline.time([baseline.call(folder) for folder in some]), strict=True)
+    costs = {}
+    for key, folder in folders.items():
+        model = context.load(folder)
+        cost = count_cost(model, model.example())
+        costs[key] = {"macs": cost.macs, "params": cost.params, **baseline.figures(times[folder])}
     return costs
 
 
@@ -125,11 +111,14 @@ def _add_federation(context: Context, rows: list[dict[str, Any]], scores: Scores
     traffic = [read_json(path, FORMAT) for path in paths if path.exists()]
     for i, (row, client) in enumerate(zip(devices, context.data.info.clients, strict=True)):
         row |= {"client": client.name, "bytes_sent": sum(each["bytes"][i] for each in traffic)}
+    shared |= standing(scores, context.data.info.classes)  # the devices are what is put to use
     shared |= {
         "mean_client_top1": scores["test"]["mean_top1"],
         "worst_client_top1": scores["test"]["worst_top1"],
         "pooled_client_top1": scores["test"]["top1"],
         "val_mean_client_top1": scores["val"]["mean_top1"] if "val" in scores else None,
+        "client_mean_class_top1": scores["test"]["mean_class_top1"],
+        "val_client_mean_class_top1": scores["val"]["mean_class_top1"] if "val" in scores else None,
         "bytes_sent": sum(row["bytes_sent"] for row in devices),
         "communication_seconds": sum(each["seconds"] for each in traffic),
     }

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from hyperprune.config.jobs import CONFUSION, FORMAT
-from hyperprune.config.schema import LatencyConfig
 from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
 from hyperprune.files import inert, write_json, write_text
-from hyperprune.latency.measure import interleaved, timed_call
+from hyperprune.latency.measure import timed_call
 from hyperprune.models.classifier import Classifier
+from hyperprune.stages.accuracy import accuracy, standing
 from hyperprune.stages.context import Context
+from hyperprune.stages.timing import Baseline
 from hyperprune.structure import count_cost
 from hyperprune.tasks.videos import Verdicts, combined, judge
 
@@ -52,7 +53,7 @@ def _recorded(context: Context, split: str, verdicts: Verdicts) -> dict[str, flo
 
 def ensemble_row(context: Context) -> dict[str, Any]:
     """Its costs are the sums of its members'."""
-    settings, config = context.settings, LatencyConfig(**context.settings["latency"])
+    settings = context.settings
     folders = [entry["folder"] for entry in context.plan.config["video"]["ensemble"]]
     models = [context.load(Path(folder)) for folder in folders]
     scores = {}
@@ -62,15 +63,9 @@ def ensemble_row(context: Context) -> dict[str, Any]:
         scores[split] = _recorded(context, split, combined(verdicts, weights, settings["softmax"]))
     if not context.leads:
         return {}
-    costs = [count_cost(model, model.example()) for model in models]
-    times = interleaved([timed_call(model, model.example(), config) for model in models], config.threads)
-    log.info("top-1 %.2f, %.3g ms", scores["test"]["top1"], sum(times))
-    return scores["test"] | {
-        "member": None,
-        "val_top1": scores.get("val", {}).get("top1"),
-        "macs": sum(cost.macs for cost in costs),
-        "params": sum(cost.params for cost in costs),
-        "latency_ms": sum(times),
-        "dense_latency_ms": None,
-        "model": None,
-    }
+    row = {"member": None, **accuracy(scores), "model": None, **standing(scores, context.data.info.classes)}
+    costs, baseline = [count_cost(model, model.example()) for model in models], Baseline(context)
+    ms = sum(baseline.time([timed_call(model, model.example(), baseline.config) for model in models]))
+    log.info("top-1 %.2f, %.3g ms", row["top1"], ms)
+    row |= {"macs": sum(cost.macs for cost in costs), "params": sum(cost.params for cost in costs)}
+    return row | baseline.figures(ms)

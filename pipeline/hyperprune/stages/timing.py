@@ -1,0 +1,44 @@
+"""Latency in evaluate. A seed's first evaluation is timed outright, and every other network against that one."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from hyperprune.config.jobs import FORMAT
+from hyperprune.config.schema import LatencyConfig
+from hyperprune.files import read_json
+from hyperprune.latency.clock import Call
+from hyperprune.latency.measure import interleaved, timed_call
+from hyperprune.stages.context import Context
+from hyperprune.store.folder import ONNX
+
+
+class Baseline:
+    """The dense network, or without one the first variant, and the time that its row gives."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self.config = context, LatencyConfig(**context.settings["latency"])
+        if "baseline" in context.job.inputs:
+            row = read_json(context.input("baseline") / "metrics.json", FORMAT)["rows"][0]
+            self.folder, self.ms = Path(row["model"]), row["latency_ms"]
+            self._is_dense = row["dense_latency_ms"] is not None
+        else:
+            self.folder, self._is_dense = context.input("model"), "dense" in context.job.inputs
+            (self.ms,) = interleaved([self._call], self.config.threads)
+
+    def call(self, folder: Path) -> Call:
+        model, onnx = self._context.load(folder), folder / ONNX
+        return timed_call(model, model.example(), self.config, onnx.read_bytes() if onnx.exists() else None)
+
+    def time(self, calls: Sequence[Call]) -> list[float]:
+        """The milliseconds that each would have taken when the baseline took `ms`."""
+        *times, now = interleaved([*calls, self._call], self.config.threads)
+        return [self.ms * ms / now for ms in times]
+
+    def figures(self, ms: float) -> dict[str, float | None]:
+        dense = self.ms if self._is_dense else None
+        return {"latency_ms": ms, "dense_latency_ms": dense, "speedup": dense and dense / ms}
+
+    @cached_property
+    def _call(self) -> Call:
+        return self.call(self.folder)
