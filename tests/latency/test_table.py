@@ -105,3 +105,17 @@ def test_every_kind_of_layer_gets_a_time(runtime):
     probes = [Probe(layer, layer.in_channels, layer.out_channels) for layer in layers]
     times = time_layers(probes, LatencyConfig(runtime, batch_size=2))
     assert len(times) == 6 and all(ms > 0 for ms in times)
+
+
+def test_a_slow_spell_does_not_move_a_budget_in_milliseconds(space, table):
+    class Slowing(Clock):
+        speeds = iter([1, *[1.6] * 11])
+
+        def beside_dense(self, net, seconds):
+            factor = next(self.speeds)
+            return [factor * ms for ms in super().beside_dense(net, seconds)]
+
+    budget, clock = Budget.parse(f"latency={0.6 * table.dense_ms:.0f}ms"), Slowing(space.model, 1.4)
+    target = target_for(space, budget, "toy", None, table)
+    structure = settle(space, Ranking(space.magnitudes()), target, budget, clock)
+    assert 0.94 <= 1.4 * clock.ms(space.extract(structure)) / float(budget.number) <= 1

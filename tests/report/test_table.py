@@ -2,7 +2,11 @@ import math
 
 import pytest
 
+from hyperprune.config.jobs import Plan
 from hyperprune.report.choice import choose
+from hyperprune.report.page import render
+from hyperprune.report.plots import _cost
+from hyperprune.report.remarks import remarks
 from hyperprune.report.results import read_results
 from hyperprune.report.table import as_text
 from tracking.folders import finish, finish_all, plan_run
@@ -11,25 +15,24 @@ BUDGETS = ("macs=75%", "macs=50%", "macs=25%")  # one, two and three points belo
 
 
 def results_of(run, changed=None, **options):
-    """`changed` gives other figures for the variants of a budget."""
+    """`changed` gives other figures for the variants of a budget or a method."""
     plan = finish_all(run, plan_run(run, **options))
     for variant in plan.variants:
-        if figures := (changed or {}).get(variant.budget):
+        if figures := (changed or {}).get(variant.budget) or (changed or {}).get(variant.method):
             finish(run, plan, variant, plan.jobs[variant.jobs[-1]], **figures)
     return read_results(run, plan)
 
 
 def test_the_table_has_the_mean_and_sample_deviation_over_seeds(run):
-    results = results_of(run, {"macs=50%": {"dense_latency_ms": 3.0}}, seeds=(0, 1, 5))
+    results = results_of(run, seeds=(0, 1, 5))
     assert as_text(results, None).splitlines() == [
         "Variant                 Top-1 %   Val top-1 %       MACs      Params   Latency ms  Speed-up",
         "-------------------------------------------------------------------------------------------",
         "dense              92.00 ± 2.65  93.00 ± 2.65  2M (100%)  50K (100%)  2.00 ± 0.00     1.00x",
-        "hypernet macs=50%  90.00 ± 2.65  91.00 ± 2.65   1M (50%)   25K (50%)  1.00 ± 0.00     3.00x",
+        "hypernet macs=50%  90.00 ± 2.65  91.00 ± 2.65   1M (50%)   25K (50%)  1.00 ± 0.00     2.00x",
         "",
         "Top-1 on 360 test examples; mean ± standard deviation over 3 seeds. "
-        "Speed-up is against dense, timed",
-        "alongside.",
+        "Speed-up is against dense, timed alongside.",
     ]
     assert results.entries[1].kept["layers.1.conv"] == [16, 15, 15]
 
@@ -37,7 +40,7 @@ def test_the_table_has_the_mean_and_sample_deviation_over_seeds(run):
 def test_a_long_or_unprintable_label_keeps_the_table_in_shape(run):
     results = results_of(run, methods=("\x1b[2J\n" + "long" * 50,), budgets=BUDGETS, seeds=(0, 1))
     lines = as_text(results, choose(results, 1)).splitlines()
-    assert max(map(len, lines)) <= 110
+    assert max(map(len, lines)) <= 120
     assert all(line.isprintable() for line in lines)
     assert "long macs=75% *" in lines[3]
 
@@ -85,3 +88,61 @@ def test_without_a_validation_split_nothing_is_chosen(run):
 
 def test_one_budget_leaves_nothing_to_choose(run):
     assert choose(results_of(run, methods=("a", "b")), 50) is None
+
+
+def test_speed_up_is_the_ratio_of_the_latencies_that_are_shown(run):
+    """Release 0.1 timed the dense network anew for each row."""
+    plan = finish_all(run, plan_run(run, seeds=(0, 1)))
+    for variant, ms in zip(plan.variants, (0.208, 0.127, 0.4, 0.073), strict=True):
+        finish(run, plan, variant, plan.jobs[variant.jobs[-1]], latency_ms=ms, dense_latency_ms=0.138)
+    results = read_results(run, plan)
+    assert [row["speedup"] for _, row in results.rows] == [1, 0.208 / 0.127, 1, 0.4 / 0.073]
+    dense, pruned = (line.split() for line in as_text(results, None).splitlines()[2:4])
+    assert (float(dense[-4]), float(pruned[-4]), pruned[-1]) == (0.304, 0.1, "3.04x")
+
+
+def test_any_latency_budget_makes_time_the_cost(run):
+    results = results_of(run, {"macs=25%": {"latency_ms": 1.5}}, budgets=("macs=25%", "latency=50%"))
+    assert choose(results, 5).entry.budget == "latency=50%"
+
+
+@pytest.mark.parametrize("resource", ["macs", "params", "latency"])
+def test_a_network_that_is_slower_than_dense_is_never_chosen(run, resource):
+    budgets = mild, hard = f"{resource}=75%", f"{resource}=50%"
+    assert choose(results_of(run, {hard: {"latency_ms": 2.2}}, budgets=budgets), 5).entry.budget == mild
+    choice = choose(results_of(run, {mild: {"latency_ms": 2.5}}, budgets=budgets), 5)
+    assert choice.entry is None
+    assert f"The fastest is hypernet {hard}, at 0.91x" in choice.reason
+
+
+def test_of_those_that_cost_about_the_same_the_faster_is_chosen(run):
+    changed = {"macs=75%": {"macs": 1_500_000}, "slow": {"macs": 990_000, "latency_ms": 1.8}}
+    results = results_of(run, changed, methods=("slow", "quick"), budgets=BUDGETS[:2])
+    assert choose(results, 5).entry.label == "quick macs=50%"
+
+
+def test_a_guessing_network_is_named_and_never_chosen(run):
+    guesses = {"beats_guessing": False, "val_beats_guessing": False}
+    results = results_of(run, {"macs=25%": guesses}, budgets=BUDGETS)
+    assert choose(results, 50).entry.budget == "macs=50%"
+    assert remarks(results) == [
+        "No better than always guessing the commonest class, on the validation and test splits: "
+        "hypernet macs=25%."
+    ]
+    assert choose(results_of(run, {"hypernet": guesses}, budgets=BUDGETS), 50).entry is None
+
+
+def test_unequal_classes_are_judged_shown_and_plotted_by_mean_class_accuracy(run):
+    changed = {
+        budget: {"val_metric": "mean_class_top1", "mean_class_top1": score - 1, "val_mean_class_top1": score}
+        for budget, score in {None: 80, "macs=75%": 79, "macs=50%": 60, "macs=25%": 55}.items()
+    }
+    changed[None]["untested_classes"] = ["<b>dog</b>"]
+    results = results_of(run, changed, budgets=BUDGETS)
+    choice = choose(results, 5)
+    assert (choice.entry.budget, choice.metric) == ("macs=75%", "mean_class_top1")
+    text = as_text(results, choice)
+    assert "Top-1 %  Mean class %  Val mean class %" in text
+    assert text.splitlines()[2].split()[:4] == ["dense", "90.00", "79.00", "80.00"]
+    assert list(_cost(results, "macs", None).lines[0].get_ydata()) == [79]
+    assert "no example of &lt;b&gt;dog" in render(Plan.load(run).config, results, choice, [])

@@ -10,8 +10,8 @@ _COSTS = {"macs": ("macs", "MACs"), "params": ("params", "parameters"), "latency
 _ALIKE = 1.03  # within this ratio, costs differ by how a budget was filled, and times by the clock's noise
 _NO_VALIDATION = "No variant is chosen, as there is no validation split. Set data.validation to get one."
 _SEEN = (
-    "No variant is chosen, as that takes unseen validation data. Give data.source a validation split that the "
-    "weights were not trained on, or set report.unseen_validation=true if they never saw this one."
+    "No variant is chosen, as that takes unseen validation data. Give data.source a validation split that "
+    "the weights were not trained on, or set report.unseen_validation=true if they never saw this one."
 )
 
 

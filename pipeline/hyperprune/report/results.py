@@ -170,9 +170,9 @@ def read_results(run: Path, plan: Plan) -> Results:
                     if not own[0].rows[-1].get("widths"):  # those are final, so they win
                         own[0].kept.setdefault(group["name"], []).append(group["kept"])
     results.entries = list(entries.values())
-    dense = {row["seed"]: row["latency_ms"] for row in results.dense.rows} if results.dense else {}
+    dense = {row["seed"]: row.get("latency_ms") for row in results.dense.rows} if results.dense else {}
     for _, row in results.rows:  # as evaluate records it, which release 0.1 did not
-        whole, own_ms = dense.get(row["seed"]), row["latency_ms"]
+        whole, own_ms = dense.get(row["seed"]), row.get("latency_ms")
         row["speedup"] = whole / own_ms if whole and own_ms else None
     seen = {split for _, row in results.rows for split in row.get("seen_splits", ())}
     results.seen = sorted(seen - {"val"} if plan.config["report"].get("unseen_validation") else seen)

@@ -66,5 +66,6 @@ def settle(
         ceiling = predicted * _AIM * allowed / share
     raise HyperpruneError(
         f"{budget} was not reached: the fastest network that was timed took "
-        f"{min(share for share, _ in trials) / allowed:.0%} of it. Allow more time, or choose a smaller model."
+        f"{min(share for share, _ in trials) / allowed:.0%} of it. "
+        "Allow more time, or choose a smaller model."
     )

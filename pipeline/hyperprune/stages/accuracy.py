@@ -11,8 +11,8 @@ def accuracy(scores: Mapping[str, Scores]) -> dict[str, Any]:
     for split, each in scores.items():
         if each["nonfinite"]:
             raise HyperpruneError(
-                f"the network's outputs are NaN or infinite for {each['nonfinite']:.3g}% of the {split} split, "
-                "so it has no score. Check those inputs and the weights, or train at a lower `lr`."
+                f"the network's outputs are NaN or infinite for {each['nonfinite']:.3g}% of the {split} "
+                "split, so it has no score. Check those inputs and the weights, or train at a lower `lr`."
             )
     test, val = scores.get("test", {}), scores.get("val", {})
     return {

@@ -1,4 +1,4 @@
-"""Latency in evaluate. A seed's first evaluation is timed outright, and every other network against that one."""
+"""Latency in evaluate: a seed's first network is timed outright, and every other against that one."""
 
 from collections.abc import Sequence
 from functools import cached_property
