@@ -55,7 +55,7 @@ def _rows(context: Context) -> list[dict[str, Any]]:
             model, own = context.model("model", member.name), context.images.client(member.client)
             totals = {split: score(model, own.batches(split, context.inference_batch)) for split in splits}
             sums[member.client] = {s: {name: float(x) for name, x in totals[s].items()} for s in splits}
-    sums = merged(sums, context.replica)
+    sums, seen = merged(sums, context.replica), _seen_splits(context)
     if not context.leads:
         return []
 
@@ -65,6 +65,7 @@ def _rows(context: Context) -> list[dict[str, Any]]:
     rows = [_row(context, member, scores[member.name]) for member in members]
     costs = _costs(context, members)
     rows = [row | costs[digest(member.cut)] for row, member in zip(rows, members, strict=True)]
+    rows[0] |= {"seen_splits": seen} if seen else {}
     if sums:
         _add_federation(context, rows, {s: over_clients({i: sums[i][s] for i in sums}) for s in splits})
     for row in rows[:1] if sums else rows[1:] or rows:
@@ -73,6 +74,16 @@ def _rows(context: Context) -> list[dict[str, Any]]:
             "%stop-1 %s, %.3g ms", f"{row['member']}: " if row["member"] else "", top1, row["latency_ms"]
         )
     return rows
+
+
+def _seen_splits(context: Context) -> list[str]:
+    """The dense network's evaluation finds this out for all variants."""
+    inputs = context.job.inputs
+    if inputs.get("dense") != inputs["model"] or not (context.weights_given and context.data.info.drawn):
+        return []
+    from hyperprune.stages.exposure import seen_splits
+
+    return seen_splits(context)
 
 
 def _row(context: Context, member: Member, scores: Scores) -> dict[str, Any]:
