@@ -18,7 +18,7 @@ class Machine:
     """Stands in for the time and the scheduler. `rivals` and `slowdown` are functions of the time."""
 
     def __init__(self, monkeypatch, rivals=lambda now: 0, slowdown=lambda now: 1, tells=True):
-        self.now = self.queued = self.used = 0.0
+        self.now = self.queued = self.used = self.asked = 0
         self.rivals, self.slowdown, self.tells, self.random = rivals, slowdown, tells, random.Random(0)
         monkeypatch.setattr(clock, "time", self)
         monkeypatch.setattr(clock, "_SCHEDULER", self)
@@ -40,6 +40,7 @@ class Machine:
         return self.tells
 
     def read_bytes(self):
+        self.asked += 1
         self.work(0.03)  # the thread may lose its core here too
         return b"0 %d 0" % (self.queued * 1e9)
 
@@ -84,6 +85,12 @@ def test_it_goes_on_until_the_readings_settle_but_not_for_ever(monkeypatch):
     restless = Machine(monkeypatch, slowdown=lambda now: 10 - now)
     interleaved(restless.calls(1, 2), 1)
     assert 5 < restless.now < 5.1
+
+
+def test_short_calls_are_spared_the_questions_to_the_scheduler(monkeypatch):
+    machine = Machine(monkeypatch)
+    interleaved(machine.calls(0.2), 1)
+    assert machine.asked < 10
 
 
 def spin(ms):

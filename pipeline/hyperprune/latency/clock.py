@@ -9,35 +9,39 @@ Call = Callable[[], object]
 _QUANTILE = 0.1  # other programs only ever add time, so the quick calls are the true ones
 _PRECISION = 0.02
 _PATIENCE = 5  # times the seconds asked for
+_LONG_MS = 1.0  # asking the scheduler cools the caches by some 0.01 ms, and shorter calls have no need of it
 _SCHEDULER = Path("/proc/thread-self/schedstat")  # Linux: nanoseconds on a core, then waiting for one
 
 
 class Stopwatch:
-    """Elapsed time, less what the thread spent waiting for a core that another program held.
+    """Times one call again and again: elapsed time, less waits for a core that another program held.
 
     A call that outlasts the scheduler's time slice is interrupted every time, which no statistic would undo.
     CPU time would also drop a call's own waits. Several threads wait side by side, so they get elapsed time.
     """
 
-    def __init__(self, threads: int) -> None:
-        self._discounts = threads == 1 and _SCHEDULER.exists()
+    def __init__(self, call: Call, threads: int) -> None:
+        self.call, self._discounts = call, threads == 1 and _SCHEDULER.exists()
+        self.times: list[float] = []  # milliseconds
 
-    def __call__(self, call: Call) -> float:
-        """Milliseconds."""
-        before = self._own_time()
+    def read(self) -> None:
+        discounts = self._discounts and (not self.times or self.times[-1] > _LONG_MS)
+        before = _own_time() if discounts else 0
         start = time.perf_counter()
-        call()
-        elapsed = time.perf_counter() - start  # spares an uninterrupted call the cost of asking the scheduler
-        return 1000 * min(elapsed, self._own_time() - before)
+        self.call()
+        elapsed = time.perf_counter() - start  # spares an uninterrupted call the cost of asking
+        self.times.append(1000 * (min(elapsed, _own_time() - before) if discounts else elapsed))
 
-    def _own_time(self) -> float:
-        while True:
-            queued, now = self._queued(), time.perf_counter()
-            if self._queued() == queued:  # else a wait fell between the two readings
-                return now - queued
 
-    def _queued(self) -> float:
-        return int(_SCHEDULER.read_bytes().split()[1]) / 1e9 if self._discounts else 0
+def _own_time() -> float:
+    while True:
+        queued, now = _queued(), time.perf_counter()
+        if _queued() == queued:  # else a wait fell between the two readings
+            return now - queued
+
+
+def _queued() -> float:
+    return int(_SCHEDULER.read_bytes().split()[1]) / 1e9
 
 
 def in_turns(calls: Sequence[Call], threads: int, seconds: float, rounds: int) -> list[float]:
@@ -46,16 +50,15 @@ def in_turns(calls: Sequence[Call], threads: int, seconds: float, rounds: int) -
     They take turns, so that a change in the machine's speed meets all alike. Each turn times the later of
     two calls, since the first finds the caches full of the other network.
     """
-    times: list[list[float]] = [[] for _ in calls]
-    stopwatch, start = Stopwatch(threads), time.perf_counter()
+    watches, start = [Stopwatch(call, threads) for call in calls], time.perf_counter()
     for stretch in range(1, _PATIENCE + 1):
-        while len(times[0]) < rounds or time.perf_counter() < start + stretch * seconds:
-            for call, taken in zip(calls, times, strict=True):
-                call()
-                taken.append(stopwatch(call))
-        if all(map(_settled, times)):
+        while len(watches[0].times) < rounds or time.perf_counter() < start + stretch * seconds:
+            for watch in watches:
+                watch.call()
+                watch.read()
+        if all(_settled(watch.times) for watch in watches):
             break
-    return [undisturbed(taken) for taken in times]
+    return [undisturbed(watch.times) for watch in watches]
 
 
 def undisturbed(times: Sequence[float]) -> float:

@@ -65,13 +65,11 @@ def _in_pytorch(probes: Sequence[Probe], config: LatencyConfig) -> list[list[flo
         geometry = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
         return lambda: function(x, weight, groups=probe.groups, **geometry)
 
-    calls, stopwatch = [call(probe) for probe in probes], Stopwatch(config.threads)
-    times: list[list[float]] = [[] for _ in probes]
+    watches = [Stopwatch(call(probe), config.threads) for probe in probes]
     with limited_threads(config.threads):
-        for _ in range(_WARM_UP + _RUNS):
-            for each, taken in zip(calls, times, strict=True):
-                taken.append(stopwatch(each))
-    return times
+        for watch in watches * (_WARM_UP + _RUNS):
+            watch.read()
+    return [watch.times for watch in watches]
 
 
 def _in_onnxruntime(probes: Sequence[Probe], config: LatencyConfig) -> list[list[float]]:
