@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
+from commands import unmanaged
 from hyperprune import InputError
 from hyperprune.models.weights import match_weights, read_weights
 from toys import convnet, seeded
@@ -138,6 +139,23 @@ def test_unsound_values_are_named(tmp_path, key, value, flaw):
     with pytest.raises(InputError, match=f"{key}: holds {flaw}\n.*earlier checkpoint") as error:
         matched(tmp_path / "w.pt")
     assert "model.name" not in str(error.value)
+
+
+def test_a_run_asks_which_set_to_take_and_takes_it(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n\ndef build(num_classes):\n"
+        "    return nn.Sequential(nn.Conv2d(1, 4, 8), nn.Flatten(), nn.Linear(4, num_classes))\n"
+    )
+    raw, averaged = (
+        nn.Sequential(nn.Conv2d(1, 4, 8), nn.Flatten(), nn.Linear(4, 7)).state_dict() for _ in range(2)
+    )
+    torch.save({"raw": raw, "ema": cluttered(averaged)}, tmp_path / "w.pt")
+    settings = ["name=a", "model.name=net.py:build", "model.weights=w.pt", "search.methods=[]"]
+    settings += ["latency.runtime=pytorch", "data.mean=0", "data.std=1"]
+    assert "model.weights_key=raw" in unmanaged(*settings, cwd=tmp_path, until="prepare", status=2)
+    unmanaged(*settings, "model.weights_key=ema", cwd=tmp_path, until="prepare")
+    taken = load_file(tmp_path / "results/a/prepare/model.safetensors")
+    assert torch.equal(taken["0.weight"], averaged["0.weight"])
 
 
 class Masked(nn.Linear):

@@ -54,6 +54,7 @@ class Fitter:
             raise InputError(
                 f"model.weights: {source} does not fit the model: it matches no backbone key. It holds\n"
                 f"{some(weights, 5)}\nand the model needs\n{some(self._own, 5)}\n{_FIX}"
+                " If the file holds a whole pickled model, save its state_dict() instead."
             )
         if key is not None:
             key, most = key.rstrip(".") or ".", max(len(each.weights) for each in sets)
@@ -132,7 +133,7 @@ class Fitter:
             bare(name).partition(".")[0].rstrip("0123456789") for name, _ in inner.named_modules() if name
         }
         computed = {bare(name) for name, _ in self.net.named_buffers(remove_duplicate=False)}
-        heads = [bare(key).rpartition(".")[0] for key in fit.absent] or [self.removed_head]
+        heads = [bare(key).rpartition(".")[0] for key in fit.absent] or [self.removed_head or ""]
         headless = bool(fit.absent or self.removed_head)
         parts: dict[str, Weights] = {}
         for key, tensor in rest.items():

@@ -69,7 +69,9 @@ class VideoFile(Footage):
             with _opened(self.path) as (container, stream):
                 for frame in self._frames(container, stream, indices[done:], seeks):
                     pixels = scaler.reformat(frame, width, height, "rgb24").to_ndarray()
-                    yield np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self.reversed).copy()
+                    yield np.flip(
+                        pixels.swapaxes(0, 1) if self.transposed else pixels, tuple(self.reversed)
+                    ).copy()
                     done += 1
             if done == len(indices):
                 return
