@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from torch import Tensor, nn
+from torch import Tensor
 
 Weights = dict[str, Tensor]
 # What torch's own wrappers add to a key, at any depth.
@@ -65,14 +65,6 @@ def sets_in(weights: Weights, keys: Collection[str]) -> list[TensorSet]:
         known = [each.taken for each in sets]
         sets += [each for each in _sets(weights, keys, scope) if each.taken not in known]
     return sets
-
-
-def backbone_of(weights: Weights, net: nn.Module, key: str | None = None) -> TensorSet | None:
-    """The set that has narrower widths, if any."""
-    sets = [
-        each for each in sets_in(weights, net.state_dict()) if each.name.startswith(key or "") and each.narrow
-    ]
-    return max(sets, key=lambda each: (len(each.weights), "encoder_k" not in each.name), default=None)
 
 
 def _sets(weights: Weights, keys: Collection[str], scope: str) -> list[TensorSet]:
