@@ -202,7 +202,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: is a workbook, not text. In the spreadsheet, save it as CSV.")
-    return _INVISIBLE.sub("", decode(raw, path))
+    return _INVISIBLE.sub("", decode(raw, path).rstrip("\0"))
 
 
 def _check_size(path: Path) -> None:

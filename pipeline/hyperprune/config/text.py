@@ -4,17 +4,18 @@ The schema decides each type later, so `name: 1.10` and `name: no` stay what the
 """
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
+import chardet
 import yaml
-from charset_normalizer import from_bytes
 
 from hyperprune.errors import InputError
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 10_000, 20
 _NULLS = ("", "~", "null", "Null", "NULL")
-_ENCODINGS = {"utf_16": 0, "utf_8": 1, "cp1252": 2, "utf_16_le": 3, "utf_16_be": 3}  # the lower, the likelier
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep, the limit, or holds itself. Write it more flatly."
 _TOO_LARGE = f"has over {MAX_VALUES:,} values or 1 MB with any aliases written out, the limit. Shorten it."
 
@@ -69,15 +70,12 @@ def check_size(value: Any) -> None:
 
 
 def decode(raw: bytes, path: Path) -> str:
-    """Text as editors and spreadsheets save it: UTF-8 or UTF-16 with or without a mark, or Windows-1252.
-
-    Of the encodings that fit, the likeliest in general is taken, as a short file says little by itself.
-    """
-    matches = from_bytes(raw, threshold=2.0, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False)
-    fitting = [encoding for match in matches for encoding in match.could_be_from_charset]
-    if not fitting or "\0" in (text := raw.decode(min(fitting, key=_ENCODINGS.__getitem__)).rstrip("\0")):
-        raise InputError(f"{path}: is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return text.removeprefix("\ufeff")
+    """Text as editors and spreadsheets save it: UTF-8 or UTF-16 with or without a mark, or Windows-1252."""
+    found = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)
+    if found["encoding"]:
+        with suppress(UnicodeDecodeError):
+            return raw.decode(found["encoding"])
+    raise InputError(f"{path}: is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
 
 
 def read_small(path: Path) -> str:
