@@ -127,6 +127,17 @@ def test_a_head_near_chance_stops_the_run_until_it_is_replaced(home):
     assert top1(model) > 80 and not model.net[7].weight.equal(torch.load(home / "plain.pt")["7.weight"])
 
 
+def test_a_backbone_is_refused_only_if_another_normalisation_gives_better_features(home):
+    for name in ("plain", "bytes"):
+        weights = torch.load(home / f"{name}.pt")
+        torch.save(
+            {key: x for key, x in weights.items() if not key.startswith("7.")}, home / f"{name}-body.pt"
+        )
+    run(home, "body", "model.weights=plain-body.pt")
+    assert top1(dense(home, "body")) > 80
+    assert "data.std=[0.00392157," in run(home, "body2", "model.weights=bytes-body.pt", status=2)
+
+
 def test_weights_that_were_never_trained_are_taken(home):
     torch.save(weights := runpy.run_path(home / "net.py")["build"](12).state_dict(), home / "drawn.pt")
     run(home, "drawn", "model.weights=drawn.pt")
