@@ -14,8 +14,8 @@ from hyperprune.search.pool import Pool, size_of
 from hyperprune.structure.calls import map_tensors
 
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-_SETTINGS = ("batch_size", "collate_fn", "drop_last", "num_workers", "worker_init_fn", "prefetch_factor")
-_SETTINGS += ("persistent_workers", "multiprocessing_context", "pin_memory", "timeout")
+_SETTINGS = ["batch_size", "collate_fn", "drop_last", "num_workers", "worker_init_fn", "prefetch_factor"]
+_SETTINGS += ["persistent_workers", "multiprocessing_context", "pin_memory", "timeout"]
 _MOST_PERMUTED = 10**7  # more examples than this are drawn with replacement
 
 

@@ -58,6 +58,7 @@ class Result:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the cut and `model`'s present weights, for `hyperprune.apply` or `hyperprune.load`."""
+        _require("folder", folder, str | os.PathLike, "a path")
         save_bare(self.model, self._cut, Path(folder))
 
 

@@ -47,7 +47,7 @@ class Rehearsal(TorchFunctionMode):
     @contextmanager
     def _called(self, call: Call) -> Iterator[list[Any]]:
         kept, outputs = Call.of(self.piece, call).copy(), list[Any]()
-        self._ran = ran = set()
+        self._ran = ran = set[str]()
         try:
             yield outputs
         finally:

@@ -147,8 +147,8 @@ def _fill(thing: Any, blank: Any, copied: Callable[[Any], Any]) -> None:
     if type(thing) is CellType:
         blank.cell_contents = copied(thing.cell_contents)
     elif type(thing) is FunctionType:
-        for name in WRAPPER_ASSIGNMENTS:
-            setattr(blank, name, getattr(thing, name))
+        for label in WRAPPER_ASSIGNMENTS:
+            setattr(blank, label, getattr(thing, label))
         blank.__defaults__ = thing.__defaults__ and tuple(map(copied, thing.__defaults__))
         blank.__kwdefaults__ = copied(thing.__kwdefaults__)
         vars(blank).update(copied(vars(thing)))
