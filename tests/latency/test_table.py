@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import hyperprune
+from commands import quick
 from hyperprune.config.budget import Budget
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.latency import profile
@@ -88,6 +89,12 @@ def test_another_file_is_not_taken_for_a_table(tmp_path):
     (tmp_path / "other.json").write_text('{"format": 1, "rows": []}')
     with pytest.raises(hyperprune.InputError, match="not a latency table"):
         Table.load(tmp_path / "other.json")
+
+
+def test_profile_writes_over_no_other_file(tmp_path):
+    (tmp_path / "latency.json").write_text('{"p99": 12}')
+    assert "no latency table" in quick("profile", "resnet20", "--input", "3x8x8", cwd=tmp_path, status=2)
+    assert (tmp_path / "latency.json").read_text() == '{"p99": 12}'
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "pytorch"])

@@ -97,7 +97,7 @@ def test_rare_classes_count_and_untested_ones_are_named(defects):
         assert row["mean_class_top1"] == pytest.approx(100 * expected)
     assert (summary["choice"]["metric"], summary["untested_classes"]) == ("mean_class_top1", ["2"])
     for name in ("report/table.txt", "report.html"):
-        assert "The test split has no example of 2," in (run / name).read_text()
+        assert "The test split has no example of class 2," in (run / name).read_text()
 
 
 def test_the_page_holds_no_absolute_path(defects):

@@ -8,6 +8,7 @@ from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import InputError
 from hyperprune.latency.measure import Bench
 from hyperprune.latency.profile import table_for
+from hyperprune.latency.table import Table
 from hyperprune.structure import trace
 
 
@@ -16,6 +17,13 @@ def profile(subject: Subject, settings: dict[str, str], output: Path) -> int:
         raise InputError("--input: latency is measured for models of one input. Give it once.")
     if output.is_dir():
         raise InputError(f"--output: {output} is a folder. Name a file, such as {output / 'latency.json'}.")
+    if output.exists():
+        try:
+            Table.load(output)
+        except InputError:
+            raise InputError(
+                f"--output: {output} exists, and is no latency table. Name another file."
+            ) from None
     config = merge(LatencyConfig, [settings], "latency.")
     space = trace(subject.net, subject.inputs)
     table = table_for(space, Bench(space.model, subject.inputs[0], config))

@@ -9,6 +9,7 @@ from hyperprune.report.results import Entry, Results
 _COSTS = {"macs": ("macs", "MACs"), "params": ("params", "parameters"), "latency": ("latency_ms", "latency")}
 _ALIKE = 1.03  # within this ratio, costs differ by how a budget was filled, and times by the clock's noise
 _NO_VALIDATION = "No variant is chosen, as there is no validation split. Set data.validation to get one."
+_GUESSES = "No variant is chosen, as none validates better than always guessing the commonest class."
 _SEEN = (
     "No variant is chosen, as that takes unseen validation data. Give data.source a validation split that "
     "the weights were not trained on, or set report.unseen_validation=true if they never saw this one."
@@ -53,7 +54,7 @@ def _decide(
     if "val" in results.seen:
         return None, _SEEN
     if not (useful := [entry for entry in pruned if not entry.guesses("val")]):
-        return None, "No variant is chosen, as none is better than always guessing the commonest class."
+        return None, _GUESSES
     within = _within(results, tolerance)
     if not (good := [entry for entry in useful if score(dense) - score(entry) <= tolerance + 1e-9]):
         closest = max(useful, key=score)

@@ -9,11 +9,12 @@ _LISTED = 10
 
 
 def remarks(results: Results) -> list[str]:
-    found = []
-    if results.untested:
-        found.append(
-            f"The test split has no example of {_listed(results.untested)}, so no score covers that."
-        )
+    found = [
+        f"The {name} split has no example of {'classes' if classes[1:] else 'class'} {_listed(classes)}, "
+        "which its figures leave out."
+        for split, name in _SPLITS.items()
+        if (classes := results.lacking(split))
+    ]
     guessing = {split: [e.label for e in results.entries if e.guesses(split)] for split in _SPLITS}
     for labels in dict.fromkeys(map(tuple, filter(None, guessing.values()))):
         where = _splits([split for split in _SPLITS if tuple(guessing[split]) == labels])

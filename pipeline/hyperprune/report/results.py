@@ -114,9 +114,9 @@ class Results:
         """What variants are judged by: "top1", or "mean_class_top1" where classes differ much in size."""
         return self.rows[0][1].get("val_metric", "top1")
 
-    @property
-    def untested(self) -> list[str]:
-        return self.rows[0][1].get("untested_classes", [])
+    def lacking(self, split: str) -> list[str]:
+        """The classes of which the split has no example."""
+        return self.rows[0][1].get("unvalidated_classes" if split == "val" else "untested_classes", [])
 
     def has(self, figure: str) -> bool:
         return any(entry.deployed(figure) for entry in self.entries)

@@ -25,10 +25,15 @@ def accuracy(scores: Mapping[str, Scores]) -> dict[str, Any]:
 def standing(scores: Mapping[str, Scores], classes: Sequence[str]) -> dict[str, Any]:
     """What the figures are worth: whether they beat guessing, and which classes they leave out."""
     test, val = scores.get("test"), scores.get("val")
-    tested = class_counts(test) if test else range(len(classes))
     return {
         "beats_guessing": beats_guessing(test) if test else None,
         "val_beats_guessing": beats_guessing(val) if val else None,
         "val_metric": metric(val or test or {}),
-        "untested_classes": [name for index, name in enumerate(classes) if index not in tested],
+        "untested_classes": _lacking(test, classes),
+        "unvalidated_classes": _lacking(val, classes),
     }
+
+
+def _lacking(scores: Scores | None, classes: Sequence[str]) -> list[str]:
+    present = class_counts(scores) if scores else range(len(classes))
+    return [name for index, name in enumerate(classes) if index not in present]
