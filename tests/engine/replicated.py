@@ -3,6 +3,7 @@
 import sys
 
 import torch
+from torch import nn
 
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import join
@@ -21,8 +22,18 @@ def train(replica, norm, accumulate):
     return {"weights": model.state_dict(), "curves": curves}
 
 
+def train_on_single_examples(replica):
+    """Of two processes, one has a single example for its BatchNorm."""
+    model, curves = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(192), seeded(nn.Linear, 192, 4)), []
+    config = TrainConfig(1, 3, lr=0.01).resolved(88)
+    engine = Engine(0, "", replica, EngineConfig(precision="fp32"), record=lambda v, _: curves.append(v))
+    engine.fit(Classify(model, config, 8), Blobs(replica=replica), Course(8, 4, validate=7))
+    return {"weights": model.state_dict(), "curves": curves}
+
+
 if __name__ == "__main__":
     replica = join("cpu")
     results = [train(replica, norm=True, accumulate=1), train(replica, norm=False, accumulate=2)]
+    results.append(train_on_single_examples(replica))
     if replica.rank == 0:
         torch.save(results, sys.argv[1])

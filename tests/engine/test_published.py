@@ -105,7 +105,7 @@ def test_weights_that_only_fail_in_eval_mode_are_not_published(tmp_path):
 
 
 def test_a_diverged_search_names_settings_that_exist(tmp_path, trained):
-    words = [*given(trained), "search.steps=6", "search.lr=1e38"]
+    words = [*given(trained), "search.steps=6", "search.lr=1e30"]
     printed = unmanaged(*words, cwd=tmp_path, until="search", status=1)
     assert "search.lr" in printed and "clip" not in printed
 
@@ -114,7 +114,13 @@ def test_with_few_defects_the_epoch_is_chosen_by_mean_class_accuracy(tmp_path):
     random = np.random.default_rng(0)
     labels, images = np.arange(600) % 33 == 0, random.integers(0, 200, (600, 8, 8), dtype=np.uint8)
     images[labels, 2:6, 2:6] += 50
-    np.savez(tmp_path / "parts.npz", images=images, labels=labels.astype(int))
+    np.savez(
+        tmp_path / "parts.npz",
+        x_train=images,
+        y_train=labels * 1,
+        x_test=images[:40] // 2,
+        y_test=labels[:40] * 1,
+    )
     words = ["data.source=parts.npz", "model.name=convnet", "data.validation=0.3", "pretrain.epochs=4"]
     printed = unmanaged(*words, "search.methods=[]", cwd=tmp_path, until="pretrain")
     curve = [

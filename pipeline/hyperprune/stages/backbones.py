@@ -9,11 +9,12 @@ import torch
 
 from hyperprune.config.fields import restore
 from hyperprune.config.jobs import PREPARE
-from hyperprune.config.slimmable import ContrastiveConfig, SlimmableConfig
+from hyperprune.config.slimmable import ContrastiveConfig, SlimmableConfig, member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.data.views import Views
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.widths import Widths
+from hyperprune.stages.checks import require_finite
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver
 from hyperprune.stages.probe import solve_head
@@ -52,6 +53,8 @@ def pretrain_backbone(context: Context, model: Classifier, headless: bool) -> No
             _recalibrate(context, widths, number)
     if info.labelled and (headless if settings["solve_head"] is None else settings["solve_head"]):
         solve_head(context, widths.model)
+    for number, width in enumerate(widths.widths[1:], 1):
+        require_finite(context, widths.extract(number), f"the network {member_name(width)}")
     deliver(context, widths.model, [Member()])
     if context.leads:
         save_norms(widths.norms(), context.output)
