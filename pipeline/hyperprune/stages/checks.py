@@ -56,7 +56,7 @@ def require_finite(context: Context, model: Classifier, name: str = "the network
 
 def nonfinite(context: Context, model: Classifier, name: str, client: int | None = None) -> str | None:
     """What is wrong and what to change, if a weight, a statistic or an output is not finite."""
-    tensors = dict(model.net.named_parameters())
+    tensors: dict[str, Tensor] = dict(model.net.named_parameters())
     for path, module in model.net.named_modules():
         tensors |= dict(module.named_buffers(path)) if isinstance(module, _BatchNorm) else {}
     causes = [f"its {key} is" for key, tensor in tensors.items() if not tensor.isfinite().all()]
