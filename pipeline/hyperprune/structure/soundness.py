@@ -73,7 +73,8 @@ class _Watch(TorchFunctionMode):
         self.names = {id(tensor): name for name, tensor in named_tensors(original).items()}
 
     def __torch_function__(self, func: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in tensors_in([args, kwargs]):
+        operands = args[0] if func is torch.Tensor.__deepcopy__ else [args, kwargs]  # its memo is large
+        for tensor in tensors_in(operands):
             if id(tensor) in self.names:
                 raise _entangled(self.original, f"uses the original's {self.names[id(tensor)]}")
         return func(*args, **(kwargs or {}))
