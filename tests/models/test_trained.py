@@ -15,6 +15,7 @@ from torch import nn
 import hyperprune
 from commands import unmanaged
 from hyperprune.config.jobs import EVENTS
+from hyperprune.models.heads import class_axes, with_rows
 from hyperprune.models.trained import loaded_by, redraw
 from hyperprune.store.folder import save_model
 from hyperprune.store.onnx_file import _by_export, to_onnx
@@ -260,6 +261,16 @@ def test_a_folders_classes_are_matched_by_name(home, pruned, among):
     torch.testing.assert_close(dense(home, name)(IMAGES), expected)
     teacher = Teacher(home / "backwards", [letters[i] for i in among], torch.device("cpu"))
     torch.testing.assert_close(teacher(IMAGES), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_head_that_has_two_names_or_two_layers_is_reordered_whole():
+    def build(classes):
+        net = nn.Sequential(nn.Linear(5, classes), nn.ReLU(), nn.Linear(classes, classes))
+        return nn.ModuleDict({"net": net, "head": net[2]})
+
+    given, turned, inputs = build(3), build(3), torch.randn(4, 5)
+    turned.load_state_dict(with_rows(given.state_dict(), class_axes(build, 3), [2, 0, 1]))
+    torch.testing.assert_close(turned["net"](inputs), given["net"](inputs)[:, [2, 0, 1]])
 
 
 def test_a_folders_head_for_other_classes_is_not_read_by_position(home, pruned):

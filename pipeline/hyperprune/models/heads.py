@@ -8,43 +8,53 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hyperprune.errors import InputError
 from hyperprune.models.classifier import Classifier
-from hyperprune.structure.copying import in_mode, named_tensors
+from hyperprune.structure.copying import in_mode
 from hyperprune.structure.hooks import watching
 
+Axes = Mapping[str, list[int]]
 
-def class_axes(build: Callable[[int], nn.Module], classes: int) -> dict[str, int]:
-    """By key, the axis that grows with the classes. Where `build` fixes their number, the last layer's."""
-    net = build(classes)
+
+def class_axes(build: Callable[[int], nn.Module], classes: int) -> Axes:
+    """By key, the axes that grow with the classes. Where `build` fixes their number, the last layer's."""
+    own = _tensors(net := build(classes))
     with suppress(InputError):  # as when it loads a head of its own
-        grown = named_tensors(build(classes + 1))
-        if axes := {
-            key: axis
-            for key, tensor in named_tensors(net).items()
-            for axis, sizes in enumerate(zip(tensor.shape, grown.get(key, tensor).shape, strict=False))
-            if sizes == (classes, classes + 1)
-        }:
-            return axes
-    sized = [key for key, tensor in named_tensors(net).items() if tensor.shape[:1] == (classes,)]
-    last = [key.rpartition(".")[0] for key, p in net.named_parameters() if key in sized and p.ndim > 1][-1:]
-    return {key: 0 for key in sized if key.rpartition(".")[0] in last}
+        grown = _tensors(build(classes + 1))
+        sizes = {key: zip(x.shape, grown.get(key, x).shape, strict=False) for key, x in own.items()}
+        axes = {key: [i for i, two in enumerate(sizes[key]) if two == (classes, classes + 1)] for key in own}
+        if any(axes.values()):
+            return {key: each for key, each in axes.items() if each}
+    layers = {
+        key: net.get_submodule(key.rpartition(".")[0]) for key, x in own.items() if x.shape[:1] == (classes,)
+    }
+    last = [layer for key, layer in layers.items() if own[key].ndim > 1][-1:]
+    return {key: [0] for key, layer in layers.items() if layer in last}
 
 
-def with_rows(weights: Mapping[str, Any], axes: Mapping[str, int], rows: Sequence[int]) -> dict[str, Any]:
+def _tensors(net: nn.Module) -> dict[str, Tensor]:
+    """A shared one under each of its names."""
+    return {key: value for key, value in net.state_dict().items() if torch.is_tensor(value)}
+
+
+def with_rows(weights: Mapping[str, Any], axes: Axes, rows: Sequence[int]) -> dict[str, Any]:
     """`weights` with only these classes, in this order."""
-    index = torch.tensor(rows)
-    return {key: x.index_select(axes[key], index) if key in axes else x for key, x in weights.items()}
+    chosen = dict(weights)
+    for key in axes.keys() & chosen.keys():
+        for axis in axes[key]:
+            chosen[key] = chosen[key].index_select(axis, torch.tensor(rows))
+    return chosen
 
 
-def resized(cuts: list[dict[str, Any]], axes: Mapping[str, int], classes: int) -> list[dict[str, Any]]:
+def resized(cuts: list[dict[str, Any]], axes: Axes, classes: int) -> list[dict[str, Any]]:
     """The same cuts, of the network for this many classes."""
     cuts = deepcopy(cuts)
     for cut in cuts:
         for key in axes.keys() & cut.get("tensors", ()):
-            cut["tensors"][key]["dense"][axes[key]] = cut["tensors"][key]["shape"][axes[key]] = classes
+            for axis in axes[key]:
+                cut["tensors"][key]["dense"][axis] = cut["tensors"][key]["shape"][axis] = classes
     return cuts
 
 

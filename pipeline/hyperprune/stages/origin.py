@@ -160,13 +160,16 @@ class Origin:
         elif own:
             log.info("%s loads weights of its own, so it counts as trained", short_name(config.name))
         if config.classes and not (
-            axes() and all(key in weights and weights[key].shape[i] == count for key, i in axes().items())
+            axes() and all(key in weights and weights[key].shape[i[0]] == count for key, i in axes().items())
         ):
             raise InputError(
                 f"model.classes: names {count} classes, and the weights have no head of that size. "
                 "Name each of the head's outputs, or remove the setting."
             )
         if config.head == "new" or (self.named and not rows and self.named != classes):
+            weights = {key: value for key, value in weights.items() if key not in axes()}
+        elif rows and len(rows) < count and any(len(each) > 1 for each in axes().values()):
+            log.info("the head mixes its classes, so none can be dropped, and it is new")
             weights = {key: value for key, value in weights.items() if key not in axes()}
         elif rows:
             weights = with_rows(weights, axes(), rows)

@@ -60,7 +60,7 @@ _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def read_card(folder: Path) -> Card:
-    content = {"bgr": False} | card_content(folder)
+    content: dict[str, Any] = {"bgr": False} | card_content(folder)
     if missing := [name for name in _ENTRIES if name not in content]:
         if len(missing) < len(_ENTRIES) - 2:
             raise damaged(folder, f"it lacks {', '.join(missing)}")
