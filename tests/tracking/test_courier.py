@@ -9,6 +9,8 @@ import pytest
 
 from hyperprune.stages.report import report
 from hyperprune.tracking.courier import LOG, Courier
+from hyperprune.tracking.delivery import deliver
+from hyperprune.tracking.receipt import is_mirrored
 from hyperprune.tracking.store import environment
 from tracking.fixtures import curve, eventually, free_port, runs
 from tracking.folders import begin, finish_all, plan_run
@@ -98,6 +100,12 @@ def test_a_server_that_is_killed_in_mid_run_ends_with_whole_curves(tmp_path, run
             courier.stop()
             assert curve(uri, *runs(uri, PRETRAIN)) == [(10, 1.0), (20, 0.5), (30, 1 / 3), (40, 0.25)]
             assert [found.info.status for found in runs(uri)] == ["FINISHED"] * 8
+            assert is_mirrored(run, uri)
+            lost, kept = tmp_path.glob("server/**/model.onnx")
+            lost.unlink()
+            uploaded = kept.stat().st_mtime_ns
+            assert deliver(run, plan, uri).problem is None
+            assert lost.exists() and kept.stat().st_mtime_ns == uploaded
 
             import mlflow
 
