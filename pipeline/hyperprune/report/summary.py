@@ -36,7 +36,7 @@ def write_summary(
     sheet = io.StringIO()
     csv.writer(sheet).writerows([columns, *(map(inert, row.values()) for row in rows)])
     write_text(run / "summary.csv", sheet.getvalue())
-    content = {"rows": rows, "choice": _stored(choice), "tracking_uri": store}
+    content: dict[str, Any] = {"rows": rows, "choice": _stored(choice), "tracking_uri": store}
     content |= {"untested_classes": results.lacking("test"), "remarks": remarks(results)}
     write_json(run / "summary.json", content, FORMAT)
 
