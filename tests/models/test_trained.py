@@ -128,6 +128,7 @@ def test_a_head_near_chance_stops_the_run_until_it_is_replaced(home):
     assert top1(model) > 80 and not model.net[7].weight.equal(torch.load(home / "plain.pt")["7.weight"])
 
 
+@pytest.mark.slow
 def test_a_backbone_is_refused_only_if_another_normalisation_gives_better_features(home):
     for name in ("plain", "bytes"):
         weights = torch.load(home / f"{name}.pt")
@@ -160,6 +161,13 @@ def test_pretraining_that_collapses_hands_on_the_given_weights(home):
     ruinous = ["pretrain.epochs=1", "pretrain.optimizer=sgd", "pretrain.lr=30"]
     run(home, "ruined", "model.weights=plain.pt", *PLAIN, *ruinous)
     assert top1(dense(home, "ruined")) > 90
+
+
+def test_a_new_head_is_not_handed_on_untrained_when_pretraining_gains_nothing(home):
+    idle = ["model.head=new", "pretrain.epochs=1", "pretrain.lr=1e-9"]
+    run(home, "idle", "model.weights=plain.pt", *PLAIN, *idle)
+    given = torch.load(home / "plain.pt")["1.num_batches_tracked"]
+    assert dense(home, "idle").net[1].num_batches_tracked > given
 
 
 def resolved_rate(folder):

@@ -139,7 +139,7 @@ def _check_head(
             "Set data.mean and data.std to what they were trained with, or model.classes to the head's "
             "classes in its order. If it is for other classes, set model.head=new."
         )
-    return f" The weights score {own:.1f} on {size} examples{_UNBEATEN * (len(feedings) > 1)}."
+    return f" The weights score {own:.1f} on {size} examples{_UNBEATEN * (len(feedings) > 2)}."
 
 
 def _classes_setting(names: list[str]) -> str:

@@ -8,6 +8,7 @@ from hyperprune.config.jobs import PREPARE
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import Course
 from hyperprune.models.classifier import Classifier, load_state
+from hyperprune.models.heads import new_layers
 from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import Weights
 from hyperprune.models.widths import lacks_head
@@ -44,7 +45,7 @@ def pretrain(context: Context) -> None:
 
     config = context.training(TrainConfig, model if context.weights_given else None)
     if config.epochs:
-        task, data, course = _training(context, model, config)
+        task, data, course = _training(context, model, weights, config)
         if (stop := context.settings["stop_epoch"]) is not None:
             course = replace(course, stop=stop * course.period)
         context.engine.fit(task, data, course)
@@ -61,10 +62,13 @@ def pretrain(context: Context) -> None:
     deliver(context, model, whole_devices(context), onnx=not supernet)
 
 
-def _training(context: Context, model: Classifier, config: TrainConfig) -> tuple[Task, Source, Course]:
+def _training(
+    context: Context, model: Classifier, weights: Weights, config: TrainConfig
+) -> tuple[Task, Source, Course]:
     if "supernet" in context.settings:
         from hyperprune.stages.operations import supernet_training
 
         return supernet_training(context, model, config)
-    course = course_of(config, context.data.info.counts, given=context.weights_given)
+    whole = context.weights_given and not new_layers(model, weights)  # a new head is nothing to fall back on
+    course = course_of(config, context.data.info.counts, given=whole)
     return Classify(model, config, course.total), context.data, course
