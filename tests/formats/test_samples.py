@@ -38,6 +38,12 @@ def test_model_folders_open(folder, build):
     torch.testing.assert_close(logits, torch.tensor(EXPECTED[folder]), atol=1e-5, rtol=1e-4)
 
 
+def test_a_model_folder_of_format_2_opens():
+    """It is the classifier of format 1, for BGR input."""
+    logits = hyperprune.load(SAMPLES.with_name("version2") / "bgr")(IMAGES.flip(1))
+    torch.testing.assert_close(logits, torch.tensor(EXPECTED["classifier"]), atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize("family", ["operations", "slimmable", "video"])
 def test_each_familys_model_folder_opens(family):
     model, expected = hyperprune.load(SAMPLES / family), json.loads((SAMPLES / "families.json").read_text())

@@ -30,7 +30,7 @@ log = logging.getLogger("hyperprune")
 _CALIBRATION_BATCHES, _CONTRASTIVE_BATCH = 20, 256
 
 
-def pretrain_backbone(context: Context, model: Classifier, headless: bool) -> None:
+def pretrain_backbone(context: Context, model: Classifier, headless: bool, whole: bool) -> None:
     settings, info = context.settings, context.data.info
     slimmable = restore(SlimmableConfig, settings["slimmable"] or {"widths": [1]})
     widths, given = Widths(model, slimmable.narrow()), read_norms(Path(PREPARE))
@@ -44,7 +44,7 @@ def pretrain_backbone(context: Context, model: Classifier, headless: bool) -> No
         _contrast(context, widths, slimmable)
     elif trains:
         config = context.training(TrainConfig, model if context.weights_given else None)
-        course = course_of(config, info.counts, context.weights_given)
+        course = course_of(config, info.counts, whole)
         context.engine.fit(ClassifyWidths(widths, config, slimmable, course), context.images, course)
     if not trains and not context.weights_given:
         log.warning("pretrain.epochs is 0 and there are no model.weights, so the backbone is random")

@@ -37,15 +37,16 @@ def pretrain(context: Context) -> None:
     (model, weights), supernet = starting_model(context), context.settings.get("supernet")
     as_given = context.weights_given and not (context.settings["train"]["epochs"] or supernet)
     headless = as_given and not context.data.info.clients and lacks_head(model, weights)
+    whole = context.weights_given and not new_layers(model, weights)  # a new head is nothing to fall back on
     if "slimmable" in context.settings:
         from hyperprune.stages.backbones import pretrain_backbone
 
-        pretrain_backbone(context, model, headless)
+        pretrain_backbone(context, model, headless, whole)
         return
 
     config = context.training(TrainConfig, model if context.weights_given else None)
     if config.epochs:
-        task, data, course = _training(context, model, weights, config)
+        task, data, course = _training(context, model, whole, config)
         if (stop := context.settings["stop_epoch"]) is not None:
             course = replace(course, stop=stop * course.period)
         context.engine.fit(task, data, course)
@@ -63,12 +64,11 @@ def pretrain(context: Context) -> None:
 
 
 def _training(
-    context: Context, model: Classifier, weights: Weights, config: TrainConfig
+    context: Context, model: Classifier, whole: bool, config: TrainConfig
 ) -> tuple[Task, Source, Course]:
     if "supernet" in context.settings:
         from hyperprune.stages.operations import supernet_training
 
         return supernet_training(context, model, config)
-    whole = context.weights_given and not new_layers(model, weights)  # a new head is nothing to fall back on
     course = course_of(config, context.data.info.counts, given=whole)
     return Classify(model, config, course.total), context.data, course
