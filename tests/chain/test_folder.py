@@ -25,12 +25,19 @@ def build(num_classes):
 LAYERS = "from torch import nn\nactivation = nn.ReLU\n"
 DATA = """
 import glob
+from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
+NAME = "labels"
+
 def load():
     images = np.concatenate([np.load(name) for name in sorted(glob.glob("parts/*.npy"))])
-    pairs = list(zip(images, load_file("labels.safetensors")["y"].tolist()))  # read by compiled code
+    pairs = list(zip(images, load_file(f"{NAME}.safetensors")["y"].tolist()))  # read by compiled code
+    if Path("fewer").exists():
+        pairs = pairs[:100]
+    with open("calls.log", "a") as log:
+        log.write("called")
     return {"train": pairs[20:], "test": pairs[:20]}
 """
 OWN = ["model.name=net.py:build", "data.source=data.py:load", "pretrain.epochs=2", "search.methods=[]"]
@@ -121,6 +128,7 @@ def same_net(num_classes):
         ("net.json", lambda home: (home / "net.json").write_text('{"width": 5}')),
         ("parts", lambda home: save_data(home, seed=1)),
         ("labels.safetensors", lambda home: relabel(home)),
+        ("fewer", lambda home: (home / "fewer").touch()),
     ],
 )
 def test_what_the_users_code_imports_and_reads_is_watched(home, name, edit):
@@ -142,7 +150,8 @@ def test_a_copied_project_stays_done_and_other_files_do_not_count(home, tmp_path
     assert not list(home.rglob("__pycache__"))
     copy = shutil.copytree(home, tmp_path / "copy", copy_function=shutil.copyfile)
     shutil.rmtree(home)
-    (copy / "unrelated.py").write_text("x = 1")
+    for name in ("unrelated.py", "calls.log"):
+        (copy / name).write_text("x = 1")
     assert train(copy).strip() == ""
     (copy / "layers.py").write_text(LAYERS.replace("ReLU", "Tanh"))
     shutil.rmtree(copy / "results/run/prepare")  # and with it the record of the code
@@ -200,6 +209,13 @@ def test_a_run_of_release_01_is_redone_with_the_reason_and_loses_no_file(tmp_pat
     assert before <= set(files_of(run).values())
     (summary,) = run.glob("superseded/*/summary.json")
     assert (summary.parent / json.loads(summary.read_text())["rows"][0]["model"] / "model.json").exists()
+
+    with (run / "summary.csv").open("a") as sheet:
+        sheet.write("my remark")
+    unmanaged("output=.", "name=federated", *settings, "report.tolerance=2", cwd=tmp_path)
+    quick("clean", run)
+    kept = [path.read_text() for path in run.glob("superseded/*/summary.csv")]
+    assert kept[-1].endswith("my remark") and not list(run.glob("superseded/**/model.json"))
 
 
 @pytest.mark.slow

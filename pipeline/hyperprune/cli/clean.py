@@ -32,7 +32,9 @@ def _clean(run: Path, everything: bool) -> None:
             Path(folder).rmdir()
     print(f"{top}: freed {freed / 1e6:.1f} MB.")
     if kept := sorted(map(str, _files(top))):
-        print(f"These stay, as hyperprune did not write them. --all deletes them too.\n{some(kept)}")
+        print(
+            f"These stay, as they may be yours, or hold your changes. --all deletes them too.\n{some(kept)}"
+        )
 
 
 def _files(folder: Path) -> list[Path]:

@@ -4,11 +4,9 @@ That is known only after they have run, and keys are needed before. So keys hold
 record in `prepare/` for as long as the files agree with that record. Jobs import the record's text.
 """
 
-import ast
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
@@ -146,7 +144,10 @@ def _worth_watching(seen: usercode.Activity, folder: Path, run: Path) -> tuple[s
     def place(path: str) -> Path:
         return Path(os.path.normpath(folder / path))
 
-    files = {path for path in seen.opened if not place(path).is_dir()}
+    untouched = {
+        path for path, time in seen.named.items() if usercode.time_of(place(path)) == time
+    }  # not written
+    files = {path for path in seen.opened | untouched if not place(path).is_dir()}
     kinds = defaultdict(set)  # of the files that were opened in each folder
     for path in files:
         kinds[place(path).parent].add(f"*{Path(path).suffix}")
@@ -157,14 +158,11 @@ def _worth_watching(seen: usercode.Activity, folder: Path, run: Path) -> tuple[s
         elif folder.is_relative_to(run.parent) or not place(path).is_relative_to(run.parent):
             folders[path] = {_ALL}
 
-    # Compiled libraries, such as OpenCV's and HDF5's, open files unheard. The code's own text names those.
+    # A library that is given a folder may read in it unheard, as one for LMDB or Parquet does.
     passed_through = {parent for each in kinds for parent in each.parents} - kinds.keys() | {*run.parents}
-    for path in {text for source in seen.sources.values() for text in _strings(ast.parse(source))}:
-        with suppress(OSError, ValueError):  # most text is no path
-            if (named := place(path)).is_file():
-                files.add(path)
-            elif named.is_dir() and folder in named.parents and named not in passed_through:
-                folders[path] = {_TREE}
+    for path in untouched - files:
+        if folder in place(path).parents and place(path) not in passed_through:
+            folders[path] = {_TREE}
 
     folders = {path: patterns for path, patterns in folders.items() if not place(path).is_relative_to(run)}
     whole = {place(path) for path, patterns in folders.items() if patterns == {_ALL}}
@@ -172,14 +170,3 @@ def _worth_watching(seen: usercode.Activity, folder: Path, run: Path) -> tuple[s
         path for path in files if place(path).parent not in whole and not place(path).is_relative_to(run)
     }
     return {path for path in files if str(place(path)) not in seen.sources}, folders
-
-
-def _strings(node: ast.AST) -> Iterator[str]:
-    """The text in a module, less dictionary look-ups and what runs only when it is a script."""
-    if isinstance(node, ast.Constant) and isinstance(node.value, str):
-        yield node.value
-    elif isinstance(node, ast.Subscript):
-        yield from _strings(node.value)
-    elif not (isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)):
-        for child in ast.iter_child_nodes(node):
-            yield from _strings(child)

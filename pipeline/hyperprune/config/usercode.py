@@ -1,5 +1,7 @@
 """Calling a function that a setting names as `FILE.py:function`, and noting what it imports and reads."""
 
+import ast
+import builtins
 import os
 import site
 import sys
@@ -7,11 +9,11 @@ import sysconfig
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import CodeType
 from typing import Any
 
@@ -27,6 +29,8 @@ _NOT_THE_USERS = tuple(
     )
 )
 _LISTINGS, _READS = ("os.listdir", "os.scandir"), ("open", "sqlite3.connect")
+_PROBES = ("exists", "lexists", "isfile", "is_file")
+_NOTE = "__hyperprune_note__"
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Activity:
     sources: dict[str, str] = field(default_factory=dict)  # the text of each of the user's own modules
     opened: set[str] = field(default_factory=set)
     listed: set[str] = field(default_factory=set)
+    named: dict[str, int | None] = field(default_factory=dict)  # in calls; each with its time, if it existed
 
 
 frozen: dict[str, str] = {}  # by path: the text to import, whatever the file holds by now
@@ -51,7 +56,29 @@ class _Loader(SourceFileLoader):
         text = frozen[path] if path in frozen else decode_source(self.get_data(path))
         # Outside of the function, it is the model that runs, and may import late.
         activity[_running[-1][0] if _running else "model.name"].sources[path] = text
-        return compile(text, self.path, "exec", dont_inherit=True)
+        tree = ast.parse(text, self.path)
+        if hasattr(builtins, _NOTE):
+            tree = ast.fix_missing_locations(_Noting().visit(tree))
+        return compile(tree, self.path, "exec", dont_inherit=True)
+
+
+class _Noting(ast.NodeTransformer):
+    """Passes each call's arguments through `_note`, as compiled libraries open files unheard."""
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        self.generic_visit(node)
+        probes = getattr(node.func, "attr", getattr(node.func, "id", None)) in _PROBES
+
+        def noted(value: ast.expr) -> ast.expr:
+            call = ast.Call(ast.Name(_NOTE, ast.Load()), [value, ast.Constant(probes)], [])
+            return value if isinstance(value, ast.Starred) else ast.copy_location(call, value)
+
+        node.args = list(map(noted, node.args))
+        for keyword in node.keywords:
+            keyword.value = noted(keyword.value)
+        if probes and isinstance(node.func, ast.Attribute):
+            node.func.value = noted(node.func.value)
+        return node
 
 
 class _Finder:
@@ -64,24 +91,42 @@ class _Finder:
 
 
 def note_reads() -> None:
-    """From now on, `activity` also has the files that the user's code opens and the folders that it lists."""
+    """From now on, `activity` also has what the user's code opens, lists and names."""
+    setattr(builtins, _NOTE, _note)
+    sys.addaudithook(_hear)
 
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if not _running or (event not in _READS and event not in _LISTINGS) or isinstance(arguments[0], int):
-            return
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC)
-        given, (key, folder) = os.fsdecode(arguments[0] or "."), _running[-1]
-        path = os.path.normpath(Path(given).absolute())
-        if (
-            writes
-            or f"{path}/".startswith(_NOT_THE_USERS)
-            or "importlib" in sys._getframe(1).f_code.co_filename
-        ):
-            return
-        seen = activity[key].listed if event in _LISTINGS else activity[key].opened
-        seen.add(path if Path(given).is_absolute() else os.path.relpath(path, folder))
 
-    sys.addaudithook(hear)
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _running or (event not in _READS and event not in _LISTINGS) or isinstance(arguments[0], int):
+        return
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC)
+    if not writes and "importlib" not in sys._getframe(1).f_code.co_filename:
+        seen = activity[_running[-1][0]]
+        (seen.listed if event in _LISTINGS else seen.opened).update(_users(arguments[0] or "."))
+
+
+def _note(value: Any, even_if_absent: bool) -> Any:
+    if _running and isinstance(value, str | PurePath) and value:
+        with suppress(ValueError):  # text that cannot be a path
+            if (time := time_of(value)) is not None or even_if_absent:
+                for path in _users(value):
+                    activity[_running[-1][0]].named.setdefault(path, time)
+    return value
+
+
+def time_of(path: str | PurePath) -> int | None:
+    try:
+        return Path(path).stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+def _users(given: Any) -> list[str]:
+    """The path as `Activity` keeps it, unless it is Python's or the system's."""
+    name = Path(os.fsdecode(given))
+    if f"{(path := os.path.normpath(name.absolute()))}/".startswith(_NOT_THE_USERS):
+        return []
+    return [path if name.is_absolute() else os.path.relpath(path, _running[-1][1])]
 
 
 @contextmanager

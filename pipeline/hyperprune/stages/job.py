@@ -99,7 +99,8 @@ def publish(job: Job, run: Path = Path()) -> None:
     files = [path for path in files if path.name not in (RECORD, *beside)]
     sizes = {str(path.relative_to(staged)): path.stat().st_size for path in files}
     made = {name: value for name, value in asdict(job).items() if name != "watched"}
-    write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **made, "sizes": sizes}, FORMAT)
+    made |= {"sizes": sizes, "beside": {name: (staged / name).stat().st_size for name in beside}}
+    write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **made}, FORMAT)
     sizes[RECORD] = (staged / RECORD).stat().st_size
     # A job that is forced keeps its key, so the id tells its results apart.
     stamp = {"id": uuid.uuid4().hex, "inputs": input_ids(job, run), "sizes": sizes}

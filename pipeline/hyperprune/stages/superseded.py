@@ -50,10 +50,12 @@ def written_by_us(run: Path) -> Iterator[Path]:
         folder, stamps = record.parent, list(record.parent.glob(".done-*"))
         for listing in (record, *stamps):  # a forced job loses its stamp; release 0.1 listed files only there
             with suppress(OSError, ValueError, KeyError, TypeError):
-                sizes = json.loads(listing.read_bytes())["sizes"]
-                files = [path for path in folder.rglob("*") if path.is_file()]
-                yield from (f for f in files if sizes.get(str(f.relative_to(folder))) == f.stat().st_size)
+                content = json.loads(listing.read_bytes())
+                sizes = {folder / name: size for name, size in content["sizes"].items()}
+                sizes |= {folder.parent / name: size for name, size in content.get("beside", {}).items()}
+                files = [*folder.rglob("*"), *(folder.parent / name for name in SUMMARY_FILES)]
+                yield from (
+                    path for path in files if path.is_file() and sizes.get(path) == path.stat().st_size
+                )
                 yield from (record, *stamps)
-                if folder.name == REPORT:
-                    yield from (path for name in SUMMARY_FILES if (path := folder.parent / name).is_file())
                 break
