@@ -217,7 +217,7 @@ def test_the_fingerprint_of_a_model_folder(tmp_path):
     (tmp_path / "model.json").write_text("1")
     (tmp_path / "model.safetensors").write_text("1")
     first = both()
-    (tmp_path / "model.onnx").write_text("1")
+    (tmp_path / "notes.txt").write_text("1")
     assert both() == first
     (tmp_path / "model.json").write_text("2")
     assert not both() & first
