@@ -13,8 +13,9 @@ rule all:
         RUN.targets(),
 
 
-include: "workflow/rules/bookends.smk"
+include: "workflow/rules/prepare.smk"
 include: "workflow/rules/stages.smk"
+include: "workflow/rules/report.smk"
 
 
 onstart:

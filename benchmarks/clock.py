@@ -18,9 +18,9 @@ import torchvision
 
 import hyperprune
 from hyperprune.config.schema import LatencyConfig
-from hyperprune.latency.clock import Call
-from hyperprune.latency.measure import interleaved, timed_call
 from hyperprune.models.zoo import build_network
+from hyperprune.runtimes.clock import Call
+from hyperprune.runtimes.measure import interleaved, timed_call
 
 MODELS = {
     "resnet20": (lambda: build_network("resnet20", 10, {"channels": 3, "norm": "batch"}), 32),

@@ -39,14 +39,14 @@ from hyperprune.data.info import DataInfo
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.federation import Federation
 from hyperprune.engine.hardware import tune
-from hyperprune.engine.loop import Course, Engine
+from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.packing import Packed
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
-from hyperprune.parts import Clients, Replica
+from hyperprune.objectives.classification import Classify
+from hyperprune.objectives.devices import ClassifyParts
+from hyperprune.protocols import Clients, Replica
 from hyperprune.structure import Cut, trace
-from hyperprune.tasks.classify import Classify
-from hyperprune.tasks.devices import ClassifyParts
 
 BATCH, LOCAL_STEPS, SEED = 16, 5, 0
 FEW, MANY = 10, 100  # clients
@@ -112,7 +112,7 @@ def train(job: Job, rounds: int, threads: int, replica: Replica, meeting: Path) 
         federation=federation,
     )
     period = max(warm, timed)  # so that one report ends the warm-up, and the next ends the run
-    engine.fit(task, data, Course(period + timed, period, first=period - warm))
+    engine.fit(task, data, StepRange(period + timed, period, first=period - warm))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if replica.count > 1:
         dist.destroy_process_group()
@@ -234,7 +234,7 @@ def main() -> None:
     if not has_flower:
         print(f"{args.flower_python} has no flwr[simulation], so Flower is left out.", file=sys.stderr)
     # Importing these anew for each measurement would take as long as the measurement.
-    set_forkserver_preload(["torch._dynamo", "hyperprune.data.prepare", "hyperprune.tasks.devices"])
+    set_forkserver_preload(["torch._dynamo", "hyperprune.data.prepare", "hyperprune.objectives.devices"])
     with TemporaryDirectory() as scratch:
         loops: dict[Key, Callable[[], Result]] = {}
         for name, job in prepare_jobs(Path(scratch)).items():

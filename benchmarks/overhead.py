@@ -20,8 +20,8 @@ from tempfile import TemporaryDirectory
 from tabulate import tabulate
 
 from hyperprune.config.load import load_config
-from hyperprune.config.plan import make_plan
 from hyperprune.config.text import read_override
+from hyperprune.plan.families import make_plan
 
 SWEEP = [
     f"seeds={list(range(10))}",
@@ -43,7 +43,7 @@ from hyperprune.processes import collect_less
 collect_less()  # as the stage does before it imports torch
 
 from hyperprune.stages.__main__ import main
-from hyperprune.store import onnx_file
+from hyperprune.runtimes import onnx_file
 
 
 def timed(*arguments, export=onnx_file.to_onnx, **options):

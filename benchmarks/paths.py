@@ -16,17 +16,17 @@ from dataclasses import asdict
 import torch
 
 from hyperprune.config.model import SpaceConfig
-from hyperprune.config.operations import PathsConfig
+from hyperprune.config.nas import PathsConfig
 from hyperprune.config.spaces import Choice
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import tune
-from hyperprune.engine.loop import Course
+from hyperprune.engine.loop import StepRange
 from hyperprune.engine.step import Stepper
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
-from hyperprune.parts import Batch, Replica, Task
-from hyperprune.search.operations.supernet import Supernet, TrainPaths
-from hyperprune.tasks.classify import Classify
+from hyperprune.nas.supernet import Supernet, TrainPaths
+from hyperprune.objectives.classification import Classify
+from hyperprune.protocols import Batch, Replica, Task
 
 SIZES = {"darts": SpaceConfig(16, 8), "nb201": SpaceConfig(), "mobile": SpaceConfig()}
 
@@ -56,7 +56,7 @@ def seconds(each: Stepper, index: int) -> float:
 def compare(name: str, batch: int, paths: int, turns: int) -> tuple[float, float]:
     config = TrainConfig(batch_size=batch, clip=5).resolved(50_000)
     supernet = Supernet(network(name), list)
-    task = TrainPaths(supernet, config, PathsConfig(), Course(1000, 1000), 0, list)
+    task = TrainPaths(supernet, config, PathsConfig(), StepRange(1000, 1000), 0, list)
     whole, totals = stepper(task), [0.0, 0.0]
     for index in range(paths):
         choice: Choice = task._choices(index)[0]  # a step's number decides its path

@@ -18,15 +18,15 @@ from hyperprune.engine.optimisers import typical_size
 from hyperprune.files import write_text
 from hyperprune.models.builtin import CifarBlock
 from hyperprune.models.classifier import Classifier
+from hyperprune.objectives.classification import score, steps_of
+from hyperprune.objectives.feature_distillation import feature_distillation_for
+from hyperprune.objectives.regularised import Regularised
 from hyperprune.search.repair import Ranking, choose
 from hyperprune.search.targets import target_for
 from hyperprune.store.folder import save_model
 from hyperprune.structure import trace
 from hyperprune.structure.copying import duplicate
-from hyperprune.tasks.classify import course_of, score
-from hyperprune.tasks.hints import hint_for
-from hyperprune.tasks.regularised import Regularised
-from hyperprune.tasks.statistics import recalibrate
+from hyperprune.structure.recalibration import recalibrate
 
 IMPORTANCES = {
     "L1": tp.importance.GroupMagnitudeImportance(p=1),
@@ -85,8 +85,8 @@ class Peer:
         for candidate in (each for each in CANDIDATES if each not in scores):
             model = self.pruned(candidate, macs, 0)
             config = replace(self.retrain, epochs=1).resolved(counts["train"], typical_size(model))
-            course = course_of(config, counts)
-            hint = hint_for(model, self.dense)
+            course = steps_of(config, counts)
+            hint = feature_distillation_for(model, self.dense)
             assert hint is not None
             task = Regularised(
                 model, config, course.total, (self.dense, config.distill), (hint, self.features)

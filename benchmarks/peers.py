@@ -22,14 +22,14 @@ from peer_pruning import Peer, top1
 from tabulate import tabulate
 
 from hyperprune.config.fields import restore
-from hyperprune.config.jobs import EVENTS, Plan
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.config.training import RetrainConfig
 from hyperprune.data import Data
 from hyperprune.engine.hardware import tune
 from hyperprune.files import replacing
-from hyperprune.latency.measure import interleaved, timed_call
 from hyperprune.models.classifier import Classifier
+from hyperprune.plan.jobs import EVENTS, Plan
+from hyperprune.runtimes.measure import interleaved, timed_call
 from hyperprune.store.folder import load_classifier
 from hyperprune.tracking.events import read_events
 

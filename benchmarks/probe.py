@@ -23,10 +23,10 @@ from hyperprune.engine.loop import Engine
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.widths import Widths
 from hyperprune.models.zoo import build_network
-from hyperprune.parts import Replica
-from hyperprune.tasks.classify import course_of
-from hyperprune.tasks.features import Backbones, Cached, Encoded
-from hyperprune.tasks.probe import Probe
+from hyperprune.objectives.classification import steps_of
+from hyperprune.objectives.features import Backbones, Cached, Encoded
+from hyperprune.objectives.probe import Probe
+from hyperprune.protocols import Replica
 
 
 def seconds(data: Data, name: str, cached: bool) -> float:
@@ -36,7 +36,7 @@ def seconds(data: Data, name: str, cached: bool) -> float:
     widths = Widths(model, [0.75, 0.5, 0.25])
     backbones = Backbones([widths.extract(number) for number in range(4)])
     train = TrainConfig(30, 256, lr=0.1).resolved(info.counts["train"])
-    course = course_of(train, info.counts)
+    course = steps_of(train, info.counts)
 
     start, encoded = time.process_time(), Encoded(data.unaugmented(), backbones)
     source = Cached(encoded, Replica(), 128) if cached else encoded

@@ -28,11 +28,11 @@ from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.data import Data
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.hardware import compute_dtype, tune
-from hyperprune.engine.loop import Course, Engine
+from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
-from hyperprune.parts import Replica
-from hyperprune.tasks.classify import Classify
+from hyperprune.objectives.classification import Classify
+from hyperprune.protocols import Replica
 
 BATCH = 128
 OPTIONS = {"channels": 3, "norm": "batch"}
@@ -80,7 +80,7 @@ def ours(folder: Path, precision: str, steps: int) -> float:
         0, config=EngineConfig(precision=precision), record=lambda values, _: reports.append(values)
     )
     task = Classify(model, TrainConfig(batch_size=BATCH).resolved(50_000), 2 * steps)
-    engine.fit(task, Data(folder, Replica()), Course(2 * steps, period=steps))
+    engine.fit(task, Data(folder, Replica()), StepRange(2 * steps, period=steps))
     return reports[1]["images_per_second"]
 
 

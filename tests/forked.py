@@ -5,17 +5,18 @@ import sys
 from pathlib import Path
 
 from hyperprune import cli
-from hyperprune.cli.folder import check_places, run_folder
 from hyperprune.cli.run import config_from
-from hyperprune.cli.staleness import explanation, stale_jobs
-from hyperprune.cli.workflow import plain_errors
-from hyperprune.config.jobs import PREPARE, REPORT, Plan
-from hyperprune.config.plan import make_plan
+from hyperprune.plan.entries import ENTRIES
+from hyperprune.plan.families import make_plan
+from hyperprune.plan.jobs import PREPARE, REPORT, Plan
+from hyperprune.processes import plain_errors
 from hyperprune.stages.job import start_logging
+from hyperprune.workflow.folder import check_places, run_folder
+from hyperprune.workflow.staleness import explanation, stale_jobs
 
 STAGES = ("prepare", "pretrain", "search", "export", "retrain", "evaluate", "report")
 IMPORTS = [
-    *(f"hyperprune.stages.{stage}" for stage in STAGES),
+    *(f"hyperprune.stages.{entry.replace(':', '.')}" for entry in ENTRIES),
     *("torch._dynamo", "torch.onnx", "torchvision", "onnx"),
 ]
 

@@ -17,7 +17,7 @@ class Spy:
             print(os.environ.get("{SWITCH}"), flush=True)
             os._exit(0)
 sys.meta_path.insert(0, Spy())
-from hyperprune.store.onnx_file import session
+from hyperprune.runtimes.onnx_file import session
 session(b"")
 """
 

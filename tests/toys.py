@@ -7,7 +7,7 @@ from torch import nn
 
 from hyperprune.config.federated import RoundConfig
 from hyperprune.engine.federation import Federation
-from hyperprune.parts import Batch, Clients, Replica
+from hyperprune.protocols import Batch, Clients, Replica
 
 
 def convnet(classes=4, norm=True, dropout=0.0, widths=(12, 20)):

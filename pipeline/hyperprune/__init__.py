@@ -16,7 +16,7 @@ _HOMES = {
     "InputError": "errors",
     "apply": "store.folder",
     "load": "store.folder",
-    "prune": "search.notebook",
+    "prune": "pruning.api",
     "register_rule": "structure",
     "trace": "structure",
 }

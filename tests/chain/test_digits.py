@@ -14,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hyperprune
 from commands import command, results_of, rows_of
-from hyperprune.config.jobs import EVENTS
 from hyperprune.files import lock
+from hyperprune.plan.jobs import EVENTS
 
 CONFIG = """
 extends: demo
@@ -84,7 +84,7 @@ def test_a_model_folder_alone_reproduces_its_row(chain, tmp_path, method):
 
 def examples(chain):
     from hyperprune.data import Data
-    from hyperprune.parts import Replica
+    from hyperprune.protocols import Replica
 
     batch = next(Data(chain.run / "prepare/data", Replica()).batches("test", 1000))
     return batch.inputs.contiguous(), batch.labels

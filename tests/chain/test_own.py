@@ -16,7 +16,7 @@ from PIL import Image
 
 import hyperprune
 from commands import ENVIRONMENT, command, rows_of
-from hyperprune.config.jobs import EVENTS
+from hyperprune.plan.jobs import EVENTS
 
 MODEL = """
 from torch import nn

@@ -3,11 +3,10 @@ import threading
 import pytest
 
 from commands import command
-from hyperprune.cli import resources, slurm
 from hyperprune.config.load import load_config
 from hyperprune.config.text import read_override
 from hyperprune.errors import InputError
-from hyperprune.stages import launch
+from hyperprune.workflow import launch, resources, slurm
 
 
 def test_jobs_on_one_machine_wait_for_gpus_of_their_own(tmp_path, monkeypatch):

@@ -9,9 +9,9 @@ from hyperprune.config.budget import Budget
 from hyperprune.config.entries import methods_of
 from hyperprune.config.load import load_config
 from hyperprune.config.paths import recipes
-from hyperprune.config.plan import make_plan
 from hyperprune.config.text import read_override, read_yaml
 from hyperprune.errors import InputError
+from hyperprune.plan.families import make_plan
 
 
 @pytest.fixture(autouse=True)
@@ -198,7 +198,7 @@ def test_budgets(text, ceiling, slug):
 
 
 def test_planning_imports_neither_torch_nor_mlflow(tmp_path):
-    code = "import sys, types, hyperprune.cli.workflow as w"
+    code = "import sys, types, hyperprune.workflow.run as w"
     code += "; given = types.SimpleNamespace(configfiles=['demo_darts'], config={})"
     code += "; output = types.SimpleNamespace(dryrun=True)"
     code += "; settings = dict(config_settings=given, output_settings=output)"

@@ -3,9 +3,9 @@ import os
 import pytest
 
 from hyperprune.cli.run import config_from
-from hyperprune.config.plan import make_plan
-from hyperprune.config.revisions import REVISIONS, Revision
 from hyperprune.errors import InputError
+from hyperprune.plan.families import make_plan
+from hyperprune.plan.revisions import REVISIONS, Revision
 
 AFTER_SEARCH = ["search", "export", "retrain", "evaluate"]
 

@@ -4,7 +4,7 @@ import pytest
 
 from hyperprune.config.data import Columns
 from hyperprune.config.video import FilesConfig
-from hyperprune.config.video_lists import list_videos
+from hyperprune.datasets.video_lists import list_videos
 from hyperprune.errors import InputError
 
 PLAIN = "folder,frames,label\na 1,6,0\nb,7,1\n"

@@ -11,7 +11,7 @@ from hyperprune.data import Data
 from hyperprune.data.info import Augmentation, images_path
 from hyperprune.data.transforms import augmented
 from hyperprune.errors import InputError
-from hyperprune.parts import Replica
+from hyperprune.protocols import Replica
 
 
 @pytest.fixture(params=["arrays", "resized", "photos"])

@@ -12,12 +12,12 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from data.samples import as_inputs, class_folders, noise, save_image, whole
-from hyperprune.config import listing
-from hyperprune.config.jobs import STATE
-from hyperprune.config.paths import fingerprint
+from hyperprune.config.paths import STATE
 from hyperprune.data import decoding
 from hyperprune.data.images import images_in, load_input
+from hyperprune.datasets import listing
 from hyperprune.errors import InputError
+from hyperprune.plan.fingerprints import fingerprint
 
 
 def test_folders_read_as_torchvision_reads_them(prepare, tmp_path):

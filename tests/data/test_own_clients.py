@@ -7,10 +7,10 @@ import pytest
 
 from data.samples import class_folders, save_image, whole
 from hyperprune.config.federated import PartitionConfig
-from hyperprune.config.paths import fingerprint
-from hyperprune.config.table import list_table
 from hyperprune.data.info import SPLITS
+from hyperprune.datasets.table import list_table
 from hyperprune.errors import InputError
+from hyperprune.plan.fingerprints import fingerprint
 
 ANY, OWN, IID = PartitionConfig(), PartitionConfig(partition="own"), PartitionConfig(2, "iid")
 SITES = {"Lima": ("cat", "dog"), "oslo2": ("dog", "eel"), "oslo10": ("cat", "eel")}

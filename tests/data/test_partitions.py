@@ -13,7 +13,7 @@ from hyperprune.data import Data
 from hyperprune.data.info import SPLITS, images_path
 from hyperprune.data.rows import RowFile
 from hyperprune.errors import InputError
-from hyperprune.parts import Replica
+from hyperprune.protocols import Replica
 
 CLASSES = 5
 KINDS = ("iid", "dirichlet", "shards")

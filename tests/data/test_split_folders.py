@@ -5,7 +5,7 @@ import pytest
 from commands import unmanaged
 from data.samples import class_folders
 from hyperprune.config.federated import PartitionConfig
-from hyperprune.config.listing import list_folder
+from hyperprune.datasets.listing import list_folder
 from hyperprune.errors import InputError
 
 

@@ -7,9 +7,9 @@ import torch
 from commands import unmanaged
 from data.samples import as_inputs, noise, save_image, whole
 from hyperprune.config.data import Columns
-from hyperprune.config.paths import fingerprint
-from hyperprune.config.table import list_table
+from hyperprune.datasets.table import list_table
 from hyperprune.errors import InputError
+from hyperprune.plan.fingerprints import fingerprint
 
 PLAIN = "path,label,split\nimg/a.png,cat,train\nimg/b.png,café,train\nimg/é f.png,cat,test\n"
 NOTED = "path,label,notes\nimg/a.png,cat,one\nimg/b.png,dog,two\nimg/é f.png,cat,three\n"

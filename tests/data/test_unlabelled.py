@@ -7,9 +7,10 @@ import torch
 
 from hyperprune import InputError
 from hyperprune.config.data import DataConfig
-from hyperprune.config.paths import anchored, fingerprint
+from hyperprune.config.paths import anchored
 from hyperprune.data import Data, DataInfo, Views
 from hyperprune.data.prepare import prepare_data
+from hyperprune.plan.fingerprints import fingerprint
 
 from .samples import arrays, class_folders, noise, save_image, save_npz, whole
 

@@ -9,7 +9,7 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as reference
 
 from hyperprune.data import Data, Views, distortions, views
-from hyperprune.parts import Replica
+from hyperprune.protocols import Replica
 
 from .samples import arrays, as_inputs, class_folders, noise, save_npz, whole
 

@@ -7,10 +7,10 @@ import torch
 
 from hyperprune.config.training import EngineConfig, RetrainConfig
 from hyperprune.engine.checkpoints import load_state, save_state
-from hyperprune.engine.loop import Course, Engine
+from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.errors import HyperpruneError, Interrupted
-from hyperprune.parts import Batch
-from hyperprune.tasks.classify import Classify, course_of, score
+from hyperprune.objectives.classification import Classify, score, steps_of
+from hyperprune.protocols import Batch
 from toys import Blobs, convnet, federation, seeded
 
 FP32 = EngineConfig(precision="fp32", checkpoint_seconds=0)
@@ -40,7 +40,7 @@ def kept(keep, sizes, script, engine=None, stop_at=None):
 
     model, config = seeded(convnet), RetrainConfig(len(script) - 1, 8, keep=keep).resolved(8)
     model.register_buffer("epoch", torch.tensor(0))
-    course = course_of(config, {"train": 8, "val": sum(sizes)}, given=True)
+    course = steps_of(config, {"train": 8, "val": sum(sizes)}, given=True)
     step = (engine or Engine(0, config=FP32)).fit(Scripted(model, config, course.total), Blobs(), course)
     assert step == model.epoch
     return step
@@ -99,7 +99,7 @@ def test_a_best_epoch_that_was_saved_with_only_its_top1_is_scored_again(tmp_path
 def test_ruined_weights_give_way_to_the_given_ones(clients, val):
     def fit(given, **settings):
         config = RetrainConfig(batch_size=22, optimizer="sgd", **settings).resolved(88)
-        course = course_of(config, {"train": 88, "val": val}, given)
+        course = steps_of(config, {"train": 88, "val": val}, given)
         engine = Engine(0, config=FP32, federation=clients and federation(clients))
         engine.fit(Classify(model, config, course.total), Blobs(), course)
         return {name: parameter.clone() for name, parameter in model.named_parameters()}
@@ -114,5 +114,5 @@ def test_batch_norm_never_gets_one_example(accumulate):
     model, sizes = torch.nn.Sequential(seeded(convnet), torch.nn.BatchNorm1d(4)), []
     model.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
     config = RetrainConfig(1, 9, accumulate=accumulate).resolved(88)
-    Engine(0, config=FP32).fit(Classify(model, config, 1), Blobs(), Course(1, 1))
+    Engine(0, config=FP32).fit(Classify(model, config, 1), Blobs(), StepRange(1, 1))
     assert sizes == [3, 2, 2, 2]

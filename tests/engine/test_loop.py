@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from commands import in_two_processes
 from hyperprune.config.training import DistillConfig, EngineConfig, TrainConfig
 from hyperprune.engine.hardware import compute_dtype
-from hyperprune.engine.loop import Course, Engine
+from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import schedule_for
 from hyperprune.engine.replicas import averaged
 from hyperprune.errors import HyperpruneError, Interrupted
-from hyperprune.parts import Replica
-from hyperprune.tasks.classify import Classify, distillation, score
+from hyperprune.objectives.classification import Classify, distillation, score
+from hyperprune.protocols import Replica
 from toys import Blobs, convnet, seeded
 
 FP32 = EngineConfig(precision="fp32")
@@ -24,7 +24,7 @@ FP32 = EngineConfig(precision="fp32")
 
 def fit(model, engine=None, task=Classify, course=None, **settings):
     config = TrainConfig(**{"epochs": 3, "batch_size": 22, "lr": 0.05} | settings).resolved(88)
-    (engine or Engine(0, config=FP32)).fit(task(model, config, 12), Blobs(), course or Course(12, 4))
+    (engine or Engine(0, config=FP32)).fit(task(model, config, 12), Blobs(), course or StepRange(12, 4))
     return model.state_dict()
 
 
@@ -56,7 +56,7 @@ def test_training_equals_a_plain_loop(optimizer):
 def test_two_fits_follow_one_rate_schedule():
     model, config = seeded(convnet), TrainConfig(epochs=3, batch_size=22, lr=0.05).resolved(88)
     task = Classify(model, config, 12)
-    for course in (Course(12, 4, stop=8), Course(12, 4, first=8)):
+    for course in (StepRange(12, 4, stop=8), StepRange(12, 4, first=8)):
         Engine(0, config=FP32).fit(task, Blobs(), course)
     last = task.optimisers["train"].core.param_groups[0]["lr"]
     assert last == pytest.approx(0.05 * schedule_for(config, 12)(11 / 12))
@@ -97,7 +97,7 @@ class Signalled(Classify):
 
 @pytest.mark.parametrize(("damaged", "resumes_at"), [(False, 7), (True, 6)])
 def test_resuming_gives_the_same_bits(tmp_path, caplog, damaged, resumes_at):
-    course, curves = Course(12, 4, validate=20, keep_best=True), {"whole": {}, "resumed": {}}
+    course, curves = StepRange(12, 4, validate=20, keep_best=True), {"whole": {}, "resumed": {}}
 
     def engine(name):
         def record(values, step):
@@ -133,7 +133,7 @@ def test_the_best_epoch_is_kept():
             seen.append(self.module[0].weight.clone())
             return {"top1": torch.tensor([10.0, 90.0, 50.0][len(seen) - 1]), "examples": torch.tensor(1)}
 
-    weights = fit(seeded(convnet), task=Scripted, course=Course(12, 4, validate=20, keep_best=True))
+    weights = fit(seeded(convnet), task=Scripted, course=StepRange(12, 4, validate=20, keep_best=True))
     assert torch.equal(weights["0.weight"], seen[1]) and not torch.equal(seen[1], seen[2])
 
 
@@ -141,7 +141,7 @@ def test_the_best_epoch_is_kept():
 def test_mixed_precision_computes_low_and_still_learns(precision, dtype):
     model, dtypes = seeded(convnet), set()
     hook = model[0].register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype))
-    fit(model, Engine(0, config=EngineConfig(precision=precision)), course=Course(40, 4))
+    fit(model, Engine(0, config=EngineConfig(precision=precision)), course=StepRange(40, 4))
     hook.remove()
     assert dtypes == {dtype} and model[0].weight.dtype == torch.float32
     assert averaged(score(model.eval(), Blobs().batches("val", 30)), Replica())["top1"] > 90

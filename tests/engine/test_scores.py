@@ -4,8 +4,8 @@ from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
 from hyperprune.engine.federation import over_clients
 from hyperprune.engine.scores import beats_guessing, class_counts, merit, metric, pooled
-from hyperprune.parts import Batch
-from hyperprune.tasks.classify import score
+from hyperprune.objectives.classification import score
+from hyperprune.protocols import Batch
 
 
 def sums_of(logits, labels):

@@ -10,14 +10,14 @@ from hyperprune.config.budget import Budget
 from hyperprune.config.search import CotrainConfig, FrozenConfig
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import join
-from hyperprune.engine.loop import Course, Engine
+from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.models.classifier import Card, Classifier
+from hyperprune.objectives.classification import Classify, supervised
+from hyperprune.objectives.devices import ClassifyParts
 from hyperprune.search.adaptive import Adapt
 from hyperprune.search.learnt import Gates
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.targets import target_for
-from hyperprune.tasks.classify import Classify, supervised
-from hyperprune.tasks.devices import ClassifyParts
 from toys import Blobs, convnet, federation, seeded
 
 SIZES = [12, 30, 21]
@@ -49,7 +49,7 @@ def loss(net, batch, smoothing=0.0):
 
 def dense(engine):
     model = seeded(convnet, dropout=0.2)
-    engine.fit(Classify(model, training(), 10), None, Course(10, 5, validate=7, keep_best=True))
+    engine.fit(Classify(model, training(), 10), None, StepRange(10, 5, validate=7, keep_best=True))
     return model.state_dict()
 
 
@@ -58,7 +58,7 @@ def devices(engine):
     space = hyperprune.trace(model.net, IMAGES)
     task = Classify(model, training(optimizer="adamw", lr=0.01), 10)
     cuts = [space.cut(space.sample(0.5, seed)) for seed in range(3)]
-    engine.fit(ClassifyParts(task, cuts), None, Course(10, 5, validate=7))
+    engine.fit(ClassifyParts(task, cuts), None, StepRange(10, 5, validate=7))
     return model.state_dict()
 
 
@@ -76,7 +76,7 @@ def adaptive(engine):
     inner = hyperprune.trace(space.extract(shared), IMAGES)
     weights = Classify(classifier(inner.model), training(), 10)
     task = Adapt(weights, seeded(Gates, space, "hypernet", FrozenConfig(), own[0], own), shared, inner)
-    engine.fit(task, None, Course(10, 5))
+    engine.fit(task, None, StepRange(10, 5))
     return nn.ModuleList([inner.model, task.generator]).state_dict()
 
 

@@ -14,10 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import hyperprune
 from commands import command
 from hyperprune.config.load import load_config
-from hyperprune.config.plan import make_plan
 from hyperprune.config.text import read_override
 from hyperprune.data import Data
 from hyperprune.errors import InputError
+from hyperprune.plan.families import make_plan
 
 CONFIG = """
 extends: demo_federated

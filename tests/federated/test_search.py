@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import hyperprune
 from federated import jobs
 from hyperprune.config.search import BaselineConfig, FrozenConfig
-from hyperprune.engine.loop import Course
+from hyperprune.engine.loop import StepRange
 from hyperprune.engine.step import seed_of
 from hyperprune.models.zoo import build_network
 from hyperprune.search.gates import harden, resource_loss, soft_gates
@@ -15,7 +15,7 @@ from hyperprune.search.learnt import Gates, LearnGates
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.repair import Ranking, choose
 from hyperprune.structure import Structure
-from hyperprune.tasks.statistics import frozen
+from hyperprune.structure.recalibration import frozen
 from toys import convnet, seeded
 
 
@@ -30,7 +30,7 @@ def test_a_generator_step_descends_the_weighted_sum_of_the_clients_losses():
         lambda *_: found.extend(p.grad for p in gates.parameters())
     )
     with frozen(space.model, batch_statistics=False):
-        engine.fit(task, None, Course(1, 1))
+        engine.fit(task, None, StepRange(1, 1))
 
     def penalty(hard, target):
         return 4 * resource_loss(

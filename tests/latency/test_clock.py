@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from hyperprune.latency import clock
-from hyperprune.latency.measure import interleaved
+from hyperprune.runtimes import clock
+from hyperprune.runtimes.measure import interleaved
 
 SLICE = 0.003
 

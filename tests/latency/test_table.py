@@ -10,9 +10,9 @@ import hyperprune
 from commands import quick
 from hyperprune.config.budget import Budget
 from hyperprune.config.schema import LatencyConfig
-from hyperprune.latency import profile
-from hyperprune.latency.layers import Probe, time_layers
-from hyperprune.latency.table import Predictor, Table
+from hyperprune.runtimes import profile
+from hyperprune.runtimes.layers import Probe, time_layers
+from hyperprune.runtimes.table import Predictor, Table
 from hyperprune.search.repair import Ranking
 from hyperprune.search.targets import settle, target_for
 from toys import Blobs, convnet, seeded

@@ -15,8 +15,8 @@ from hyperprune.config.data import DataConfig
 from hyperprune.config.model import ModelConfig
 from hyperprune.data.prepare import prepare_data
 from hyperprune.models.classifier import Classifier
-from hyperprune.models.zoo import build_network, habits_of, options_for
-from hyperprune.stages.origin import Origin
+from hyperprune.models.zoo import build_network, options_for, pretrained_config
+from hyperprune.stages.model_source import ModelSource
 from hyperprune.store.folder import save_model
 from toys import Blobs
 
@@ -82,17 +82,17 @@ def as_published(name, size):
 @torch.no_grad()
 def test_a_familys_weights_give_the_same_logits_from_a_folder_dense_and_cut(home, entry):
     name, _, given = entry.partition("@")
-    size, habits = int(given or 64), habits_of(name)
+    size, pretrained = int(given or 64), pretrained_config(name)
     torch.manual_seed(0)
     net, images = as_published(name, size), torch.rand(2, 3, size, size)
     torch.save(net.state_dict(), home / "weights.pth")
     data = DataConfig(str(home / "blobs.npz"), image_size=size)
     with torch.enable_grad():
-        origin = Origin(ModelConfig(name, str(home / "weights.pth")))
+        origin = ModelSource(ModelConfig(name, str(home / "weights.pth")))
         model = origin.fit(prepare_data(data, home / "data", size), data)[0]
     (home / "weights.pth").unlink()
     save_model(model, home / "model")
-    expected = net(torchvision.transforms.functional.normalize(images, habits.mean, habits.std))
+    expected = net(torchvision.transforms.functional.normalize(images, pretrained.mean, pretrained.std))
     torch.testing.assert_close(hyperprune.load(home / "model")(images), expected, atol=1e-4, rtol=1e-3)
 
     with torch.enable_grad():
@@ -109,7 +109,7 @@ def test_a_transformer_is_built_for_the_size_of_its_weights():
     with torch.device("meta"):
         published = torchvision.models.vit_h_14(image_size=518).state_dict()
         assert build_network(name, 1000, options_for(name, published)).image_size == 518
-        assert build_network(name, 1000, {}).image_size == habits_of(name).size
+        assert build_network(name, 1000, {}).image_size == pretrained_config(name).size
 
 
 def test_mnasnet_is_trained_stored_and_loaded(home):

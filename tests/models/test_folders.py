@@ -12,8 +12,8 @@ import hyperprune
 from commands import ROOT, quick
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
+from hyperprune.runtimes.onnx_file import session, to_onnx
 from hyperprune.store.folder import save_model
-from hyperprune.store.onnx_file import session, to_onnx
 from toys import Blobs, convnet
 
 BATCH = {"channels": 3, "norm": "batch"}

@@ -14,12 +14,12 @@ from torch import nn
 
 import hyperprune
 from commands import unmanaged
-from hyperprune.config.jobs import EVENTS
 from hyperprune.models.heads import class_axes, with_rows
 from hyperprune.models.trained import loaded_by, redraw
+from hyperprune.objectives.teacher import Teacher
+from hyperprune.plan.jobs import EVENTS
+from hyperprune.runtimes.onnx_file import _by_export, to_onnx
 from hyperprune.store.folder import save_model
-from hyperprune.store.onnx_file import _by_export, to_onnx
-from hyperprune.store.teacher import Teacher
 from toys import convnet
 
 NAMES = [str(number) for number in range(12)]

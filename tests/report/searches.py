@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 import numpy as np
 
-from hyperprune.config.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.config.schema import Config
 from hyperprune.files import write_json
+from hyperprune.plan.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.tracking.events import EventLog
 
 OPTIONS = {

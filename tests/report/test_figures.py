@@ -11,7 +11,7 @@ from sklearn.metrics import recall_score
 
 import hyperprune
 from commands import unmanaged
-from hyperprune.config.jobs import Plan
+from hyperprune.plan.jobs import Plan
 from hyperprune.report.choice import choose
 from hyperprune.report.results import read_results
 from hyperprune.report.table import as_text

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from hyperprune.config.jobs import Plan
+from hyperprune.plan.jobs import Plan
 from hyperprune.report.choice import choose
 from hyperprune.report.page import render
 from hyperprune.report.plots import _cost

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import hyperprune
-from hyperprune.search import pool
+from hyperprune.pruning import pool
 from toys import seeded
 
 LABELS = torch.arange(4).repeat_interleave(800)  # 50 batches of each class

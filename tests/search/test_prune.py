@@ -11,11 +11,11 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 import hyperprune
 from hyperprune.errors import HyperpruneError
-from hyperprune.parts import Batch
+from hyperprune.protocols import Batch
 from hyperprune.structure import Structure
-from hyperprune.tasks.compensate import compensate
-from hyperprune.tasks.refit import refit
-from hyperprune.tasks.statistics import recalibrate
+from hyperprune.structure.compensation import compensate
+from hyperprune.structure.recalibration import recalibrate
+from hyperprune.structure.reconstruction import refit
 from toys import Blobs, convnet, seeded
 
 

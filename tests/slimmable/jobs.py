@@ -7,15 +7,15 @@ import torch
 from hyperprune.config.slimmable import ContrastiveConfig, MeasuresConfig
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import join
-from hyperprune.engine.loop import Course, Engine
+from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.widths import Widths
-from hyperprune.tasks.contrast import Contrast
-from hyperprune.tasks.features import Backbones, Cached, Encoded, solve_heads
-from hyperprune.tasks.objectives import OBJECTIVES
+from hyperprune.objectives.contrastive import Contrast
+from hyperprune.objectives.features import Backbones, Cached, Encoded, solve_heads
+from hyperprune.objectives.similarities import OBJECTIVES
 from toys import Blobs, convnet, seeded
 
-COURSE = Course(6, 3, validate=30)
+COURSE = StepRange(6, 3, validate=30)
 
 
 class Pairs(Blobs):

@@ -10,13 +10,13 @@ from torch import nn
 from commands import in_two_processes
 from hyperprune.config.slimmable import ContrastiveConfig
 from hyperprune.config.training import EngineConfig
-from hyperprune.engine.loop import Course
+from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import Lars
 from hyperprune.engine.step import Stepper
 from hyperprune.errors import Interrupted
-from hyperprune.parts import Batch, Replica
-from hyperprune.tasks.contrast import vote
-from hyperprune.tasks.objectives import OBJECTIVES
+from hyperprune.objectives.contrastive import vote
+from hyperprune.objectives.similarities import OBJECTIVES
+from hyperprune.protocols import Batch, Replica
 from slimmable import jobs
 
 A, B = torch.eye(2), torch.tensor([[0.6, 0.8], [-0.8, 0.6]])
@@ -93,9 +93,9 @@ def test_the_key_encoder_follows_and_the_queue_wraps_round():
     task, seen = jobs.contrast("mocov2"), []
     keys = task.objective.keys
     task.objective.keys = lambda *given: seen.append(keys(*given)) or seen[-1]
-    jobs.engine().fit(task, jobs.Pairs(), Course(6, 3, stop=1))
+    jobs.engine().fit(task, jobs.Pairs(), StepRange(6, 3, stop=1))
     key, query = (copy.deepcopy(each.model.net[0].weight) for each in (task.key_backbone, task.widths))
-    jobs.engine().fit(task, jobs.Pairs(), Course(6, 3, first=1, stop=2))
+    jobs.engine().fit(task, jobs.Pairs(), StepRange(6, 3, first=1, stop=2))
     torch.testing.assert_close(
         task.key_backbone.model.net[0].weight - key, 0.001 * (query - key), atol=3e-8, rtol=0.01
     )

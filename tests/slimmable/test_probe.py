@@ -4,12 +4,12 @@ from sklearn.linear_model import Ridge
 
 from hyperprune.config.slimmable import ProbeConfig
 from hyperprune.config.training import TrainConfig
-from hyperprune.engine.loop import Course
+from hyperprune.engine.loop import StepRange
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.widths import Widths
-from hyperprune.parts import Batch, Replica
-from hyperprune.tasks.features import Backbones, Cached, Encoded, closed_form, solve_heads
-from hyperprune.tasks.probe import Probe
+from hyperprune.objectives.features import Backbones, Cached, Encoded, closed_form, solve_heads
+from hyperprune.objectives.probe import Probe
+from hyperprune.protocols import Batch, Replica
 from slimmable import jobs
 from toys import Blobs
 
@@ -33,7 +33,7 @@ def test_the_closed_form_has_its_worked_value_and_is_ridge_regression():
 
 def probe(optimizer="sgd", **settings):
     widths = Widths(jobs.classifier(), [0.5])
-    backbones, course = Backbones([widths.extract(0), widths.extract(1)]), Course(160, 32, validate=30)
+    backbones, course = Backbones([widths.extract(0), widths.extract(1)]), StepRange(160, 32, validate=30)
     train = TrainConfig(5, 11, optimizer, lr=5 if optimizer == "lars" else 0.05).resolved(88)
     columns, config = [widths.columns(0), widths.columns(1)], ProbeConfig(**settings)
     return Probe(backbones, [1, 0.5], columns, backbones(DATA.images), train, config, course), course

@@ -7,12 +7,12 @@ from torchvision import models
 
 from hyperprune.config.slimmable import InPlaceConfig
 from hyperprune.config.training import TrainConfig
-from hyperprune.engine.loop import Course
+from hyperprune.engine.loop import StepRange
 from hyperprune.errors import InputError
 from hyperprune.models.widths import Widths
+from hyperprune.objectives.widths import ClassifyWidths, widths_loss
 from hyperprune.store.folder import load_classifier, save_model
 from hyperprune.store.norms import read_norms, save_norms
-from hyperprune.tasks.widths import ClassifyWidths, widths_loss
 from slimmable import jobs
 from toys import Blobs, convnet, seeded
 
@@ -102,7 +102,11 @@ def test_in_place_distillation_follows_its_formula(soft):
 
 
 def test_supervised_training_teaches_every_width():
-    widths, course, curves = Widths(jobs.classifier(), [0.5]), Course(40, 20, validate=30, keep_best=True), []
+    widths, course, curves = (
+        Widths(jobs.classifier(), [0.5]),
+        StepRange(40, 20, validate=30, keep_best=True),
+        [],
+    )
     task = ClassifyWidths(widths, TrainConfig(2, 22, lr=0.05).resolved(88), InPlaceConfig(), course)
     jobs.engine(record=lambda values, _: curves.append(values)).fit(task, Blobs(), course)
     assert min(curves[1]["val/width1/top1"], curves[1]["val/width0.5/top1"]) > 90

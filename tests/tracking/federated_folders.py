@@ -7,8 +7,8 @@ from statistics import fmean
 
 import numpy as np
 
-from hyperprune.config.jobs import EVENTS, Plan
 from hyperprune.files import write_json
+from hyperprune.plan.jobs import EVENTS, Plan
 from hyperprune.tracking.events import EventLog
 from tracking.folders import finish_all, plan_run
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper, save
 
-from hyperprune.config.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.config.schema import Config
 from hyperprune.files import digest, write_json, write_text
+from hyperprune.plan.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.tracking.events import EventLog
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hyperprune.cli import ui
-from hyperprune.config.jobs import REPORT, Plan
+from hyperprune.plan.jobs import REPORT, Plan
 from hyperprune.tracking.connection import connect
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.receipt import is_mirrored

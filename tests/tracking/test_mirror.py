@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hyperprune.config.jobs import Plan
+from hyperprune.plan.jobs import Plan
 from hyperprune.tracking import connection
 from hyperprune.tracking.connection import connect
 from hyperprune.tracking.delivery import deliver

@@ -55,7 +55,7 @@ def test_a_database_keeps_its_login_but_never_shows_it():
 
 def test_the_workflow_side_imports_nothing_heavy():
     code = (
-        "import sys, hyperprune.tracking.courier, hyperprune.cli.ui;"
+        "import sys, hyperprune.tracking.uploader, hyperprune.cli.ui;"
         "print({'mlflow', 'torch', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

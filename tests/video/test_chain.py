@@ -20,9 +20,9 @@ from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.errors import InputError
-from hyperprune.parts import Replica
+from hyperprune.objectives.videos import Verdicts, combined
+from hyperprune.protocols import Replica
 from hyperprune.store.folder import save_model
-from hyperprune.tasks.videos import Verdicts, combined
 
 CONFIG = """
 data: {source: my clips, image_size: 16, augment: [], validation: 0.2}

@@ -11,8 +11,8 @@ import pytest
 from hyperprune.config.video import ClipConfig, ViewsConfig
 from hyperprune.data.video.crops import Box, Framing, cut, evaluation_boxes, training_box
 from hyperprune.data.video.decoding import VideoFile
+from hyperprune.data.video.frame_cache import decoded
 from hyperprune.data.video.sampling import evaluation_frames, training_frames
-from hyperprune.data.video.shelf import decoded
 from hyperprune.errors import InputError
 from video.footage import write_video
 

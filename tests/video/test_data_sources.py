@@ -9,11 +9,12 @@ import pytest
 import torch
 from PIL import Image
 
-from hyperprune.config.paths import anchored, fingerprint
+from hyperprune.config.paths import anchored
 from hyperprune.config.video import ClipConfig, FilesConfig, ViewsConfig
 from hyperprune.data.video import VideoData, load_clip
 from hyperprune.errors import InputError
-from hyperprune.parts import Replica
+from hyperprune.plan.fingerprints import fingerprint
+from hyperprune.protocols import Replica
 from video.footage import prepared, write_frames, write_video
 
 FLOW = ClipConfig(2, "flow")

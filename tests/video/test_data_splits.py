@@ -8,8 +8,8 @@ import pytest
 
 from commands import unmanaged
 from hyperprune.config.data import DataConfig
-from hyperprune.config.video_listing import Entry
 from hyperprune.data.video.splits import split_videos
+from hyperprune.datasets.video_listing import Entry
 from hyperprune.errors import InputError
 from video.footage import write_video
 

@@ -16,12 +16,12 @@ from hyperprune.errors import InputError
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.video import build_video, flow_weights, normalisation, video_weights
 from hyperprune.models.video.shift import TemporalShift
-from hyperprune.models.zoo import build_network, habits_of
+from hyperprune.models.zoo import build_network, pretrained_config
+from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.store.folder import save_model
-from hyperprune.store.onnx_file import to_onnx
-from hyperprune.tasks.compensate import compensate
-from hyperprune.tasks.refit import refit
-from hyperprune.tasks.statistics import recalibrate
+from hyperprune.structure.compensation import compensate
+from hyperprune.structure.recalibration import recalibrate
+from hyperprune.structure.reconstruction import refit
 
 OPTIONS = {"channels": 3, "norm": "batch"}
 
@@ -183,9 +183,9 @@ def test_compensation_sees_shifted_inputs():
     clips = model.normalise(model.example(16))
     space = hyperprune.trace(model.net, clips)
     structure = space.sample(0.75)
-    plain, mended = space.extract(structure), space.extract(structure)
-    compensate(model.net, mended, space.cut(structure), [clips], model.net)
-    assert F.mse_loss(mended(clips), model.net(clips)) < F.mse_loss(plain(clips), model.net(clips)) / 2
+    plain, compensated = space.extract(structure), space.extract(structure)
+    compensate(model.net, compensated, space.cut(structure), [clips], model.net)
+    assert F.mse_loss(compensated(clips), model.net(clips)) < F.mse_loss(plain(clips), model.net(clips)) / 2
 
 
 def test_partial_bn_stays_frozen_through_training_and_recalibration():
@@ -254,7 +254,7 @@ def test_three_d_weights():
     net = video(name, "3d", 32, 8).net
     found = video_weights(build_network(name, 400, {}).state_dict(), net, "pretrained")
     assert net.state_dict().keys() - found.keys() == {"head.weight", "head.bias"}
-    assert habits_of("torchvision:r3d_18").size == 112
+    assert pretrained_config("torchvision:r3d_18").size == 112
 
 
 def test_raft_needs_trained_weights(tmp_path, monkeypatch):
@@ -278,6 +278,8 @@ def test_refitting_brings_a_cut_network_nearer_on_other_clips():
     clips, others = model.normalise(model.example(40)).split(32)
     space = hyperprune.trace(model.net, others)
     structure = space.sample(0.75)
-    plain, mended = space.extract(structure), space.extract(structure)
-    refit(model.net, mended, space.cut(structure), lambda: model.net(clips), lambda: mended(clips))
-    assert F.mse_loss(mended(others), model.net(others)) < F.mse_loss(plain(others), model.net(others)) / 2
+    plain, compensated = space.extract(structure), space.extract(structure)
+    refit(model.net, compensated, space.cut(structure), lambda: model.net(clips), lambda: compensated(clips))
+    assert (
+        F.mse_loss(compensated(others), model.net(others)) < F.mse_loss(plain(others), model.net(others)) / 2
+    )

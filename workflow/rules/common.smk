@@ -7,8 +7,8 @@ import json
 import shutil
 import sys
 
-from hyperprune.cli.resources import SLURM_RESOURCES
-from hyperprune.cli.workflow import CHECKED, Run
+from hyperprune.workflow.resources import SLURM_RESOURCES
+from hyperprune.workflow.run import CHECKED, Run
 
 RUN = Run(workflow)
 DEVICE = RUN.config.engine.device
@@ -31,7 +31,7 @@ def inputs_of(stage):
 
 
 def settings_of(stage):
-    return lambda wildcards: json.dumps(RUN.job(stage, wildcards).settings, sort_keys=True)
+    return lambda wildcards: json.dumps(RUN.job(stage, wildcards).values, sort_keys=True)
 
 
 def need(stage, name):
@@ -46,6 +46,6 @@ def resources_of(stage):
 def torchrun(stage):
     """`launch` becomes torchrun. The stage writes the first log and draws its progress on standard output."""
     return (
-        "{EXEC} {PYTHON:q} -m hyperprune.stages.launch {resources.nodes} {resources.processes} {DEVICE} "
+        "{EXEC} {PYTHON:q} -m hyperprune.workflow.launch {resources.nodes} {resources.processes} {DEVICE} "
         "{wildcards.variant:q}/" + stage + " {threads} {log[0]:q} 2> {log[1]:q}"
     )

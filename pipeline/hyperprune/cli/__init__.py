@@ -7,8 +7,8 @@ from pathlib import Path
 
 from hyperprune.cli.clean import clean
 from hyperprune.cli.run import config_from, run
-from hyperprune.cli.workflow import plain_errors
 from hyperprune.config.paths import recipes
+from hyperprune.processes import plain_errors
 from hyperprune.tracking.store import tracking_uri
 
 _TIMING = ("runtime", "batch_size", "threads")

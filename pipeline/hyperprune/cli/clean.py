@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from hyperprune.cli.folder import holding, is_run
-from hyperprune.config.jobs import SUPERSEDED
 from hyperprune.errors import InputError, some
+from hyperprune.plan.jobs import SUPERSEDED
 from hyperprune.stages.superseded import written_by_us
+from hyperprune.workflow.folder import holding, is_run
 
 
 def clean(folder: Path, everything: bool) -> int:

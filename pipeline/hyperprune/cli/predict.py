@@ -10,9 +10,9 @@ from torch import Tensor
 from hyperprune.data.images import images_in, load_input
 from hyperprune.errors import InputError, gist
 from hyperprune.models.classifier import Card
+from hyperprune.runtimes.onnx_file import INPUT, session
 from hyperprune.store.cards import damaged, is_shape, read_card
 from hyperprune.store.folder import ONNX, load_classifier, require_logits
-from hyperprune.store.onnx_file import INPUT, session
 
 
 def predict(folder: Path, files: list[Path], top: int) -> int:

@@ -6,9 +6,9 @@ from hyperprune.cli.subject import Subject
 from hyperprune.config.merge import merge
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import InputError
-from hyperprune.latency.measure import Bench
-from hyperprune.latency.profile import table_for
-from hyperprune.latency.table import Table
+from hyperprune.runtimes.measure import Bench
+from hyperprune.runtimes.profile import table_for
+from hyperprune.runtimes.table import Table
 from hyperprune.structure import trace
 
 

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import psutil
 
-from hyperprune.cli.folder import make, run_folder, stand_in
-from hyperprune.cli.slurm import cancel_jobs
-from hyperprune.cli.workflow import REQUESTS, show_results
-from hyperprune.config.jobs import ERRORS, REPORT, STATE
 from hyperprune.config.load import load_config
-from hyperprune.config.paths import HOME
+from hyperprune.config.paths import HOME, STATE
 from hyperprune.config.schema import Config
 from hyperprune.config.text import read_override, read_yaml
 from hyperprune.errors import InputError
 from hyperprune.files import digest, write_text
+from hyperprune.plan.jobs import ERRORS, REPORT
 from hyperprune.processes import die_with_parent
 from hyperprune.tracking.store import environment, tracking_uri
+from hyperprune.workflow.folder import make, run_folder, stand_in
+from hyperprune.workflow.run import REQUESTS, show_results
+from hyperprune.workflow.slurm import cancel_jobs
 
 
 def config_from(arguments: list[str]) -> Config:

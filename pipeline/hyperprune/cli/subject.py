@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hyperprune.config.model import SMALL_IMAGE_MODELS, short_name
 from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError
-from hyperprune.models.zoo import build_network, habits_of
+from hyperprune.models.zoo import build_network, pretrained_config
 from hyperprune.store.folder import load_classifier
 
 _MOST_VALUES = 10**8
@@ -31,7 +31,7 @@ def subject(model: str, shapes: list[str] | None, classes: int | None) -> Subjec
         return Subject(loaded.card.name, loaded.net, inputs or (loaded.normalise(loaded.example()),))
     if parts := split_function(model):
         model = f"{Path(parts[0]).absolute()}:{parts[1]}"
-    size = habits_of(model).size
+    size = pretrained_config(model).size
     inputs = inputs or (torch.rand(2, 3, size, size),)
     classes = classes or (10 if parts or model in SMALL_IMAGE_MODELS else 1000)
     net = build_network(model, classes, {"channels": inputs[0].shape[1], "norm": "batch"})

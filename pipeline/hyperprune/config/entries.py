@@ -8,7 +8,7 @@ from hyperprune.config.budget import Budget
 from hyperprune.config.fields import SettingError
 from hyperprune.config.merge import merge
 from hyperprune.config.model import SPACE_NAMES
-from hyperprune.config.operations import GivenConfig, read_genotype, searches_operations
+from hyperprune.config.nas import GivenConfig, read_genotype, searches_operations
 from hyperprune.config.schema import Config
 from hyperprune.config.search import METHODS, OPERATION_METHODS, CotrainConfig, EpochsConfig
 from hyperprune.errors import InputError, suggest

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection
 from copy import copy
 from dataclasses import field, fields, is_dataclass
-from typing import Any, TypeVar, get_type_hints
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_type_hints
 
 from hyperprune.errors import InputError, suggest
 
@@ -71,12 +72,13 @@ def _problem(value: Any, rules: Any) -> str | None:
 def restore(cls: type[T], values: dict[str, Any]) -> T:
     """Rebuild a settings dataclass from checked JSON, taking only the keys that it has."""
     hints = get_type_hints(cls)
-    return cls(
-        **{
-            name: restore(hints[name], value)
-            if isinstance(value, dict) and is_dataclass(hints[name])
-            else value
-            for name, value in values.items()
-            if name in hints
-        }
+    return cls(**{name: _restored(hints[name], value) for name, value in values.items() if name in hints})
+
+
+def _restored(hint: Any, value: Any) -> Any:
+    kind: Any = get_args(hint)[0] if isinstance(hint, UnionType) else hint
+    return (
+        restore(kind, value)
+        if isinstance(value, dict) and isinstance(kind, type) and is_dataclass(kind)
+        else value
     )

@@ -1,32 +1,24 @@
-"""Where the workflow and recipes are, which settings name files, and telling when those files change."""
+"""Where the workflow and recipes are, and which settings name files."""
 
-import hashlib
 import os
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.contents import of_files
-from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS, UNNAMED, Columns
-from hyperprune.config.federated import PartitionConfig
-from hyperprune.config.jobs import PLAN
-from hyperprune.config.listing import Listing, contents, list_source, list_unlabelled
-from hyperprune.config.table import TABLE_SUFFIXES, list_table
-from hyperprune.config.video import FilesConfig
-from hyperprune.config.video_listing import VideoListing, twin
-from hyperprune.config.video_lists import list_videos
+from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS
 from hyperprune.errors import InputError, suggest
-from hyperprune.files import digest
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the workflow inside the package; a checkout has it at the top.
 HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent.parent
+STATE = Path(".state")  # a run folder's bookkeeping; deleting it loses only unfinished work
+PLAN = STATE / "plan.json"
 _PATH_KEYS = (
     *("output", "data.root", "data.source", "data.unlabelled", "model.name", "model.weights"),
     *("latency.table", "retrain.distill.teacher", "search.genotype", "search.methods.genotype"),
     *("video.root", "video.flow_weights", "video.ensemble.folder"),
 )
-_MODEL_FILES = ("model.json", "model.safetensors")
+MODEL_FILES = ("model.json", "model.safetensors")
 _NAMED = "named:"  # ahead of a word that could also be a path
 _WORDS = {"data.source": (*NAMED_SETS, GENERATED_VIDEOS), "model.weights": ("pretrained",)}
 
@@ -72,7 +64,7 @@ def _plain_word(key: str, value: Any, base: Path) -> Any:
     """A word of ours that is also the name of something in `base` could mean either."""
     words = _WORDS.get(key, ())
     if value in words:
-        own, inside = base / value, "*/" if key == "data.source" else _MODEL_FILES[0]
+        own, inside = base / value, "*/" if key == "data.source" else MODEL_FILES[0]
         if own.is_file() or (any(own.glob(inside)) and not (own / PLAN).exists()):  # not a run of that name
             raise InputError(
                 f"{key}: {value!r} could be the name that hyperprune knows, or {own}. "
@@ -106,77 +98,3 @@ def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
         escaped = Path(str(base).replace("%", "%25").replace("?", "%3F"))
         tracking["uri"] = f"sqlite:///{escaped / tracking['uri'].removeprefix('sqlite:///')}"
     return layer
-
-
-def fingerprint(
-    key: str,
-    value: str | None,
-    partition: PartitionConfig | None = None,
-    videos: FilesConfig | None = None,
-    columns: Columns = UNNAMED,
-) -> str | None:
-    """`value`, with any file that it names replaced by something that changes when the file does.
-
-    `partition` says how a federated run reads the data. The data's own clients count where it uses them.
-    With `videos`, the data is video.
-    """
-    if value is None or not (file := file_named(key, value)):
-        return value
-    path = Path(file)
-    try:
-        if key == "data.unlabelled":
-            return _of_listing(list_unlabelled(path, key), path)
-        if key == "data.source" and videos:
-            return _of_videos(list_videos(path, videos, columns))
-        return (_of_data(path, partition, columns) if key == "data.source" else _of_model(path)) + value[
-            len(file) :
-        ]
-    except OSError as error:
-        place = error.filename or path
-        raise InputError(f"{key}: {place} cannot be read ({error.strerror}). Check the path.") from None
-
-
-def _of_data(path: Path, partition: PartitionConfig | None, columns: Columns) -> str:
-    if path.is_dir():
-        return _of_listing(list_source(path, partition, True, columns.folders), path)
-    if path.suffix.lower() in TABLE_SUFFIXES:
-        return _of_listing(list_table(path, partition, columns), path.parent)
-    return _of_file(path)
-
-
-def _of_model(path: Path) -> str:
-    """A model folder, named by itself or by its weights, counts by all of its files."""
-    if path.name == "model.safetensors" and path.with_name("model.json").is_file():
-        path = path.parent
-    if not path.is_dir():
-        return _of_file(path)
-    optional = of_files([path / name for name in ("model.onnx", "widths.safetensors")])
-    return digest([*(_of_file(path / name) for name in _MODEL_FILES), optional])
-
-
-def _of_file(path: Path) -> str:
-    path.stat()  # the caller names what is missing
-    return of_files([path])
-
-
-def _of_listing(listing: Listing, base: Path) -> str:
-    total, files = hashlib.sha256(), []
-    for split, entries in sorted(listing.splits.items()):
-        for file, label in entries:
-            client = listing.clients[file] if listing.clients else None
-            total.update(ascii((split, label, file.removeprefix(f"{base}/"), client)).encode())
-            files.append(Path(file))
-    return digest([total.hexdigest(), of_files(files)])
-
-
-def _of_videos(listing: VideoListing) -> str:
-    total, files = hashlib.sha256(ascii(listing.classes).encode()), []
-    for split, entries in sorted(listing.splits.items()):
-        for entry in entries:
-            places = filter(None, (Path(entry.path), twin(entry)))
-            own = [Path(file) for each in places for file in (contents(each)[1] if each.is_dir() else [each])]
-            total.update(
-                ascii((split, entry.name, entry.label, entry.frames, [f.name for f in own])).encode()
-            )
-            files += own
-    return digest([total.hexdigest(), of_files(files)])

@@ -11,7 +11,7 @@ from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of
 from hyperprune.config.federated import FederatedConfig, require_inside
 from hyperprune.config.fields import SettingError
 from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, SPACE_NAMES, ModelConfig
-from hyperprune.config.operations import searches_operations
+from hyperprune.config.nas import searches_operations
 from hyperprune.config.paths import file_named, split_function
 from hyperprune.config.schema import Config
 from hyperprune.config.supernets import check_space

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from hyperprune.config.fields import setting
-from hyperprune.config.operations import GivenConfig, MethodConfig, OneShotConfig, PathsConfig, SupernetConfig
+from hyperprune.config.nas import GivenConfig, MethodConfig, OneShotConfig, PathsConfig, SupernetConfig
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 
 from hyperprune.config.entries import MethodEntry, budgets_of
 from hyperprune.config.fields import SettingError
-from hyperprune.config.operations import PathsConfig, SupernetConfig
+from hyperprune.config.nas import PathsConfig, SupernetConfig
 from hyperprune.config.schema import Config
 from hyperprune.config.search import DartsConfig
 from hyperprune.config.spaces import BLOCK

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from hyperprune.config.data import MAX_SIDE, DataConfig
-from hyperprune.config.listing import MAX_IMAGES
 from hyperprune.data.examples import Collection, Examples
 from hyperprune.data.info import SPLITS, Shape
 from hyperprune.data.labels import checked_labels
 from hyperprune.data.looks import gathered, look
 from hyperprune.data.rows import RowFile
 from hyperprune.data.tones import Tones, eight_bits
+from hyperprune.datasets.listing import MAX_IMAGES
 from hyperprune.errors import InputError
 
 MAX_CHANNELS = 16

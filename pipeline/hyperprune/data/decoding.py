@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
-from hyperprune.config.listing import IMAGE_SUFFIXES
 from hyperprune.data.info import Shape
+from hyperprune.datasets.folders import IMAGE_SUFFIXES
 from hyperprune.errors import InputError, gist
 
 MAX_PIXELS = 150_000_000

@@ -8,12 +8,12 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from hyperprune.config.listing import images_in
 from hyperprune.data.decoding import BrokenImageError, decoded, opened
 from hyperprune.data.info import Shape
 from hyperprune.data.looks import Look, look
 from hyperprune.data.tones import UNSET, Range, Tones, eight_bits, fitting_range, flattened
 from hyperprune.data.transforms import plain
+from hyperprune.datasets.listing import images_in
 from hyperprune.errors import InputError
 
 __all__ = ["BrokenImageError", "fitted", "images_in", "load_input", "opened"]

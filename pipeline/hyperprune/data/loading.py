@@ -17,7 +17,7 @@ from hyperprune.data.rows import RowFile
 from hyperprune.data.stores import Cached, Direct, Joined, Store, Streamed, to_device
 from hyperprune.data.transforms import DRAWS, augmented, plain
 from hyperprune.data.views import VIEW_DRAWS, Views, two_views
-from hyperprune.parts import Batch, Replica, Source
+from hyperprune.protocols import Batch, Replica, Source
 
 _ORDER, _AUGMENTATION = 0, 1
 _ALONE = Replica()

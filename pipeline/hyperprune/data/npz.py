@@ -13,10 +13,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from hyperprune.config.data import DataConfig
-from hyperprune.config.listing import SPLIT_NAMES
 from hyperprune.data.arrays import array_examples, check_count, image_axes
 from hyperprune.data.examples import Collection
 from hyperprune.data.rows import RowFile
+from hyperprune.datasets.splits import SPLIT_NAMES
 from hyperprune.errors import InputError, gist
 
 MAX_LABEL_BYTES = 256_000_000

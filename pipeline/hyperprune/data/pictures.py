@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from hyperprune.config.listing import Listing
 from hyperprune.data.decoding import BrokenImageError, LargeImageError, decoded, opened, size_of, undeclared
 from hyperprune.data.examples import Collection, Examples
 from hyperprune.data.images import fitted
 from hyperprune.data.info import Shape
 from hyperprune.data.looks import Look, gathered, look
 from hyperprune.data.tones import Tones
+from hyperprune.datasets.listing import Listing
 from hyperprune.errors import InputError, some
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from hyperprune.config.listing import SPLIT_NAMES
 from hyperprune.data.npz import array_role
+from hyperprune.datasets.splits import SPLIT_NAMES
 from hyperprune.errors import InputError
 
 _ORDERS = {1: ("train",), 2: ("train", "test"), 3: ("train", "val", "test")}

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import PartitionConfig
-from hyperprune.config.listing import list_source, no_clients
 from hyperprune.config.paths import split_function
-from hyperprune.config.table import TABLE_SUFFIXES, list_table
 from hyperprune.data.examples import Collection
 from hyperprune.data.named import NAMED
 from hyperprune.data.npz import read_npz
 from hyperprune.data.pictures import read_listing
 from hyperprune.data.usersets import read_function
+from hyperprune.datasets.listing import list_source, no_clients
+from hyperprune.datasets.table import TABLE_SUFFIXES, list_table
 from hyperprune.errors import InputError
 
 

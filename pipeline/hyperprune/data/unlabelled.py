@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from hyperprune.config.data import DataConfig
-from hyperprune.config.listing import list_unlabelled
 from hyperprune.data.examples import Collection, Examples
 from hyperprune.data.info import UNLABELLED, Shape
 from hyperprune.data.pictures import read_listing
 from hyperprune.data.splits import Part
+from hyperprune.datasets.listing import list_unlabelled
 from hyperprune.errors import InputError
 
 log = logging.getLogger("hyperprune")

@@ -16,8 +16,6 @@ from PIL import Image
 from tqdm import tqdm
 
 from hyperprune.config.data import DataConfig
-from hyperprune.config.listing import MAX_IMAGES
-from hyperprune.config.usercode import blame, load_function
 from hyperprune.data.arrays import axes_of, check_values
 from hyperprune.data.decoding import decoded, opened, size_of, undeclared
 from hyperprune.data.examples import Collection, Examples
@@ -27,7 +25,9 @@ from hyperprune.data.labels import checked_labels
 from hyperprune.data.looks import Look, gathered, look
 from hyperprune.data.returned import class_names, datasets_of
 from hyperprune.data.tones import Tones, eight_bits
+from hyperprune.datasets.listing import MAX_IMAGES
 from hyperprune.errors import InputError
+from hyperprune.plan.usercode import blame, load_function
 
 _KEY = "data.source"
 _IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values", "x"), ("label", "labels", "target", "y")

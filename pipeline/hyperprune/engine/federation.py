@@ -18,11 +18,11 @@ from torch import Tensor
 from hyperprune.config.federated import RoundConfig
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.packing import Packed
-from hyperprune.engine.replicas import everyone, merged
+from hyperprune.engine.replicas import all_gather, merged
 from hyperprune.engine.scores import pooled
 from hyperprune.engine.step import Stepper, seed_of
 from hyperprune.engine.validation import Validation
-from hyperprune.parts import Batch, Clients, Holding, Loss, Replica, Source, Task
+from hyperprune.protocols import Batch, Clients, ClientSubnet, Loss, Replica, Source, Task
 
 _BYTES = 4  # of a number on the wire
 
@@ -98,15 +98,15 @@ class Rounds(Stepper):
             self._seats = self._seat_all(self._shared)
 
     def _seat_all(self, shared: Packed) -> dict[int, _Seat]:
-        seats: dict[Holding | None, _Seat] = {None: _Seat(shared, None)}
+        seats: dict[ClientSubnet | None, _Seat] = {None: _Seat(shared, None)}
         holdings = {}
         for client in self._hosted:
-            holdings[client] = holding = self._task.holding(client)
-            if holding is not None and holding not in seats:
-                packed = Packed(holding.task, shared.matrix)
-                seats[holding] = _Seat(packed, packed.positions_in(shared, holding))
-        self._masked = any(everyone(len(seats) > 1, self._replica))
-        return {client: seats[holding] for client, holding in holdings.items()}
+            holdings[client] = subnet = self._task.subnet(client)
+            if subnet is not None and subnet not in seats:
+                packed = Packed(subnet.task, shared.matrix)
+                seats[subnet] = _Seat(packed, packed.positions_in(shared, subnet))
+        self._masked = any(all_gather(len(seats) > 1, self._replica))
+        return {client: seats[subnet] for client, subnet in holdings.items()}
 
     def advance(self, steps: range, total: int) -> int:
         self.clients = self._federation.participants(self._seed, steps[0])
@@ -116,7 +116,7 @@ class Rounds(Stepper):
         if self._shared is not None:
             self._train(self._shared, steps, total)
         self._begin(steps[-1], total, "all")
-        self._task.confer(self)
+        self._task.after_sync(self)
         return len(steps)
 
     def _train(self, shared: Packed, steps: range, total: int) -> None:
@@ -197,13 +197,13 @@ class Rounds(Stepper):
         size = max(self._least, self._optimisers[name].batch_size // len(sizes))
         return source(self.client).feed(size, self._seed, name, self._drawn[name])
 
-    def probe(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
+    def input_gradient(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
         with self._lent(self._shared):
             for client in self._turns(optimiser, 1):
                 if self._shared is not None:
                     self._load(client)
                 self._reseed(optimiser, self._drawn[optimiser], client)
-                super().probe(optimiser, loss, leaf)
+                super().input_gradient(optimiser, loss, leaf)
 
     def descend(self, optimiser: str, output: Tensor, leaf: Tensor) -> None:
         """`leaf` has a row that all clients need, a row for each of them, or both."""
@@ -223,7 +223,7 @@ class Rounds(Stepper):
         self._seconds += time.perf_counter() - start
 
     def take_means(self, seconds: float) -> dict[str, float]:
-        sent, averaging = merged(self._bytes, self._replica), max(everyone(self._seconds, self._replica))
+        sent, averaging = merged(self._bytes, self._replica), max(all_gather(self._seconds, self._replica))
         traffic = self._federation.traffic
         traffic.bytes = [before + sent[client] for client, before in enumerate(traffic.bytes)]
         traffic.seconds += averaging

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from hyperprune.errors import InputError, gist
-from hyperprune.parts import Replica
+from hyperprune.protocols import Replica
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE")

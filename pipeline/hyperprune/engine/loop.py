@@ -18,12 +18,12 @@ from hyperprune.config.training import EngineConfig
 from hyperprune.engine.checkpoints import load_state, save_state
 from hyperprune.engine.federation import Federation, Rounds
 from hyperprune.engine.keeping import Checkpoint, Keeper, snapshot
-from hyperprune.engine.replicas import add_up, everyone
+from hyperprune.engine.replicas import add_up, all_gather
 from hyperprune.engine.scores import Scores, is_count, only_guesses
 from hyperprune.engine.step import Stepper, seed_of
 from hyperprune.engine.validation import Validation
 from hyperprune.errors import HyperpruneError, Interrupted
-from hyperprune.parts import Replica, Source, Task
+from hyperprune.protocols import Replica, Source, Task
 
 log = logging.getLogger("hyperprune")
 _GPU_STEPS_BETWEEN_CHECKS = 25  # a check waits for the device
@@ -43,7 +43,7 @@ _SHOWN = (
 
 
 @dataclass(frozen=True)
-class Course:
+class StepRange:
     """Steps `first` to `stop` of a rate schedule that is `total` steps long."""
 
     total: int
@@ -74,11 +74,11 @@ class Engine:
         """For a job that fits twice: the same engine, with other batches and its own resume state."""
         return replace(self, seed=seed_of(self.seed, name), resume=self.resume and self.resume / name)
 
-    def assess(self, task: Task, data: Source, course: Course) -> Scores:
+    def assess(self, task: Task, data: Source, course: StepRange) -> Scores:
         """The scores of `task` as it is, which `fit` can compare its own with."""
         return _Loop(self, task, data, course).scores()
 
-    def fit(self, task: Task, data: Source, course: Course, given: Checkpoint | None = None) -> int:
+    def fit(self, task: Task, data: Source, course: StepRange, given: Checkpoint | None = None) -> int:
         """Train `task` in place. Returns the step whose weights it ends with.
 
         `given` is what they started as, if an earlier fit has changed them since.
@@ -89,7 +89,7 @@ class Engine:
 
 
 class _Loop:
-    def __init__(self, engine: Engine, task: Task, data: Source, course: Course) -> None:
+    def __init__(self, engine: Engine, task: Task, data: Source, course: StepRange) -> None:
         self.engine, self.task, self.course = engine, task, course
         self.replica = replica = engine.replica
         strategy = Stepper if engine.federation is None else partial(Rounds, engine.federation)
@@ -128,7 +128,7 @@ class _Loop:
                 if signalled or due or done == stop:
                     self.save(done)
                 if signalled:
-                    everyone(None, self.replica)  # a process that ends takes with it the one that is saving
+                    all_gather(None, self.replica)  # a process that ends takes with it the one that is saving
                     raise _stopped(done)
         kept = self.finish(stop)
         if self.signalled:  # after the last vote; the state is saved already

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hyperprune.config.training import TrainConfig
-from hyperprune.parts import Optimiser, Schedule
+from hyperprune.protocols import Optimiser, Schedule
 
 
 def cosine(progress: float) -> float:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hyperprune.engine.optimisers import moments_of
-from hyperprune.parts import Holding, Task
+from hyperprune.protocols import ClientSubnet, Task
 
 
 class Packed:
@@ -52,10 +52,10 @@ class Packed:
             for key, view in ({moment: row[name] for moment, row in rows.items()} | {"step": count}).items():
                 state[key] = view.copy_(state[key]) if keep and key in state else view
 
-    def positions_in(self, whole: "Packed", holding: Holding) -> Tensor:
+    def positions_in(self, whole: "Packed", subnet: ClientSubnet) -> Tensor:
         """For each of this matrix's columns, the one of `whole` that it stands for."""
         numbers = whole.views(torch.arange(whole.size, dtype=torch.int32, device=whole.matrix.device))
         positions = torch.empty(self.size, dtype=torch.int32, device=whole.matrix.device)
         for name, view in self.views(positions).items():
-            view.copy_(holding.cuts[name](numbers[name]) if name in holding.cuts else numbers[name])
+            view.copy_(subnet.cuts[name](numbers[name]) if name in subnet.cuts else numbers[name])
         return positions

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hyperprune.engine.scores import pooled
-from hyperprune.parts import Metrics, Replica
+from hyperprune.protocols import Metrics, Replica
 
 K = TypeVar("K")
 T = TypeVar("T")
 
 
-class Objective(nn.Module):
+class ReplicatedLoss(nn.Module):
     """Any loss as a module of one optimiser's parameters, which is the form that DDP can wrap."""
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -49,10 +49,10 @@ def summed(tensors: Sequence[Tensor], factor: float) -> list[Tensor]:
 
 def averaged(sums: Metrics, replica: Replica) -> dict[str, float]:
     """The means over all processes' examples, from each one's sums, and their number."""
-    return pooled(everyone({name: float(total) for name, total in sums.items()}, replica))
+    return pooled(all_gather({name: float(total) for name, total in sums.items()}, replica))
 
 
-def everyone(own: T, replica: Replica) -> list[T]:
+def all_gather(own: T, replica: Replica) -> list[T]:
     """What each process gives, by rank. For small things that differ in kind, and are needed seldom."""
     if replica.count == 1:
         return [own]
@@ -63,7 +63,9 @@ def everyone(own: T, replica: Replica) -> list[T]:
 
 def merged(own: dict[K, T], replica: Replica) -> dict[K, T]:
     """The entries of all processes, in the order of their keys."""
-    return dict(sorted((item for each in everyone(own, replica) for item in each.items()), key=itemgetter(0)))
+    return dict(
+        sorted((item for each in all_gather(own, replica) for item in each.items()), key=itemgetter(0))
+    )
 
 
 def share_buffers(module: nn.Module, replica: Replica) -> None:

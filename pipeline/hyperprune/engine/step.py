@@ -17,18 +17,18 @@ from hyperprune.config.training import EngineConfig
 from hyperprune.engine.hardware import compute_dtype
 from hyperprune.engine.kernels import sound_kernels
 from hyperprune.engine.replicas import (
-    Objective,
+    ReplicatedLoss,
     Sum,
     SyncBatchNorm,
+    all_gather,
     averaged,
-    everyone,
     share_buffers,
     summed,
 )
 from hyperprune.engine.validation import Validation
 from hyperprune.errors import InputError
 from hyperprune.files import digest
-from hyperprune.parts import Batch, Loss, Metrics, Optimiser, Replica, Source, Task
+from hyperprune.protocols import Batch, Loss, Metrics, Optimiser, Replica, Source, Task
 
 
 def seed_of(*keys: object) -> int:
@@ -71,7 +71,7 @@ class Stepper:
         """Take the first of `steps`, until all have the same weights again. Returns how many that was."""
         self._begin(steps[0], total, self._replica.rank)
         self._task.step(self)
-        self._task.confer(self)
+        self._task.after_sync(self)
         return 1
 
     def _begin(self, index: int, total: int, who: object) -> None:
@@ -100,7 +100,7 @@ class Stepper:
         with nullcontext() if only is None else self._narrowed(optimiser, only):
             parameters = _parameters(chosen)
             if self._sharing > 1 and only is None and optimiser not in self._replicated:
-                objective = Objective(parameters)
+                objective = ReplicatedLoss(parameters)
                 self._replicated[optimiser] = DistributedDataParallel(objective, find_unused_parameters=True)
             self._differentiate(optimiser, losses, parameters, also)
             if self._sharing > 1 and only is not None:
@@ -124,7 +124,7 @@ class Stepper:
             for group, parameters in zip(groups, whole, strict=True):
                 group["params"] = parameters
 
-    def probe(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
+    def input_gradient(self, optimiser: str, loss: Loss, leaf: Tensor) -> None:
         self._differentiate(optimiser, [loss], [], leaf)
 
     def peek(self, optimiser: str) -> Batch:
@@ -230,7 +230,7 @@ class Stepper:
 
     def _totals(self, name: str) -> dict[str, float]:
         totals: Any = Counter()
-        for sums in everyone({key: float(total) for key, total in self._sums[name].items()}, self._replica):
+        for sums in all_gather({key: float(total) for key, total in self._sums[name].items()}, self._replica):
             totals.update(sums)
         return dict(totals)
 
@@ -244,7 +244,7 @@ class Stepper:
         if self._optimisers:
             name, first = next(iter(self._optimisers.items()))
             means["lr"] = self._peaks[name][0] * first.schedule(self.progress)
-            means["images_per_second"] = sum(everyone(self._examples, self._replica)) / seconds
+            means["images_per_second"] = sum(all_gather(self._examples, self._replica)) / seconds
         self._examples = 0
         return means
 

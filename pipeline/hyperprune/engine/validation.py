@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from hyperprune.parts import Batch, Source
+from hyperprune.protocols import Batch, Source
 
 _CALIBRATION_BATCHES, _CALIBRATION_SIZE = 8, 32
 

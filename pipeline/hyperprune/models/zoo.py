@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from hyperprune.config.data import MAX_SIDE
 from hyperprune.config.model import SMALL_IMAGE_MODELS, SPACE_NAMES
 from hyperprune.config.paths import split_function
-from hyperprune.config.usercode import blame, load_function
 from hyperprune.config.video import is_three_d
 from hyperprune.errors import InputError, gist, suggest
 from hyperprune.models.builtin import BUILT_IN, NORMS
 from hyperprune.models.supernets import build_searchable
+from hyperprune.plan.usercode import blame, load_function
 
 Build = Callable[..., nn.Module]
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -26,7 +26,7 @@ _VIT, _VIT_SIZE = "torchvision:vit_", 224  # each is built for one size, by defa
 
 
 @dataclass(frozen=True)
-class Habits:
+class PretrainedConfig:
     """What an architecture's published weights were trained on."""
 
     size: int
@@ -67,18 +67,18 @@ def call_builder(build: Build, classes: int) -> nn.Module:
     return net
 
 
-def habits_of(name: str) -> Habits:
+def pretrained_config(name: str) -> PretrainedConfig:
     if name in SMALL_IMAGE_MODELS or name in SPACE_NAMES:
-        return Habits(32)
+        return PretrainedConfig(32)
     if name in BUILT_IN or split_function(name):
-        return Habits(224)
+        return PretrainedConfig(224)
     library, model = _look_up(name)
     if name.startswith("timm:"):
         published = library.get_pretrained_cfg(model)
-        return Habits(published.input_size[-1], list(published.mean), list(published.std))
+        return PretrainedConfig(published.input_size[-1], list(published.mean), list(published.std))
     transform = library.get_model_weights(model).DEFAULT.transforms()
     size = _VIT_SIZE if name.startswith(_VIT) else transform.crop_size[0]
-    return Habits(size, list(transform.mean), list(transform.std))
+    return PretrainedConfig(size, list(transform.mean), list(transform.std))
 
 
 def options_for(name: str, weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def options_for(name: str, weights: Mapping[str, Tensor]) -> dict[str, Any]:
     return {}
 
 
-def published_weights(name: str) -> tuple[dict[str, Tensor], Habits]:
+def published_weights(name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
     """The library's own trained weights, and what they were trained on."""
     name = f"torchvision:{name}" if name in BUILT_IN else name
     library, model = _look_up(name)
@@ -105,7 +105,7 @@ def published_weights(name: str) -> tuple[dict[str, Tensor], Habits]:
             f"model.weights: the pretrained weights of {name} could not be fetched ({gist(error)}).\n"
             "Connect to the internet, or download them elsewhere and set model.weights to the file."
         ) from None
-    return net.state_dict(), habits_of(name)
+    return net.state_dict(), pretrained_config(name)
 
 
 def _look_up(name: str) -> tuple[Any, str]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hyperprune.config.federated import member_name
-from hyperprune.config.jobs import CONFUSION, EVENTS, PREPARE, Plan
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
+from hyperprune.plan.jobs import CONFUSION, EVENTS, PREPARE, Plan
 from hyperprune.report.searches import Search, read_search
 from hyperprune.tracking.events import read_events
 from hyperprune.tracking.sources import is_client, rows_of

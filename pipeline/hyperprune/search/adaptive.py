@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.classifier import Classifier
-from hyperprune.parts import Batch, Metrics, Step, Task
+from hyperprune.objectives.classification import Classify
+from hyperprune.protocols import Batch, Metrics, Step, Task
 from hyperprune.search.gates import harden
 from hyperprune.search.learnt import Gates
 from hyperprune.search.repair import choose
 from hyperprune.structure import ChannelSpace, Structure
-from hyperprune.tasks.classify import Classify
 
 SHARE = 0.8  # of the steps; then the devices' structures are fixed
 
@@ -70,7 +70,7 @@ class Adapt(Task):
         network = self.inner.gated([soft[group][units] for group, units in places])
         return gates.penalised(self.weights.loss(batch, partial(self.model.through, network)), resources)
 
-    def confer(self, step: Step) -> None:
+    def after_sync(self, step: Step) -> None:
         step.descend("search", *self._logits(step))
         self._round = None
 

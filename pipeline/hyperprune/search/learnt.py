@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.config.search import CotrainConfig, LearntConfig
-from hyperprune.engine.loop import Course
+from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import drops
-from hyperprune.parts import Batch, Metrics, Optimiser, Step, Task
+from hyperprune.protocols import Batch, Metrics, Optimiser, Step, Task
 from hyperprune.search.gates import (
     DEVICE_GENERATORS,
     GENERATORS,
@@ -21,7 +21,7 @@ from hyperprune.search.gates import (
 )
 from hyperprune.search.repair import Ranking, Target
 from hyperprune.structure import ChannelSpace
-from hyperprune.tasks.statistics import frozen
+from hyperprune.structure.recalibration import frozen
 
 Loss = Callable[[Callable[..., Any], Batch], Metrics]  # of a stand-in for the network, on a batch
 
@@ -93,10 +93,12 @@ class LearnGates(Task):
     def network(self) -> nn.Module:
         return self.gates.space.model
 
-    def confer(self, step: Step, repeat: int = 0) -> None:
+    def after_sync(self, step: Step, repeat: int = 0) -> None:
         logits = self.gates(step.clients)
         z = logits.detach().requires_grad_()
-        step.probe("search", lambda batch: self._loss(batch, z, step, f"gates {step.index} {repeat}"), z)
+        step.input_gradient(
+            "search", lambda batch: self._loss(batch, z, step, f"gates {step.index} {repeat}"), z
+        )
         step.descend("search", logits, z)
 
     def _loss(self, batch: Batch, z: Tensor, step: Step, purpose: str) -> Metrics:
@@ -122,7 +124,7 @@ class Cotrain(Task):
         weights: Optimiser,
         loss: Loss,
         config: CotrainConfig,
-        course: Course,
+        course: StepRange,
         local_steps: int = 1,
     ) -> None:
         self.learning, self.gates, self.loss = learning, learning.gates, loss
@@ -154,10 +156,10 @@ class Cotrain(Task):
             soft = torch.minimum(soft, gates.soft(self._logits[1 + step.client], noise))
         return [((each >= 0.5) | (each == each.max())).float() for each in soft.split(gates.units)]
 
-    def confer(self, step: Step) -> None:
+    def after_sync(self, step: Step) -> None:
         if (step.index + 1) % self.interval == 0:
             self._logits = None
             step.share_statistics()
             with frozen(self.network, batch_statistics=False):
                 for repeat in range(self.repeats):
-                    self.learning.confer(step, repeat)
+                    self.learning.after_sync(step, repeat)

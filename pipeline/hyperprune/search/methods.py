@@ -16,14 +16,14 @@ from hyperprune.config.search import (
     LearntConfig,
 )
 from hyperprune.config.training import CLIENT_BATCH, TrainConfig
-from hyperprune.engine.loop import Course, Engine
+from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.parts import Source
+from hyperprune.objectives.classification import epochs_of
+from hyperprune.protocols import Source
 from hyperprune.search.learnt import Cotrain, Gates, LearnGates, Loss
 from hyperprune.search.repair import Ranking, Target
 from hyperprune.structure import ChannelSpace
-from hyperprune.tasks.classify import epochs_of
-from hyperprune.tasks.statistics import frozen
+from hyperprune.structure.recalibration import frozen
 
 log = logging.getLogger("hyperprune")
 
@@ -60,7 +60,7 @@ def nested(problem: Problem, config: BaselineConfig) -> Ranking:
 def on_frozen(generator: str, problem: Problem, config: FrozenConfig) -> Ranking:
     learning = _learning(problem, generator, config, drop_at=0.8)
     with frozen(problem.space.model, config.batch_statistics, problem.keep_mode):
-        problem.engine.fit(learning, problem.data, Course(config.steps, period=max(1, config.steps // 20)))
+        problem.engine.fit(learning, problem.data, StepRange(config.steps, period=max(1, config.steps // 20)))
     return learning.gates.ranking()
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from hyperprune.config.budget import Budget
 from hyperprune.errors import HyperpruneError
-from hyperprune.latency.measure import Bench
-from hyperprune.latency.table import Predictor, Table
+from hyperprune.runtimes.measure import Bench
+from hyperprune.runtimes.table import Predictor, Table
 from hyperprune.search.repair import Ranking, Target, choose, floor_of
 from hyperprune.structure import ChannelSpace, Structure
 

@@ -3,17 +3,23 @@
 import argparse
 import os
 import shutil
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from hyperprune.config.jobs import EVENTS, PREPARE, Job, Plan
 from hyperprune.errors import Interrupted
 from hyperprune.files import lock
+from hyperprune.plan.jobs import EVENTS, PREPARE, Job, Plan
 from hyperprune.processes import collect_less, die_with_parent
 from hyperprune.stages.inputs import recording, unchanging
 from hyperprune.stages.job import publish, reporting_failure, start_logging
 from hyperprune.stages.lineage import lineage
 from hyperprune.tracking.events import EventLog
+
+
+def entry_of(job: Job) -> Callable[..., None]:
+    module = import_module(f"hyperprune.stages.{job.entry.replace(':', '.')}")
+    return getattr(module, job.entry.rpartition(":")[2])
 
 
 def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
@@ -23,10 +29,12 @@ def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
     from hyperprune.stages.context import Context
 
     tune(max(1, threads // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    context = Context(plan, job, join(plan.config["engine"]["device"]), events)
-    context.note(job.settings | {"processes": context.replica.count})
+    context = Context(plan, job, join(plan.device), events)
+    context.note(
+        {k: v for k, v in job.values.items() if v is not None} | {"processes": context.replica.count}
+    )
     with unchanging(plan, job):
-        getattr(import_module(f"hyperprune.stages.{job.stage}"), job.stage)(context)
+        entry_of(job)(context, job.settings)
     context.close()
     if dist.is_initialized():
         dist.barrier()
@@ -62,7 +70,6 @@ def check(plan: Plan, job: Job, threads: int) -> None:
     import torch
 
     from hyperprune.engine.hardware import tune
-    from hyperprune.stages.prepare import prepare
 
     tune(threads)
     torch.manual_seed(0)
@@ -71,7 +78,7 @@ def check(plan: Plan, job: Job, threads: int) -> None:
         job.staged.mkdir(parents=True)
         try:
             with recording(plan, job):
-                prepare(job)
+                entry_of(job)(job, job.settings)
             publish(job)
         finally:
             shutil.rmtree(job.work.parent, ignore_errors=True)

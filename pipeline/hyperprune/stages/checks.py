@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hyperprune.engine.replicas import everyone
+from hyperprune.engine.replicas import all_gather
 from hyperprune.engine.scores import pooled
 from hyperprune.engine.validation import Validation
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.classifier import Classifier
-from hyperprune.parts import Batch, Source
+from hyperprune.objectives.classification import sample_of, score
+from hyperprune.protocols import Batch, Source
 from hyperprune.stages.context import Context
 from hyperprune.structure.copying import duplicate, in_mode
-from hyperprune.tasks.classify import sample_of, score
-from hyperprune.tasks.statistics import recalibrate
+from hyperprune.structure.recalibration import recalibrate
 
 _CHECKED_BATCHES = 4  # of each split
 
@@ -45,7 +45,7 @@ def assess(context: Context, model: Classifier, calibrated: bool = False) -> dic
         with in_mode(model, False):
             sums = score(model, validation.batches(source, context.seed, clients or 1))
         parts.append({name: float(total) for name, total in sums.items()})
-    return pooled(chain.from_iterable(everyone(parts, context.replica)))
+    return pooled(chain.from_iterable(all_gather(parts, context.replica)))
 
 
 def require_finite(context: Context, model: Classifier, name: str = "the network") -> None:
@@ -80,7 +80,7 @@ def _outputs(context: Context, model: Classifier, client: int | None) -> Iterato
 
 def _advice(context: Context) -> str:
     stage, settings = context.job.stage, context.settings
-    if settings.get("train", {}).get("epochs"):
+    if settings.train and settings.train.epochs:
         section = "retrain" if stage == "retrain" else "pretrain"  # a search trains with pretrain's settings
         return f"Lower {section}.lr, or set {section}.clip."
     if stage == "export" and "model" in context.job.inputs:

@@ -11,11 +11,9 @@ import torch
 from torch import nn
 
 from hyperprune.config.federated import RoundConfig
-from hyperprune.config.fields import restore
-from hyperprune.config.jobs import FORMAT, PREPARE, TRAFFIC, Job, Plan
 from hyperprune.config.paths import split_function
 from hyperprune.config.training import EngineConfig, TrainConfig
-from hyperprune.data import Data
+from hyperprune.data import Data, DataInfo
 from hyperprune.engine.federation import Federation
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.optimisers import typical_size
@@ -25,8 +23,10 @@ from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import answering
 from hyperprune.models.trained import redraw
 from hyperprune.models.zoo import Build, build_network
-from hyperprune.parts import Batch, Clients, Replica
-from hyperprune.store.folder import fresh_network, load_classifier, read_card
+from hyperprune.plan.jobs import FORMAT, PREPARE, TRAFFIC, Job, Plan
+from hyperprune.plan.settings import Fitting
+from hyperprune.protocols import Batch, Clients, Replica
+from hyperprune.store.folder import WEIGHTS, fresh_network, load_classifier, read_card
 from hyperprune.tracking.events import EventLog
 from hyperprune.tracking.sharing import without_paths
 
@@ -44,17 +44,19 @@ class Context:
         self.settings = job.settings
         self.output = job.staged
         self.leads = replica.rank == 0  # only one process writes
-        self.seed = seed_of(job.settings.get("seed"), job.stage)
-        self._model_name: str = plan.config["model"]["name"]
-        self._checkpoint_seconds: float = plan.config["engine"]["checkpoint_seconds"]
+        self.seed = seed_of(job.settings.seed, job.stage)
 
     def input(self, role: str) -> Path:
         return Path(self.job.inputs[role])
 
+    def file(self, fingerprint: str) -> Path:
+        """One of the user's, which settings know by its contents."""
+        return Path(self.job.files[fingerprint])
+
     @property
     def weights_given(self) -> bool:
         """Whether the run starts from trained weights: `model.weights`, or those that its function loads."""
-        return self.plan.config["model"]["weights"] is not None or bool(self._loaded)
+        return Path(PREPARE, WEIGHTS).exists() or bool(self._loaded)
 
     @cached_property
     def _loaded(self) -> list[str]:
@@ -62,7 +64,7 @@ class Context:
 
     @property
     def pooled_images(self) -> bool:
-        return not (self.plan.config.get("video") or self.data.info.clients)
+        return isinstance(self.data, Data) and not self.data.info.clients
 
     @property
     def inference_batch(self) -> int:
@@ -73,7 +75,7 @@ class Context:
 
     @cached_property
     def data(self) -> "Data | VideoData":
-        if not self.plan.config.get("video"):
+        if "video" not in DataInfo.load(Path(PREPARE, "data")).preprocess:
             return Data(Path(PREPARE, "data"), self.replica)
         from hyperprune.data.video import VideoData
 
@@ -93,13 +95,13 @@ class Context:
 
     @cached_property
     def engine(self) -> Engine:
-        config = EngineConfig(**self.settings.get("engine", {}), checkpoint_seconds=self._checkpoint_seconds)
-        federation = None
+        fitting, federation = self.settings.engine or Fitting("auto", sync_bn=False), None
+        config = EngineConfig(
+            self.plan.device, fitting.precision, fitting.sync_bn, self.plan.checkpoint_seconds
+        )
         if clients := self.data.info.clients:
             sizes = [client.counts["train"] for client in clients]
-            federation = Federation(
-                RoundConfig(**self.settings.get("rounds", {})), Clients(sizes, self.images.client)
-            )
+            federation = Federation(fitting.rounds or RoundConfig(), Clients(sizes, self.images.client))
         return Engine(
             self.seed, self.job.folder, self.replica, config, self.job.work, self.record, federation
         )
@@ -115,7 +117,7 @@ class Context:
         return (batch for source in sources for batch in source.batches(split, self.inference_batch))
 
     def close(self) -> None:
-        if self.leads and "rounds" in self.settings and self.engine.federation:
+        if self.leads and self.settings.engine and self.engine.federation:
             write_json(self.output / TRAFFIC, asdict(self.engine.federation.traffic), FORMAT)
 
     def record(self, values: dict[str, float], step: int = 0) -> None:
@@ -126,12 +128,12 @@ class Context:
         if self._events is not None:
             self._events.params(_flatten(without_paths(params)))
 
-    def training(self, cls: type[T], trained: nn.Module | None, examples: int = 0, **defaults: Any) -> T:
+    def training(self, given: T, trained: nn.Module | None, examples: int = 0, **defaults: Any) -> T:
         """The training settings, with their defaults worked out for the data and any `trained` model.
 
         A task that draws from more `examples` than the training split, or has `defaults` of its own, says so.
         """
-        given, info = restore(cls, self.settings["train"]), self.data.info
+        info = self.data.info
         size = None if trained is None else typical_size(trained)
         config = replace(
             given, **{name: value for name, value in defaults.items() if getattr(given, name) is None}
@@ -167,9 +169,9 @@ class Context:
     @property
     def build(self) -> Build | None:
         """The user's own function, which is run because the config names it."""
-        if not split_function(self._model_name):
+        if not (name := self.plan.functions.get("model.name")):
             return None
-        return lambda num_classes: build_network(self._model_name, num_classes, {})
+        return lambda num_classes: build_network(name, num_classes, {})
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -17,7 +17,7 @@ from hyperprune.errors import InputError
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.widths import head_of
 from hyperprune.models.zoo import IMAGENET
-from hyperprune.stages.origin import Origin
+from hyperprune.stages.model_source import ModelSource
 from hyperprune.stages.sample import FEW, SURE, Feeding, Sample, drawn, listed
 
 log = logging.getLogger("hyperprune")
@@ -46,7 +46,7 @@ def _usual(default: Feeding, info: DataInfo, bgr: bool | None) -> Iterator[Feedi
                 yield Feeding(name + " in BGR order" * reverse, mean, std, reverse, transform)
 
 
-def _rivals(default: Feeding, origin: Origin, info: DataInfo) -> list[Feeding]:
+def _rivals(default: Feeding, origin: ModelSource, info: DataInfo) -> list[Feeding]:
     """The other feedings that the settings and the weights leave open."""
     rivals = [] if origin.fed_as_known else list(_usual(default, info, origin.config.bgr))
     if origin.config.transform_input is not None:
@@ -59,7 +59,7 @@ def _rivals(default: Feeding, origin: Origin, info: DataInfo) -> list[Feeding]:
 
 
 def check_conventions(
-    model: Classifier, origin: Origin, folder: Path, reads_head: bool, trains: bool
+    model: Classifier, origin: ModelSource, folder: Path, reads_head: bool, trains: bool
 ) -> None:
     """Say how the network is fed, and stop if it is not finite or the data contradicts that or its classes.
 

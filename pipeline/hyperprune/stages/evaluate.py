@@ -1,47 +1,45 @@
 """Accuracy, cost and latency of finished networks. No other stage reads the test split."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.jobs import FORMAT, TRAFFIC, Job, Plan
+from hyperprune.config.schema import LatencyConfig
 from hyperprune.engine.federation import over_clients
 from hyperprune.engine.replicas import averaged, merged
 from hyperprune.files import digest, read_json, write_json
 from hyperprune.models.classifier import Classifier
+from hyperprune.objectives.classification import score
+from hyperprune.plan.jobs import FORMAT, TRAFFIC, Job, Plan
+from hyperprune.plan.settings import Evaluate
 from hyperprune.stages.accuracy import accuracy, standing
 from hyperprune.stages.context import Context
 from hyperprune.stages.timing import Baseline
 from hyperprune.store.members import Member, read_members
 from hyperprune.structure import count_cost
-from hyperprune.tasks.classify import score
 
 log = logging.getLogger("hyperprune")
 Scores = dict[str, dict[str, float]]  # by split
 _TIMED_TOGETHER = 10
 
 
-def evaluate(context: Context) -> None:
-    if "ensemble" in context.settings:
-        from hyperprune.stages.videos import ensemble_row
+def evaluate(context: Context, settings: Evaluate) -> None:
+    def scores(model: Classifier, split: str) -> dict[str, float]:
+        return averaged(score(model, context.batches(split)), context.replica)
 
-        rows = [ensemble_row(context)]
-    else:
-        rows = _rows(context)
+    save_rows(context, rows_of(context, settings.latency, scores))
+
+
+def save_rows(context: Context, rows: list[dict[str, Any]]) -> None:
     if context.leads:
         context.record({name: value for name, value in rows[0].items() if type(value) in (int, float)})
         write_json(context.output / "metrics.json", {"rows": rows}, FORMAT)
 
 
-def _scores(context: Context, model: Classifier, split: str) -> dict[str, float]:
-    if "views" not in context.settings:
-        return averaged(score(model, context.batches(split)), context.replica)
-    from hyperprune.stages.videos import video_scores
-
-    return video_scores(context, model, split)
-
-
-def _rows(context: Context) -> list[dict[str, Any]]:
+def rows_of(
+    context: Context, latency: LatencyConfig, scores_of: Callable[[Classifier, str], dict[str, float]]
+) -> list[dict[str, Any]]:
     """Only the first process gets them."""
     members = read_members(context.input("model"))
     splits = [split for split in ("val", "test") if context.data.info.counts[split]]
@@ -50,7 +48,7 @@ def _rows(context: Context) -> list[dict[str, Any]]:
     for member in members:
         if member.client is None:
             model = context.model("model", member.name)
-            scores[member.name] = {split: _scores(context, model, split) for split in splits}
+            scores[member.name] = {split: scores_of(model, split) for split in splits}
         elif member.client in context.hosted:
             model, own = context.model("model", member.name), context.images.client(member.client)
             totals = {split: score(model, own.batches(split, context.inference_batch)) for split in splits}
@@ -63,7 +61,7 @@ def _rows(context: Context) -> list[dict[str, Any]]:
         if member.client is not None:
             scores[member.name] = {split: over_clients({0: sums[member.client][split]}) for split in splits}
     rows = [_row(context, member, scores[member.name]) for member in members]
-    costs = _costs(context, members)
+    costs = _costs(context, latency, members)
     rows = [row | costs[digest(member.cut)] for row, member in zip(rows, members, strict=True)]
     rows[0] |= {"seen_splits": seen} if seen else {}
     if sums:
@@ -99,10 +97,10 @@ def _folder(context: Context, member: str | None) -> Path:
     return context.input("model") / (member or "")
 
 
-def _costs(context: Context, members: list[Member]) -> dict[str, dict[str, Any]]:
+def _costs(context: Context, latency: LatencyConfig, members: list[Member]) -> dict[str, dict[str, Any]]:
     """For each distinct cut, the network's size and latency."""
     folders = {digest(member.cut): _folder(context, member.name) for member in reversed(members)}
-    baseline = Baseline(context)
+    baseline = Baseline(context, latency)
     times = {baseline.folder: baseline.ms}
     untimed = [folder for folder in folders.values() if folder not in times]
     for start in range(0, len(untimed), _TIMED_TOGETHER):

@@ -7,9 +7,9 @@ from scipy.stats import fisher_exact
 
 from hyperprune.engine.replicas import averaged
 from hyperprune.engine.scores import Scores, guessed
+from hyperprune.objectives.classification import score
 from hyperprune.stages.context import Context
 from hyperprune.stages.pretrain import starting_model
-from hyperprune.tasks.classify import score
 
 log = logging.getLogger("hyperprune")
 _SAMPLE = 2000  # training examples

@@ -1,24 +1,23 @@
 """`prepare`'s checks that what the config asks for can be done with this model and data."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from hyperprune.config.budget import Budget, short
 from hyperprune.config.federated import device_budgets, require_inside
 from hyperprune.config.fields import SettingError
-from hyperprune.config.jobs import FORMAT, PREPARE, RECORD, Job
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
-from hyperprune.latency.measure import bench_for
-from hyperprune.latency.profile import table_for
-from hyperprune.latency.table import TABLE, Table
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import rows_for
-from hyperprune.models.supernets import in_space
-from hyperprune.search.operations.costs import RESOURCES, Costs
+from hyperprune.plan.jobs import FORMAT, PREPARE, RECORD, Job
+from hyperprune.plan.settings import Clients, PrepareChannels
+from hyperprune.runtimes.measure import bench_for
+from hyperprune.runtimes.profile import table_for
+from hyperprune.runtimes.table import TABLE, Table
 from hyperprune.search.targets import target_for
 from hyperprune.stages.job import is_whole
 from hyperprune.store.folder import read_card
@@ -28,69 +27,52 @@ log = logging.getLogger("hyperprune")
 
 
 def unchanged(job: Job, *names: str) -> bool:
-    """Whether the last run's result is whole, and had the same values for these settings."""
+    """Whether the last run's result is whole, and had this origin and these settings' values."""
     if not any(is_whole(stamp) for stamp in Path(PREPARE).glob(".done-*")):
         return False
-    earlier = read_json(Path(PREPARE, RECORD), FORMAT)["settings"]
-    return all(earlier.get(name) == job.settings.get(name) for name in names)
+    earlier = read_json(Path(PREPARE, RECORD), FORMAT)
+    same = all(earlier["settings"].get(name) == job.values.get(name) for name in names)
+    return same and earlier.get("origin") == job.origin
 
 
-def _latency_table(model: Classifier, space: ChannelSpace, job: Job) -> Table:
-    if Path(PREPARE, TABLE).exists() and unchanged(job, "origin", "latency"):
+def _latency_table(model: Classifier, space: ChannelSpace, job: Job, config: LatencyConfig) -> Table:
+    if Path(PREPARE, TABLE).exists() and unchanged(job, "latency"):
         table = Table.load(Path(PREPARE, TABLE))
     else:
-        config = LatencyConfig(**job.settings["latency"] | {"table": job.settings["table"]})
+        config = replace(config, table=config.table and job.files[config.table])
         table = table_for(space, bench_for(model, config))
     table.save(job.staged / TABLE)
     return table
 
 
-def check_budgets(model: Classifier, job: Job) -> None:
-    settings = job.settings
-    space = trace(model.net, model.normalise(model.example()), settings["exclude"])
+def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> None:
+    if not settings.budgets:
+        return
+    space = trace(model.net, model.normalise(model.example()), settings.exclude)
     dense = space.cost()
     log.info(
         "%s has %s MACs, %s parameters and %d prunable groups",
         *(model.card.name, short(dense.macs), short(dense.params), len(space.groups)),
     )
-    budgets = {key: Budget.parse(text) for key, text in settings["budgets"].items()}
-    timed = any(budget.resource == "latency" for budget in budgets.values())
-    table = _latency_table(model, space, job) if timed else None
+    budgets = {key: Budget.parse(text) for key, text in settings.budgets.items()}
+    table = _latency_table(model, space, job, settings.latency) if settings.timed else None
     for key, budget in budgets.items():
         try:
-            targets = [
-                target_for(space, budget, model.card.name, n or None, table) for n in settings["aligns"]
-            ]
+            targets = [target_for(space, budget, model.card.name, n or None, table) for n in settings.aligns]
         except InputError as error:
             raise SettingError(key, str(error)) from None
         if shared := budgets.get("federated.shared_budget"):
             require_inside(key, budget, shared, targets[0].dense)
 
 
-def check_space(card: Card, job: Job) -> None:
-    settings = job.settings
-    if settings["validated"] and DataInfo.load(job.staged / "data").counts["val"] < 2:
-        raise SettingError(
-            "data.validation", f"leaves {settings['validated'][0]} nothing to score on. Raise it."
-        )
-    costs = Costs(in_space(card, space=settings["space"]))
-    macs, params = ([short(costs.extreme(resource, pick)) for pick in (min, max)] for resource in RESOURCES)
-    log.info("networks of %s have %s to %s MACs, and %s to %s parameters", card.name, *macs, *params)
-    for key, budget in settings["budgets"].items():
-        try:
-            costs.limit(Budget.parse(budget), card.name)
-        except InputError as error:
-            raise SettingError(key, str(error)) from None
-
-
-def check_clients(info: DataInfo, settings: dict[str, Any]) -> None:
+def check_clients(info: DataInfo, settings: Clients) -> None:
     count = len(info.clients)
-    device_budgets("macs=100%", settings["exceptions"], [client.name for client in info.clients])
-    if settings["processes"] > count:
+    device_budgets("macs=100%", settings.exceptions, [client.name for client in info.clients])
+    if settings.processes > count:
         raise SettingError(
-            "launch.processes", f"{settings['processes']} in all are too many for {count} clients. Use fewer."
+            "launch.processes", f"{settings.processes} in all are too many for {count} clients. Use fewer."
         )
-    for section, batch, passes in settings["batches"]:
+    for section, batch, passes in settings.batches:
         if batch < 2 * passes * count:
             raise SettingError(
                 f"{section}.batch_size",
@@ -99,9 +81,9 @@ def check_clients(info: DataInfo, settings: dict[str, Any]) -> None:
             )
 
 
-def check_ensemble(card: Card, entries: list[dict[str, Any]]) -> None:
-    for i, entry in enumerate(entries):
-        other = read_card(Path(entry["folder"]))
+def check_ensemble(card: Card, folders: list[Path]) -> None:
+    for i, folder in enumerate(folders):
+        other = read_card(folder)
         if rows_for(other.classes, card.classes) is None or "video" not in other.options:
             raise SettingError(
                 f"video.ensemble[{i}]", "is no video model of this data's classes. Use one that is."

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hyperprune.config import contents, usercode
-from hyperprune.config.dependencies import Dependencies
-from hyperprune.config.jobs import Job, Plan
-from hyperprune.config.paths import fingerprint
-from hyperprune.config.revisions import REVISIONS
 from hyperprune.errors import HyperpruneError
+from hyperprune.plan import contents, usercode
+from hyperprune.plan.dependencies import Dependencies
+from hyperprune.plan.fingerprints import fingerprint
+from hyperprune.plan.jobs import Job, Plan
+from hyperprune.plan.revisions import REVISIONS
 
 _AGAIN = "Run the same command again."
 
@@ -18,8 +18,8 @@ _AGAIN = "Run the same command again."
 def recording(plan: Plan, job: Job) -> Iterator[None]:
     """Around `prepare`, which reads the user's files, and first runs their code."""
     from hyperprune.config.merge import merge
-    from hyperprune.config.plan import make_plan
     from hyperprune.config.schema import Config
+    from hyperprune.plan.families import make_plan
 
     run = Path.cwd()
     contents.recall(run)
@@ -49,7 +49,7 @@ def unchanging(plan: Plan, job: Job) -> Iterator[None]:
     record.freeze(plan.functions)
 
     def changed() -> str | None:
-        models = (path for path, known in job.watched.items() if fingerprint("model", path) != known)
+        models = (path for known, path in job.files.items() if fingerprint("model", path) != known)
         return next(models, None) or next(map(str, record.changed_for_model(plan.functions)), None)
 
     if not (path := changed()):

@@ -9,15 +9,14 @@ import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
 from tqdm import tqdm
 
-from hyperprune.config.jobs import ERRORS, FORMAT, RECORD, SUMMARY_FILES, Job
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import digest, sync, sync_all, write_json
+from hyperprune.plan.jobs import ERRORS, FORMAT, RECORD, SUMMARY_FILES, Job
 from hyperprune.processes import print_any_text
 from hyperprune.stages.superseded import supersede
 
@@ -98,7 +97,7 @@ def publish(job: Job, run: Path = Path()) -> None:
     files = [path for path in staged.rglob("*") if path.is_file() and not path.name.startswith(".")]
     files = [path for path in files if path.name not in (RECORD, *beside)]
     sizes = {str(path.relative_to(staged)): path.stat().st_size for path in files}
-    made = {name: value for name, value in asdict(job).items() if name != "watched"}
+    made = {name: value for name, value in job.to_json().items() if name != "files"}
     made |= {"sizes": sizes, "beside": {name: (staged / name).stat().st_size for name in beside}}
     write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **made}, FORMAT)
     sizes[RECORD] = (staged / RECORD).stat().st_size

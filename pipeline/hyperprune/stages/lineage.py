@@ -5,8 +5,8 @@ import subprocess
 from importlib.metadata import version
 from pathlib import Path
 
-from hyperprune.config.jobs import PREPARE, Job, Plan
 from hyperprune.config.paths import HOME
+from hyperprune.plan.jobs import PREPARE, Job, Plan
 
 
 def lineage(plan: Plan, job: Job) -> dict[str, str]:

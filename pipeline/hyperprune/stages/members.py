@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -14,29 +13,30 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hyperprune.config.budget import Budget
 from hyperprune.config.federated import device_budgets, member_name
 from hyperprune.data import DataInfo
-from hyperprune.engine.replicas import everyone
+from hyperprune.engine.replicas import all_gather
 from hyperprune.errors import HyperpruneError
 from hyperprune.files import replacing
 from hyperprune.models.classifier import Classifier
+from hyperprune.plan.settings import Search
+from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.stages.checks import nonfinite
 from hyperprune.stages.context import Context
 from hyperprune.store.folder import ONNX, apply_cuts, save_model
 from hyperprune.store.members import Member, save_members
-from hyperprune.store.onnx_file import to_onnx
 from hyperprune.store.structures import Chosen
 from hyperprune.structure import ChannelSpace
 from hyperprune.structure.copying import duplicate
-from hyperprune.tasks.statistics import recalibrate
+from hyperprune.structure.recalibration import recalibrate
 
 log = logging.getLogger("hyperprune")
 _LEAST_BATCHES = 8  # for one client's statistics
 
 
-def budgets_in(settings: dict[str, Any], info: DataInfo) -> tuple[Budget, list[Budget]]:
+def budgets_in(settings: Search, info: DataInfo) -> tuple[Budget, list[Budget]]:
     """From a search's settings: the budget of the one or shared network, and that of each device."""
     names = [client.name for client in info.clients]
-    devices = device_budgets(settings["budget"], settings.get("exceptions", {}), names)
-    return Budget.parse(settings.get("shared_budget", settings["budget"])), devices
+    devices = device_budgets(settings.budget, settings.exceptions, names)
+    return Budget.parse(settings.shared_budget or settings.budget), devices
 
 
 def whole_devices(context: Context) -> list[Member]:
@@ -78,11 +78,11 @@ def deliver(
             problems.append(nonfinite(context, own, f"the network of {member.name}", member.client))
             if not any(problems):
                 _save(own, context.output / member.name, onnx)
-    if context.data.info.clients and context.settings.get("recalibrate"):
+    if context.data.info.clients and context.settings.recalibrate:
         _average_statistics(context, model)
     models = {"": model, **(ready or {})}
     problems += [nonfinite(context, each, f"the network {name}".strip()) for name, each in models.items()]
-    if problem := next(filter(None, chain(*everyone(problems, context.replica))), None):
+    if problem := next(filter(None, chain(*all_gather(problems, context.replica))), None):
         raise HyperpruneError(problem)
     if context.leads:
         for name, each in models.items():
@@ -92,7 +92,7 @@ def deliver(
 
 
 def _recalibrate(context: Context, model: Classifier, client: int) -> None:
-    if total := context.settings.get("recalibrate"):
+    if total := context.settings.recalibrate:
         clients = context.data.info.clients
         size = max(2, min(context.inference_batch, clients[client].counts["train"]))
         count = min(total, max(_LEAST_BATCHES, total // len(clients)))

@@ -1,21 +1,17 @@
-"""Fail before the first epoch: read the data, build and trace the model, and check every budget."""
+"""What each family's `prepare` shares. What cannot work fails here, before the first epoch."""
 
 import logging
 import os
 import shutil
 from contextlib import chdir
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from hyperprune.config.data import DataConfig
-from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.fields import SettingError, restore
-from hyperprune.config.jobs import FORMAT, PREPARE, Job
-from hyperprune.config.model import ModelConfig
 from hyperprune.config.paths import split_function
-from hyperprune.config.spaces import SPACES
 from hyperprune.config.video import ClipConfig, FilesConfig, NetworkConfig
 from hyperprune.data import DataInfo
 from hyperprune.data.prepare import prepare_data
@@ -24,120 +20,110 @@ from hyperprune.files import write_json
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.heads import new_layers
 from hyperprune.models.weights import Weights
-from hyperprune.models.widths import Widths, lacks_head
+from hyperprune.objectives.teacher import Teacher
+from hyperprune.plan.jobs import FORMAT, PREPARE, Job
+from hyperprune.plan.settings import Prepare
+from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.stages.context import LOADED
 from hyperprune.stages.conventions import check_conventions
-from hyperprune.stages.feasibility import check_budgets, check_clients, check_ensemble, check_space, unchanged
-from hyperprune.stages.origin import InputSizeError, Origin
+from hyperprune.stages.feasibility import check_clients, check_ensemble, unchanged
+from hyperprune.stages.model_source import InputSizeError, ModelSource
 from hyperprune.store.cards import save_card
 from hyperprune.store.folder import WEIGHTS
-from hyperprune.store.norms import save_norms
-from hyperprune.store.onnx_file import to_onnx
-from hyperprune.store.teacher import Teacher
 from hyperprune.store.tensors import extra_state, save_weights
 
 log = logging.getLogger("hyperprune")
 
 
-def prepare(job: Job) -> None:
-    settings = job.settings
-    config, backbone = restore(ModelConfig, settings["model"]), settings.get("backbone")
-    if video := settings["video"]:
-        from hyperprune.stages.video_origin import VideoOrigin
+class Start(NamedTuple):
+    """The network that pretraining starts from."""
 
-        origin: Origin = VideoOrigin(config, restore(NetworkConfig, video), video["flow_weights"])
+    source: ModelSource
+    model: Classifier
+    weights: Weights  # those of its own that are given
+
+    def new_layers(self) -> list[str]:
+        return (
+            new_layers(self.model, self.weights) if self.source.config.weights or self.source.loaded else []
+        )
+
+
+def read(
+    job: Job, settings: Prepare, searched: dict[str, Any] | None = None, labels_optional: bool = False
+) -> Start:
+    """Store the data, and fit the model to it. `searched` is the builder's options, for a space."""
+    if video := settings.video:
+        from hyperprune.stages.video.model_source import VideoModelSource
+
+        network = restore(NetworkConfig, asdict(video))
+        source: ModelSource = VideoModelSource(settings.model, network, video.flow_weights)
     else:
-        origin = Origin(config, _searched(config, settings))
-    model, weights = _data_and_model(job, origin)
-    if backbone:
-        widths = Widths(model, backbone["widths"])
-        if backbone["probes"] and getattr(model.net.get_submodule(widths.head), "bias", None) is None:
-            raise InputError(f"model.name: {widths.head} has no bias, which a probe needs. Give it one.")
-        if weights and not settings["pretrains"]:
-            widths.load_norms(origin.narrow)
-        save_norms(origin.narrow, job.staged)
-    check_ensemble(model.card, video["ensemble"] if video else [])
-    if "federated" in settings:
-        check_clients(DataInfo.load(job.staged / "data"), settings["federated"])
-    _check_weights(job, origin, model, weights)
-    if settings["latency"]["runtime"] == "onnxruntime":
+        source = ModelSource(settings.model, searched)
+    start = Start(source, *_data_and_model(job, settings, source, labels_optional))
+    check_ensemble(start.model.card, [Path(job.files[each]) for each in settings.ensemble])
+    if settings.clients:
+        check_clients(DataInfo.load(job.staged / "data"), settings.clients)
+    extra_state(start.model.net.state_dict())
+    return start
+
+
+def check_weights(job: Job, settings: Prepare, start: Start, keeps_head: bool) -> None:
+    check_conventions(start.model, start.source, job.staged / "data", keeps_head, settings.pretrains)
+    if settings.latency.runtime == "onnxruntime":
         try:
-            to_onnx(model, model.example())
+            to_onnx(start.model, start.model.example())
         except HyperpruneError as error:
             raise InputError(f"latency.runtime: {error}\nSet it to pytorch to go without.") from None
-    if "space" in settings:
-        check_space(model.card, job)
-    elif settings["budgets"]:
-        check_budgets(model, job)
-    if settings["teacher"]:
+
+
+def finish(job: Job, settings: Prepare, start: Start) -> None:
+    source, model, weights = start
+    if settings.teacher:
         try:
-            Teacher(Path(settings["teacher"]), model.card.classes, torch.device("cpu"))(model.example())
+            Teacher(Path(job.files[settings.teacher]), model.card.classes, torch.device("cpu"))(
+                model.example()
+            )
         except InputError as error:
             raise SettingError("retrain.distill.teacher", str(error)) from None
     save_card(model.card, job.staged)
     if weights:
         save_weights(weights, job.staged / WEIGHTS)
-    if origin.loaded:
-        write_json(job.staged / LOADED, {"keys": origin.loaded}, FORMAT)
+    if source.loaded:
+        write_json(job.staged / LOADED, {"keys": source.loaded}, FORMAT)
 
 
-def _check_weights(job: Job, origin: Origin, model: Classifier, weights: Weights) -> None:
-    """The network that pretraining starts from must be one that can be stored, and worth handing on."""
-    settings, backbone = job.settings, job.settings.get("backbone")
-    extra_state(model.net.state_dict())
-    given = bool(origin.config.weights or origin.loaded) and "space" not in settings
-    new = new_layers(model, weights) if given else []
-    replaced = backbone and (backbone["probes"] or backbone["labels_optional"])
-    check_conventions(model, origin, job.staged / "data", not (new or replaced), settings["pretrains"])
-    solved = backbone or ("federated" not in settings and lacks_head(model, weights))
-    if new and not (settings["pretrains"] or solved):
-        raise SettingError(
-            "pretrain.epochs",
-            f"is 0, but the weights give no {', '.join(new[:3])} for these classes, so the network would "
-            "only guess. Set it above 0.",
-        )
-
-
-def _data_and_model(job: Job, origin: Origin) -> tuple[Classifier, Weights]:
+def _data_and_model(
+    job: Job, settings: Prepare, source: ModelSource, optional: bool
+) -> tuple[Classifier, Weights]:
     """Store the data at its own size or, if the model does not take that, at the model's."""
-    data, folder = restore(DataConfig, job.settings["data"]), job.staged.absolute() / "data"
-    optional = job.settings.get("backbone", {}).get("labels_optional", False)
-    size, fixed = origin.input_size()
-    federated = job.settings.get("federated")
-    partition = PartitionConfig(**federated["partition"]) if federated else None
+    data, folder = settings.data, job.staged.absolute() / "data"
+    size, fixed = source.input_size()
+    partition = settings.clients.partition if settings.clients else None
 
-    def read(fixed_size: bool) -> DataInfo:
-        if video := job.settings["video"]:
+    def stored(fixed_size: bool) -> DataInfo:
+        if video := settings.video and asdict(settings.video):
             from hyperprune.data.video import prepare_videos
 
             return prepare_videos(data, restore(ClipConfig, video), restore(FilesConfig, video), folder, size)
         # A function's datasets open their files only as they are read.
         function = split_function(data.source)
         with chdir(Path(function[0]).parent if function else "."):
-            trained_with = origin.earlier.preprocess if origin.earlier else None
+            trained_with = source.earlier.preprocess if source.earlier else None
             return prepare_data(data, folder, size, fixed_size, partition, optional, trained_with)
 
-    info = _earlier_data(job, folder) or read(fixed)
+    info = _earlier_data(job, folder) or stored(fixed)
     try:
-        return origin.fit(info, data)
+        return source.fit(info, data)
     except InputSizeError:
         if data.image_size is not None or info.shape[1:] == (size, size):
             raise
     shutil.rmtree(folder)
-    return origin.fit(read(fixed_size=True), data)
-
-
-def _searched(config: ModelConfig, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """A space is tried as the supernet that the weights are for, or else as a small network of it."""
-    if "space" not in settings:
-        return None
-    space = SPACES[config.name](config.space)
-    return settings["supernet"] or {"space": settings["space"], "genotype": space.genotype(space.plainest())}
+    return source.fit(stored(fixed_size=True), data)
 
 
 def _earlier_data(job: Job, folder: Path) -> DataInfo | None:
     """Take over the last run's arrays, if only budgets and the like have changed."""
-    if not unchanged(job, "origin", "holding", "backbone"):
+    if not unchanged(job, "holding", "labels_optional"):
         return None
     try:
         shutil.copytree(Path(PREPARE, "data"), folder, copy_function=os.link)

@@ -4,9 +4,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from hyperprune.config.jobs import REPORT, Plan, Variant
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import write_text
+from hyperprune.plan.jobs import REPORT, Plan, Variant
 from hyperprune.processes import collect_less
 from hyperprune.report import federated_table, table
 from hyperprune.report.choice import choose
@@ -24,7 +24,7 @@ def report(run: Path) -> None:
     job = plan.jobs[REPORT]
     uri = tracking_uri(None, run.parent)
     results = read_results(run, plan)
-    choice = choose(results, job.settings["tolerance"])
+    choice = choose(results, plan.config["report"]["tolerance"])
 
     staged = run / job.staged
     shutil.rmtree(staged, ignore_errors=True)

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hyperprune.data import Data, DataInfo
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.widths import tapping
-from hyperprune.parts import Batch, Replica, Source
+from hyperprune.protocols import Batch, Replica, Source
 
 FEW, _ENOUGH = 16, 256  # examples
 SURE = 3  # standard errors

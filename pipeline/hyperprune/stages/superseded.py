@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hyperprune.config.jobs import RECORD, REPORT, STATE, SUMMARY_FILES, SUPERSEDED
+from hyperprune.config.paths import STATE
 from hyperprune.files import lock, sync
+from hyperprune.plan.jobs import RECORD, REPORT, SUMMARY_FILES, SUPERSEDED
 
 
 def supersede(run: Path, folder: str) -> None:

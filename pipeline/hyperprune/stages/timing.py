@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from hyperprune.config.jobs import FORMAT
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.files import read_json
-from hyperprune.latency.clock import Call
-from hyperprune.latency.measure import interleaved, timed_call
+from hyperprune.plan.jobs import FORMAT
+from hyperprune.runtimes.clock import Call
+from hyperprune.runtimes.measure import interleaved, timed_call
 from hyperprune.stages.context import Context
 from hyperprune.store.folder import ONNX
 
@@ -16,8 +16,8 @@ from hyperprune.store.folder import ONNX
 class Baseline:
     """The dense network, or without one the first variant, and the time that its row gives."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self.config = context, LatencyConfig(**context.settings["latency"])
+    def __init__(self, context: Context, config: LatencyConfig) -> None:
+        self._context, self.config = context, config
         if "baseline" in context.job.inputs:
             row = read_json(context.input("baseline") / "metrics.json", FORMAT)["rows"][0]
             self.folder, self.ms = Path(row["model"]), row["latency_ms"]

@@ -13,7 +13,7 @@ MEMBERS = "members.json"
 @dataclass(frozen=True)
 class Member:
     name: str | None = None  # of its folder; None for the outer folder's own network
-    client: int | None = None  # on whose data it is scored; None for everyone's
+    client: int | None = None  # on whose data it is scored; None for all_gather's
     budget: str | None = None
     widths: dict[str, int] | None = None  # kept channels, by group
     cut: dict[str, Any] | None = None  # from the outer folder's network to this one

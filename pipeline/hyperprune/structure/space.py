@@ -26,7 +26,7 @@ TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelSource:
     """What the space must remember of the model that it was traced from."""
 
     folded: tuple[str, ...]  # modules that had parametrisations
@@ -37,7 +37,7 @@ class Origin:
 class ChannelSpace:
     """Made by `trace`. It works on `model`, its own copy, which may be trained or moved in place."""
 
-    def __init__(self, model: nn.Module, origin: Origin, flow: Flow, layout: Layout) -> None:
+    def __init__(self, model: nn.Module, origin: ModelSource, flow: Flow, layout: Layout) -> None:
         self.model = model
         self.groups: list[Group] = layout.grouping.groups
         self.whole: list[Whole] = layout.grouping.whole

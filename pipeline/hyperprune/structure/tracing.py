@@ -16,7 +16,7 @@ from hyperprune.structure.macs import dense_macs
 from hyperprune.structure.proof import Prover
 from hyperprune.structure.recording import DependsOnData
 from hyperprune.structure.soundness import Entangled, require_sound_weights, untouched
-from hyperprune.structure.space import ChannelSpace, Origin
+from hyperprune.structure.space import ChannelSpace, ModelSource
 from hyperprune.structure.trial import Pass, run
 
 
@@ -48,7 +48,7 @@ def trace_calls(
         for each in () if lends else chain(*passes):
             each.graph.stored.clear()
         proven = Prover(own, passes, excluded).prove()
-        origin = Origin(folded, sum(p.numel() for p in model.parameters()), passes[0][0].inputs.batch)
+        origin = ModelSource(folded, sum(p.numel() for p in model.parameters()), passes[0][0].inputs.batch)
         return ChannelSpace(own, origin, proven.flow, proven.layout)
 
 

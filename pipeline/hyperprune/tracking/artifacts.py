@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
-from hyperprune.config.jobs import Plan, Variant
+from hyperprune.plan.jobs import Plan, Variant
 from hyperprune.tracking.receipt import Sizes
 from hyperprune.tracking.sharing import without_paths
 

@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from socket import gaierror
 
-from hyperprune.config.jobs import STATE, Plan, Variant
+from hyperprune.config.paths import STATE
 from hyperprune.errors import InputError
 from hyperprune.files import lock
+from hyperprune.plan.jobs import Plan, Variant
 from hyperprune.tracking.connection import connect, open_experiment
 from hyperprune.tracking.receipt import Receipt
 from hyperprune.tracking.store import output_of, public, redact

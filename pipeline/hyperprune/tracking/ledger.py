@@ -7,7 +7,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Experiment
 
-from hyperprune.config.jobs import STATE
+from hyperprune.config.paths import STATE
 from hyperprune.files import read_json, write_json
 
 _FORMAT = 1

@@ -19,7 +19,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment, Metric, Param, Run, RunTag
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from hyperprune.config.jobs import Plan, Variant
+from hyperprune.plan.jobs import Plan, Variant
 from hyperprune.tracking import artifacts
 from hyperprune.tracking.connection import all_runs
 from hyperprune.tracking.ledger import Ledger

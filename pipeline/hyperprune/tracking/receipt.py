@@ -5,9 +5,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hyperprune.config.jobs import REPORT
 from hyperprune.errors import InputError
 from hyperprune.files import digest, read_json, write_json
+from hyperprune.plan.jobs import REPORT
 from hyperprune.tracking.store import artifacts_of, output_of, public, sqlite_path
 
 _NAME, _FORMAT = "mlflow.json", 1

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.jobs import EVENTS, STATE, Job, Plan, Variant
+from hyperprune.config.paths import STATE
 from hyperprune.files import read_json, write_text
+from hyperprune.plan.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.tracking.events import Event, read_events
 from hyperprune.tracking.sharing import without_paths
 
@@ -109,7 +110,7 @@ def params_of(plan: Plan, variant: Variant) -> dict[str, Any]:
     config = shown_config(plan.config)
     params = flatten({name: section for name, section in config.items() if name not in unused})
     if "search" in jobs:  # a method's own settings win over the section's
-        params |= flatten({"search": jobs["search"].settings.get("search", {})})
+        params |= flatten({"search": jobs["search"].values.get("search", {})})
     identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
     return identity | {name: value for name, value in params.items() if name not in _FAN_OUT}
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from hyperprune.config.video import ClipConfig, ViewsConfig
-from hyperprune.data.video.footage import Size
+from hyperprune.data.video.video_source import Size
 
 CROP_DRAWS = 3  # uniform numbers for each clip: flip, size, place
 _PLACES = [*product((0, 2, 4), repeat=2), *product((1, 3), repeat=2)]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hyperprune.data.video.footage import BrokenVideoError, Footage, Size
+from hyperprune.data.video.video_source import BrokenVideoError, Size, VideoSource
 from hyperprune.errors import InputError, gist
 
 _KEY_GAP = 8  # keyframes closer than this are not worth a seek
@@ -21,7 +21,7 @@ _HEAD = 16  # frames that are decoded to see whether packets stand for frames
 
 
 @dataclass
-class VideoFile(Footage):
+class VideoFile(VideoSource):
     path: str
     transposed: bool  # as its display matrix says
     reversed: list[int]  # the axes that are mirrored after that

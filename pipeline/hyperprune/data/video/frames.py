@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyperprune.config.fields import SettingError
-from hyperprune.config.listing import contents, is_image
 from hyperprune.data.decoding import decoded
 from hyperprune.data.images import BrokenImageError, fitted, opened
 from hyperprune.data.looks import Look, look
 from hyperprune.data.tones import Tones
-from hyperprune.data.video.footage import BrokenVideoError, Footage, Size
+from hyperprune.data.video.video_source import BrokenVideoError, Size, VideoSource
+from hyperprune.datasets.folders import contents, is_image
 from hyperprune.errors import InputError, some
 
 _NUMBER = re.compile(r"[0-9]+")
@@ -40,7 +40,7 @@ class SeveralSeriesError(InputError):
 
 
 @dataclass
-class FrameFolder(Footage):
+class FrameFolder(VideoSource):
     stems: list[str]  # the path up to the number: one, or those of x and y
     digits: int
     suffix: str

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from hyperprune.data.images import fitted
-from hyperprune.data.video.footage import Footage, Size
+from hyperprune.data.video.video_source import Size, VideoSource
 
 DIRECTIONS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
 _SIDE, _FRAMES, _SHAPES = 32, 12, 5
@@ -15,7 +15,7 @@ _SEEDS = {"train": range(1000), "test": range(1000, 1200)}
 
 
 @dataclass
-class MovingShapes(Footage):
+class MovingShapes(VideoSource):
     """The scene ignores the direction, lies anywhere and wraps round, so no one frame tells the class."""
 
     seed: int

@@ -16,18 +16,18 @@ from hyperprune.data.loading import batch_draws, shuffled, turns
 from hyperprune.data.stores import Direct, Rows, Streamed, to_device
 from hyperprune.data.video.crops import CROP_DRAWS, Framing, cut, evaluation_boxes, training_box
 from hyperprune.data.video.decoding import VideoFile
+from hyperprune.data.video.frame_cache import FrameCache, Video, decoded
 from hyperprune.data.video.frames import FrameFolder, SeveralSeriesError
 from hyperprune.data.video.sampling import evaluation_frames, training_frames
-from hyperprune.data.video.shelf import Shelf, Video, decoded
 from hyperprune.errors import InputError
-from hyperprune.parts import Batch, Replica
+from hyperprune.protocols import Batch, Replica
 
 _ALONE = Replica()
 
 
 @dataclass
 class _Augmented:
-    shelf: Shelf
+    shelf: FrameCache
     framing: Framing
 
     def __getitem__(self, requests: np.ndarray) -> np.ndarray:
@@ -44,7 +44,7 @@ class _Augmented:
 
 @dataclass
 class _Viewed:
-    shelf: Shelf
+    shelf: FrameCache
     framing: Framing
     views: ViewsConfig
 
@@ -66,7 +66,7 @@ class VideoData:
     def __init__(self, folder: Path, replica: Replica = _ALONE) -> None:
         self.folder, self.replica, self.info = folder, replica, DataInfo.load(folder)
         self._framing = Framing.of(self.info.preprocess)
-        self._shelves: dict[str, Shelf] = {}
+        self._shelves: dict[str, FrameCache] = {}
 
     def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
         """This process's share of endless, full, augmented batches, from batch number `start`."""
@@ -105,9 +105,9 @@ class VideoData:
         for (index,), inputs in zip(wanted, clips, strict=True):
             yield int(index), int(shelf.labels[index]), inputs
 
-    def _other_kind(self, split: str, framing: Framing) -> Shelf:
+    def _other_kind(self, split: str, framing: Framing) -> FrameCache:
         """Flow where the data was prepared as frames, or the reverse. They must share their folders."""
-        shelf = Shelf(self.folder, split, framing)
+        shelf = FrameCache(self.folder, split, framing)
         for i, video in enumerate(shelf.videos):
             other = video.footage.other_kind() if isinstance(video.footage, FrameFolder) else None
             if other is None:
@@ -118,9 +118,9 @@ class VideoData:
             shelf.videos[i] = replace(video, footage=replace(other, tones=framing.tones), offset=None)
         return shelf
 
-    def _shelf(self, split: str) -> Shelf:
+    def _shelf(self, split: str) -> FrameCache:
         if split not in self._shelves:
-            self._shelves[split] = Shelf(self.folder, split, self._framing)
+            self._shelves[split] = FrameCache(self.folder, split, self._framing)
         return self._shelves[split]
 
     def _fetch(self, clips: Rows, requests: Iterable[np.ndarray], cached: bool) -> Iterator[Tensor]:

@@ -17,8 +17,6 @@ from tqdm import tqdm
 from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS, DataConfig
 from hyperprune.config.fields import SettingError
 from hyperprune.config.video import ClipConfig, FilesConfig
-from hyperprune.config.video_listing import Entry, VideoListing, twin
-from hyperprune.config.video_lists import list_videos
 from hyperprune.data.geometry import PHOTO_CROP, SMALL
 from hyperprune.data.images import BrokenImageError
 from hyperprune.data.info import SPLITS, Augmentation, DataInfo, images_path
@@ -28,11 +26,13 @@ from hyperprune.data.reading import class_lines
 from hyperprune.data.tones import UNSET, Tones, choose_tones
 from hyperprune.data.video.crops import Framing
 from hyperprune.data.video.decoding import VideoFile
-from hyperprune.data.video.footage import BrokenVideoError, Footage
+from hyperprune.data.video.frame_cache import Video, save_videos
 from hyperprune.data.video.frames import FrameFolder
 from hyperprune.data.video.generated import DIRECTIONS, moving_shapes
-from hyperprune.data.video.shelf import Video, save_videos
 from hyperprune.data.video.splits import split_videos
+from hyperprune.data.video.video_source import BrokenVideoError, VideoSource
+from hyperprune.datasets.video_listing import Entry, VideoListing, twin
+from hyperprune.datasets.video_lists import list_videos
 from hyperprune.errors import InputError, some
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def prepare_videos(
     entries = [entry for listed in listing.splits.values() for entry in listed]
     origins = [split for split, listed in listing.splits.items() for _ in listed]
 
-    def inspect(entry: Entry) -> tuple[Footage, bytes]:
+    def inspect(entry: Entry) -> tuple[VideoSource, bytes]:
         footage = probe(entry)
         return footage, footage.digest()
 
@@ -111,7 +111,7 @@ def prepare_videos(
 
 def _source(
     config: DataConfig, files: FilesConfig, flow: bool
-) -> tuple[VideoListing, Callable[[Entry], Footage]]:
+) -> tuple[VideoListing, Callable[[Entry], VideoSource]]:
     source = config.source
     if source in NAMED_SETS:
         raise SettingError("data.source", f"{source} holds images. Give videos, or {GENERATED_VIDEOS}.")
@@ -130,7 +130,7 @@ def _source(
     return VideoListing(entries, list(DIRECTIONS)), lambda entry: clips[entry.name]
 
 
-def _probe(entry: Entry, template: str | None, flow: bool) -> Footage:
+def _probe(entry: Entry, template: str | None, flow: bool) -> VideoSource:
     try:
         if Path(entry.path).is_dir():
             return FrameFolder.probe(Path(entry.path), flow, template, entry.frames, twin(entry))
@@ -158,7 +158,7 @@ def _framing(config: DataConfig, clip: ClipConfig, train: list[Video], model_siz
     return Framing(clip.segments, clip.input or "rgb", clip.sampling, short, size, crop, flip)
 
 
-def _tones(videos: list[Footage], config: DataConfig) -> dict[str, Any]:
+def _tones(videos: list[VideoSource], config: DataConfig) -> dict[str, Any]:
     """Gives the folders of frames one range of values and one background, if they need any."""
     folders = [video for video in videos if isinstance(video, FrameFolder)]
     looks = _each(lambda folder: gathered(folder.looks()), folders, config, "looking")
@@ -220,7 +220,7 @@ def _store(video: Video, short: int, cache: Path) -> np.ndarray:
 
 
 def _each(function: Callable[[T], R], items: list[T], config: DataConfig, doing: str) -> list[R]:
-    """`map` on the job's threads. All broken videos are named at once, to be mended in one go."""
+    """`map` on the job's threads. All broken videos are named at once, to be compensated in one go."""
     results, problems = [], []
     bar = tqdm(total=len(items), desc=doing, unit="video", leave=False, disable=None)
     with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:

@@ -8,8 +8,8 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from hyperprune.config.fields import SettingError
-from hyperprune.config.splits import SPLIT_NAMES, words_of
-from hyperprune.config.video_listing import RECORDING_WORDS, Entry, is_video
+from hyperprune.datasets.splits import SPLIT_NAMES, words_of
+from hyperprune.datasets.video_listing import RECORDING_WORDS, Entry, is_video
 from hyperprune.errors import some
 
 ASK = (

@@ -1,4 +1,4 @@
-"""Holding out videos so that the clips of one recording, and the copies of one clip, stay together."""
+"""ClientSubnet out videos so that the clips of one recording, and the copies of one clip, stay together."""
 
 import hashlib
 from collections import Counter
@@ -9,10 +9,10 @@ import numpy as np
 
 from hyperprune.config.data import GENERATED_VIDEOS, DataConfig
 from hyperprune.config.fields import SettingError
-from hyperprune.config.video_listing import Entry
 from hyperprune.data.info import SPLITS
 from hyperprune.data.splits import STREAMS, TEST_SHARE, check_limit, held_out, lots, stratified
 from hyperprune.data.video.recordings import ASK, Marks, read_marks, stated_marks
+from hyperprune.datasets.video_listing import Entry
 from hyperprune.errors import InputError, some
 
 

@@ -1,0 +1,1 @@
+"""Listing the user's folders, tables and video lists. Imports no torch."""

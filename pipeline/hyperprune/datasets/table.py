@@ -1,0 +1,204 @@
+"""Reading a table of images or videos: each line's file, label and split, checked."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable
+from decimal import Decimal
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from hyperprune.config.data import UNNAMED, Columns
+from hyperprune.config.federated import PartitionConfig
+from hyperprune.datasets.columns import Layout, check_classes, find_columns
+from hyperprune.datasets.folders import is_image
+from hyperprune.datasets.listing import Listing, check_clients, check_count, no_clients
+from hyperprune.datasets.sheet import Row, Sheet
+from hyperprune.errors import InputError, some
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+_NO_VALUE = re.compile(r"|-+|[–—?]|NA|None|(?i:n/a|n\.a\.|nan|null|\\n|<na>)|#[A-Z/0]+[!?]?")
+_NUMBER = re.compile(r"[-+−]?\d+([.,]\d+|[\s'’]\d{3})*([eE][-+]?\d+)?")
+# Not 1.000 or 1,000, which may be one or a thousand.
+_WHOLE = re.compile(r"\+?\d{1,18}([.,]0(0|000+)?)?|\d([.,]\d+)?[eE]\+?0?\d")
+_MOST_PROBLEMS = 1000
+
+
+class Files(NamedTuple):
+    """What a table's lines name."""
+
+    kind: str  # image or video
+    find: Callable[[str], str | None]  # the path of what a cell names, if that exists
+    suffixed: Callable[[str], bool]
+    start: str  # for messages: where paths start
+
+
+class Record(NamedTuple):
+    line: int
+    path: str
+    label: str
+    split: str | None  # where a column gives it
+    frames: int | None
+    client: str  # empty where the data's own clients are not used
+
+
+class Table(NamedTuple):
+    records: dict[str, Record]  # by the file's real path
+    layout: Layout
+    reading: str
+    notices: list[str]
+
+
+def list_table(table: Path, partition: PartitionConfig | None = None, columns: Columns = UNNAMED) -> Listing:
+    """Paths are relative to the table. Labels that are whole numbers come in their plainest spelling."""
+    files = Files("image", partial(_locate, table.parent), is_image, f"Paths are relative to {table.parent}.")
+    own = partition is not None and partition.partition in (None, "own")
+    read = read_table(table, files, columns, clients=own)
+    listing = Listing(notices=read.notices, reading=read.reading)
+    for record in read.records.values():
+        listing.splits.setdefault(record.split or "train", []).append((record.path, record.label))
+    if partition and read.layout.client is not None:
+        listing.clients = {record.path: record.client for record in read.records.values()}
+        check_clients(listing, partition, table)
+    elif partition and partition.partition == "own":
+        raise no_clients(table)
+    return listing
+
+
+def read_table(
+    table: Path, files: Files, columns: Columns, clients: bool = False, trains: bool = True
+) -> Table:
+    """`trains` says that the classes and the training split are to come from this table."""
+    sheet = Sheet(table, lambda cell: _weight(files, cell))
+    if not sheet.sample:
+        found = f" It begins {sheet.opening!r}." if sheet.opening and not sheet.header else ""
+        raise InputError(
+            f"{table}: lists no {files.kind}s that exist and have a label.{found} "
+            f"Begin with the line path,label, and give one {files.kind} on each line. {files.start}"
+        )
+    layout = find_columns(sheet, columns, files.kind == "video", clients)
+    records: dict[str, Record] = {}
+    problems, repeats, real = [], [], cache(os.path.realpath)
+    for row in sheet.rows():
+        try:
+            record = _record(row, layout, files)
+        except ValueError as problem:
+            problems.append(f"line {row.line}: {problem}")
+            if len(problems) == _MOST_PROBLEMS:
+                break
+            continue
+        folder, name = os.path.split(record.path)
+        file = os.path.realpath(record.path) if os.path.islink(record.path) else f"{real(folder)}/{name}"  # noqa: PTH114
+        earlier = records.setdefault(file, record)
+        if differs := [key for key in Record._fields[2:] if getattr(earlier, key) != getattr(record, key)]:
+            other = differs[0].replace("frames", "frame count")
+            problems.append(
+                f"line {row.line}: has the {files.kind} of line {earlier.line}, with another {other}"
+            )
+        elif earlier is not record:
+            repeats.append(f"line {row.line} repeats line {earlier.line}")
+        check_count(len(records), table)
+    settings = "data.path_column, data.label_column or data.split_column (which may be none)"
+    taken = f"It was read with {layout.said(sheet)}. For other columns, set {settings}."
+    if problems := problems or _misspelt(records, "label") + _misspelt(records, "client"):
+        raise bad_lines(table, problems, f"{files.start}\n{taken}")
+    if trains and not any(record.split in (None, "train") for record in records.values()):
+        raise InputError(f"{table}: lists no training {files.kind}s. {taken}")
+    if trains and columns.label is None:
+        check_classes(sheet, layout.label, [record.label for record in records.values()])
+    notices = [f"{table}: what is listed twice is used once:\n{some(repeats, 3)}"] if repeats else []
+    return Table(records, layout, f"{table}: {layout.said(sheet)}.", notices)
+
+
+def bad_lines(table: Path, problems: list[str], advice: str) -> InputError:
+    return InputError(
+        f"{table}: these lines cannot be used:\n{some(problems, 20)}\nCorrect or delete them. {advice}"
+    )
+
+
+def _weight(files: Files, cell: str) -> int:
+    """A video may be a folder of frames, and so have any name."""
+    suffixed = files.suffixed(cell)
+    return 2 if cell and (suffixed or files.kind == "video") and files.find(cell) else int(suffixed)
+
+
+def _record(row: Row, layout: Layout, files: Files) -> Record:
+    """Raises ValueError with what is wrong."""
+    cells = row.cells
+    if any(
+        "\n" in cells[column] for column in (layout.path, layout.label, layout.client) if column is not None
+    ):
+        raise ValueError("a value runs over several lines; look for a quote that is not closed")
+    if not (written := cells[layout.path]):
+        raise ValueError("has no path")
+    if not (path := files.find(written)):
+        raise ValueError(f"there is no {'file' if files.kind == 'image' else 'video'} {written[:200]!r}")
+    split = frames = None
+    if layout.split is not None and not (split := layout.splits.get(cells[layout.split])):
+        raise ValueError(f"the split is {cells[layout.split][:60]!r}, not train, val or test")
+    if layout.frames is not None and not (frames := _whole(cells[layout.frames])):
+        raise ValueError(f"the frame count is {cells[layout.frames][:60]!r}, not a whole number from 1")
+    client = "" if layout.client is None else _client(cells[layout.client])
+    return Record(row.line, path, _label(cells[layout.label]), split, frames, client)
+
+
+def _locate(base: Path, written: str) -> str | None:
+    """The file, also if its path was written on Windows or its accents were composed on a Mac."""
+    for spelling in (written, written.replace("\\", "/")):
+        for name in (
+            spelling,
+            unicodedata.normalize("NFC", spelling),
+            unicodedata.normalize("NFD", spelling),
+        ):
+            path = base / os.fsdecode(name.encode())  # UTF-8 on disk, whatever the locale
+            if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises if the name is too long)
+                return str(path)
+    return None
+
+
+def _whole(written: str) -> int | None:
+    if _WHOLE.fullmatch(written) and (number := Decimal(written.replace(",", "."))) == int(number):
+        return int(number)
+    return None
+
+
+def _label(written: str) -> str:
+    if _NO_VALUE.fullmatch(written):
+        raise ValueError(f"has no label ({written!r}); if that is a class, rename it")
+    if (number := _whole(written)) is not None:
+        return str(number)
+    if _NUMBER.fullmatch(written):
+        raise ValueError(f"the label {written[:60]!r} is neither a name nor a plain whole number from 0")
+    return _name(written, "label")
+
+
+def _client(written: str) -> str:
+    """A name as it is written, but 7.0 is 7, as a spreadsheet may have added the decimals."""
+    if _NO_VALUE.fullmatch(written):
+        raise ValueError(f"has no client ({written!r})" + ("; if that is one, rename it" if written else ""))
+    if not written.isdecimal() and (number := _whole(written)) is not None:
+        return str(number)
+    return _name(written, "client")
+
+
+def _name(written: str, kind: str) -> str:
+    name = unicodedata.normalize("NFC", " ".join(written.split()))
+    if min(name) < " ":
+        raise ValueError(f"the {kind} {written[:60]!r} has a control character")
+    return name
+
+
+def _misspelt(records: dict[str, Record], kind: str) -> list[str]:
+    """Words that differ only in case, quotes or a full stop would be two classes. Single letters may be."""
+    lines = {getattr(record, kind): record.line for record in reversed(records.values())}
+    first: dict[str, str] = {}
+    problems = []
+    for name in sorted(lines, key=lines.__getitem__):
+        plain = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").strip(".\"'“”‘’")
+        if (other := first.setdefault(plain, name)) != name and len(name + other) > 2:
+            problems.append(
+                f"line {lines[name]}: the {kind} {name!r} is {other!r} on line {lines[other]}; "
+                "spell them alike"
+            )
+    return problems

@@ -1,1 +1,0 @@
-"""Measuring latency, and a model of it that a search can descend."""

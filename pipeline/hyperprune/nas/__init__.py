@@ -1,0 +1,1 @@
+"""Architecture search: supernets, samplers and DARTS."""

@@ -1,0 +1,211 @@
+"""The tasks that learn a weight for each edge and operation: DARTS, and the hypernetwork."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from hyperprune.config.search import DartsConfig, GatesConfig
+from hyperprune.config.spaces import Choice
+from hyperprune.config.training import TrainConfig
+from hyperprune.engine.loop import StepRange
+from hyperprune.engine.optimisers import drops
+from hyperprune.nas.costs import Limit
+from hyperprune.nas.supernet import Supernet
+from hyperprune.objectives.classification import Classify, supervised
+from hyperprune.protocols import Batch, Metrics, Optimiser, Step, Task
+from hyperprune.search.gates import GENERATORS, gumbel, resource_loss
+from hyperprune.structure.recalibration import untracked
+
+_SNAPSHOTS = 40
+MixedLoss = Callable[[Sequence[Tensor], Tensor, Batch], Metrics]  # of weights, α and a batch
+
+
+class LearnOperations(Task):
+    """Keeps the history of the operations' weights in its state."""
+
+    def __init__(self, limit: Limit, course: StepRange) -> None:
+        self.limit, self.shape = limit, (len(limit.space.edges), len(limit.space.operations))
+        self.steps = (
+            torch.linspace(course.first, course.total, _SNAPSHOTS + 1).round().long().unique().tolist()
+        )
+        self.history = nn.Module()
+        self.history.register_buffer("weights", torch.zeros(len(self.steps), *self.shape))
+
+    def logits(self) -> Tensor:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def remember(self, done: int) -> None:
+        if done in self.steps:
+            self.history.get_buffer("weights")[self.steps.index(done)] = self.logits().softmax(1)
+
+    @torch.no_grad()
+    def derived(self) -> Choice:
+        return self.limit.space.derive(self.logits().softmax(1).tolist())
+
+    def figures(self) -> dict[str, float]:
+        choice, limit = self.derived(), self.limit
+        return {
+            "search/skips": limit.space.skips(choice),
+            "search/cost_ratio": limit.of(choice) / limit.costliest,
+        }
+
+
+def unrolled_gradient(
+    objective: MixedLoss,
+    optimiser: torch.optim.Optimizer,
+    rate: float,
+    alpha: Tensor,
+    batches: tuple[Batch, Batch],
+    total: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    exact: bool,
+) -> tuple[Tensor, Metrics]:
+    """The gradient for α of the loss on the second batch, after a step of SGD on the first."""
+    train, held = batches
+    groups = [(weight, group) for group in optimiser.param_groups for weight in group["params"]]
+    weights = [weight for weight, _ in groups]
+
+    def gradient(loss: Tensor, inputs: Sequence[Tensor], graph: bool = False) -> Sequence[Tensor]:
+        return torch.autograd.grad(loss, inputs, create_graph=graph, materialize_grads=True)
+
+    def share(metrics: Metrics, batch: Batch) -> Tensor:
+        """Weighed ahead of the gradient, which synchronised BatchNorm carries to other processes."""
+        return metrics["loss"] * len(batch.labels) / batch.total
+
+    slopes = gradient(share(objective(weights, alpha, train), train), weights, graph=exact)
+    stepped = []
+    for (weight, group), slope in zip(groups, total([slope.detach() for slope in slopes]), strict=True):
+        momentum = optimiser.state.get(weight, {}).get("momentum_buffer", 0)
+        pull = slope + group["weight_decay"] * weight
+        move = group["momentum"] * momentum + pull
+        if group["nesterov"]:
+            move = group["momentum"] * move + pull
+        stepped.append((weight - rate * move).detach().requires_grad_())
+    metrics = objective(stepped, alpha, held)
+    direct, *v = total(gradient(share(metrics, held), [alpha, *stepped]))
+    if exact:
+        (mixed,) = gradient(
+            torch.stack([(a * b).sum() for a, b in zip(slopes, v, strict=True)]).sum(), [alpha]
+        )
+    else:
+        epsilon = 0.01 / nn.utils.get_total_norm(v).clamp_min(1e-12)
+        sides = (
+            [w.detach() + sign * epsilon * part for w, part in zip(weights, v, strict=True)]
+            for sign in (1, -1)
+        )
+        above, below = (gradient(share(objective(side, alpha, train), train), [alpha])[0] for side in sides)
+        mixed = (above - below) / (2 * epsilon)
+    reach = 1 + optimiser.defaults["nesterov"] * optimiser.defaults["momentum"]  # of a slope, in the step
+    return direct - reach * rate * total([mixed])[0], metrics
+
+
+class WarmUp(Classify):
+    """The weights of a mixed supernet, before α moves."""
+
+    def __init__(self, supernet: Supernet, train: TrainConfig, steps: int) -> None:
+        super().__init__(supernet.model, train, steps)
+        space = supernet.space
+        even = supernet.model.mean.new_ones(len(space.edges), len(space.operations)).softmax(1)
+        self._network = supernet.under(even)
+
+    def step(self, step: Step) -> None:
+        step.update("train", partial(self.loss, stand_in=self._network))
+
+
+class Darts(LearnOperations):
+    """Each step updates α on the stream "search", then the weights on the stream "train"."""
+
+    def __init__(
+        self, supernet: Supernet, limit: Limit, train: TrainConfig, config: DartsConfig, course: StepRange
+    ) -> None:
+        super().__init__(limit, course)
+        self.supernet, self.config = supernet, config
+        self.weights = Classify(supernet.model, train, course.total)
+        self.alpha = nn.Parameter(1e-3 * torch.randn(self.shape).to(supernet.model.mean))
+        self.module = nn.ModuleList([supernet.model, nn.ParameterList([self.alpha]), self.history])
+        core = torch.optim.Adam([self.alpha], config.lr or 3e-4, (0.5, 0.999), weight_decay=1e-3)
+        own = self.weights.optimisers["train"]
+        self.optimisers = {"train": own, "search": Optimiser(core, drops([]), own.batch_size)}
+        names = {weight: name for name, weight in supernet.net.named_parameters()}
+        self._names = [names[weight] for group in own.core.param_groups for weight in group["params"]]
+        self.remember(course.first)
+
+    def logits(self) -> Tensor:
+        return self.alpha
+
+    def step(self, step: Step) -> None:
+        leaf = self.alpha.detach().requires_grad_()
+        with untracked(self.supernet.net):
+            step.input_gradient("search", partial(self._held_out, step, leaf), leaf)
+        step.descend("search", self.alpha, leaf)
+        network = self.supernet.under(self.alpha.detach().softmax(1))
+        step.update("train", partial(self.weights.loss, stand_in=network))
+        self.remember(step.index + 1)
+
+    def objective(self, weights: Sequence[Tensor], alpha: Tensor, batch: Batch) -> Metrics:
+        named = dict(zip(self._names, weights, strict=True))
+
+        def net(inputs: Tensor) -> Tensor:
+            return functional_call(self.supernet.net, named, (inputs, alpha.softmax(1)), tie_weights=False)
+
+        return self.weights.loss(batch, partial(self.supernet.model.through, net))
+
+    def _held_out(self, step: Step, alpha: Tensor, batch: Batch) -> Metrics:
+        if self.config.unrolled == "none":
+            return self.weights.loss(batch, self.supernet.under(alpha.softmax(1)))
+        own, exact = self.optimisers["train"], self.config.unrolled == "exact"
+        rate, batches = own.core.defaults["lr"] * own.schedule(step.progress), (step.peek("train"), batch)
+        with torch.autocast(alpha.device.type, enabled=False):
+            gradient, metrics = unrolled_gradient(
+                self.objective, own.core, rate, alpha, batches, step.total, exact
+            )
+        # The loss keeps its value, and takes on that gradient.
+        return metrics | {"loss": metrics["loss"].detach() + ((alpha - alpha.detach()) * gradient).sum()}
+
+
+class GenerateOperations(LearnOperations):
+    """A generator's logits pick one path through a frozen supernet, under the resource loss."""
+
+    def __init__(
+        self, supernet: Supernet, limit: Limit, kind: str, config: GatesConfig, course: StepRange
+    ) -> None:
+        super().__init__(limit, course)
+        assert config.batch_size is not None
+        self.supernet, self.config = supernet, config
+        generator = GENERATORS[kind]([self.shape[1]] * self.shape[0]).to(supernet.model.mean.device)
+        self.generator, self.module = generator, nn.ModuleList([generator, self.history])
+        core = torch.optim.AdamW(
+            generator.parameters(), config.lr or generator.RATE, weight_decay=generator.DECAY
+        )
+        self.optimisers = {"search": Optimiser(core, drops([0.8]), config.batch_size)}
+        self.remember(0)
+
+    @property
+    def network(self) -> nn.Module:
+        return self.supernet.model
+
+    def logits(self) -> Tensor:
+        return self.generator().view(self.shape)
+
+    def after_sync(self, step: Step) -> None:
+        logits = self.logits()
+        z = logits.detach().requires_grad_()
+        step.input_gradient(
+            "search", lambda batch: self._loss(batch, z, step.generator(f"gates {step.index}")), z
+        )
+        step.descend("search", logits, z)
+        self.remember(step.index + 1)
+
+    def _loss(self, batch: Batch, z: Tensor, noise: torch.Generator) -> Metrics:
+        space = self.limit.space
+        soft = ((z + gumbel(z, noise)) / self.config.temperature).softmax(1)
+        route = torch.tensor(space.route(space.derive(soft.tolist())), device=z.device)
+        hard = F.one_hot(route, self.shape[1]) + (soft - soft.detach())
+        resource = resource_loss(self.limit.relaxed(hard), self.limit.ceiling).float()
+        metrics = supervised(self.supernet.under(hard)(batch.inputs), batch.labels)
+        total = metrics["loss"] + self.config.resource_weight * resource
+        return metrics | {"loss": total, "task_loss": metrics["loss"], "resource_loss": resource}

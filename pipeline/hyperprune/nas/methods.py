@@ -1,0 +1,158 @@
+"""The methods that search for operations, by name. Each ends with a choice that its budget allows."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from hyperprune.config.nas import GivenConfig, MethodConfig, OneShotConfig
+from hyperprune.config.search import DartsConfig, GatesConfig
+from hyperprune.config.spaces import Choice
+from hyperprune.config.training import TrainConfig
+from hyperprune.data import Data
+from hyperprune.engine.loop import Engine, StepRange
+from hyperprune.engine.replicas import all_gather
+from hyperprune.engine.scores import merit
+from hyperprune.nas.costs import Limit
+from hyperprune.nas.learnt import Darts, GenerateOperations, LearnOperations
+from hyperprune.nas.samplers import SAMPLERS, Sampler
+from hyperprune.nas.supernet import Remembering, Supernet
+from hyperprune.objectives.classification import epochs_of
+from hyperprune.protocols import Batch, Step, Task
+from hyperprune.search.methods import gate_batch
+from hyperprune.structure.recalibration import frozen
+
+log = logging.getLogger("hyperprune")
+_RECENT, _REPAIRED_DRAWS = 20, 20
+
+
+@dataclass(frozen=True)
+class Problem:
+    limit: Limit
+    data: Data
+    engine: Engine
+    validation: Callable[[], Iterable[Batch]]  # this process's part
+    supernet: Supernet | None = None
+    train: TrainConfig | None = None  # resolved; for a method that trains the weights
+
+
+@dataclass(frozen=True)
+class Found:
+    choice: Choice
+    steps: list[int] = field(default_factory=list)
+    weights: list[Any] = field(default_factory=list)  # at each of `steps`: edges × operations
+    candidates: list[tuple[Choice, float]] = field(default_factory=list)
+
+
+def _propose(sampler: Sampler, limit: Limit) -> Choice | None:
+    """A new choice within the budget. Under one so tight that no draw fits, draws are repaired."""
+    scored = {choice for choice, _ in sampler.records}
+    if found := sampler.propose(lambda choice: choice not in scored and limit.allows(choice)):
+        return found
+    noise = sampler.random.gumbel(size=(_REPAIRED_DRAWS, *limit.costs.table.shape[:2]))
+    return next(
+        (choice for each in noise if (choice := limit.choose(torch.from_numpy(each))) not in scored), None
+    )
+
+
+def given(problem: Problem, config: GivenConfig) -> Found:
+    return Found(problem.limit.space.parse(config.genotype))
+
+
+def random(problem: Problem, config: MethodConfig) -> Found:
+    """One draw within the budget, unscored: the baseline that a search has to beat."""
+    choice = _propose(Sampler(problem.limit.space.slots, problem.engine.seed), problem.limit)
+    assert choice is not None
+    return Found(choice)
+
+
+class _Query(Task):
+    """Each step scores one candidate. The sampler is told its merit."""
+
+    def __init__(self, problem: Problem, sampler: Sampler) -> None:
+        self.problem, self.sampler = problem, sampler
+        self.module = self.memory = Remembering(sampler)
+        self.optimisers = {}
+
+    def step(self, step: Step) -> None:
+        # A step that found nothing has used up random numbers, and a resumed search must not try again.
+        if step.index > len(self.sampler.records):
+            return
+        if choice := _propose(self.sampler, self.problem.limit):
+            assert self.problem.supernet is not None
+            scores = step.means(self.problem.supernet.score(choice, self.problem.validation()))
+            self.sampler.record(choice, merit(scores))
+            self.memory.top1[choice] = scores["top1"]
+
+    def best(self) -> Choice:
+        return max(self.sampler.records, key=lambda record: record[1])[0]
+
+    def figures(self) -> dict[str, float]:
+        best = self.best()
+        return {
+            "search/best_top1": self.memory.top1[best],
+            "search/skips": self.problem.limit.space.skips(best),
+        }
+
+
+def oneshot(problem: Problem, config: OneShotConfig) -> Found:
+    space = problem.limit.space
+    sampler = SAMPLERS[config.sampler](space.slots, problem.engine.seed)
+    course = StepRange(config.queries, period=max(1, config.queries // 20))
+    problem.engine.fit(task := _Query(problem, sampler), problem.data, course)
+    records = list(task.memory.top1.items())
+    if len(records) < config.queries:
+        log.info("only %d networks within the budget were found, and all are scored", len(records))
+    used = np.eye(len(space.operations))[[space.route(choice) for choice, _ in records]]
+    steps = sorted({*range(course.period, len(records), course.period), len(records)})
+    shares = [used[max(0, step - _RECENT) : step].mean(0).tolist() for step in steps]
+    return Found(task.best(), steps, shares, records)
+
+
+def _finish(task: LearnOperations, problem: Problem) -> Found:
+    choice = all_gather(problem.limit.choose(task.logits()), problem.engine.replica)[0]
+    share = problem.limit.of(task.derived()) / problem.limit.ceiling
+    problem.engine.record({"cost_before_repair": share}, 0)
+    log.info("before repair, the network costs %.1f%% of its budget", 100 * share)
+    return Found(choice, task.steps, task.history.get_buffer("weights").tolist())
+
+
+def darts_steps(train: TrainConfig, data: Data) -> StepRange:
+    """An epoch is a pass over one half."""
+    assert train.batch_size is not None
+    return epochs_of(train, max(train.batch_size, data.info.counts["train"] // 2))
+
+
+def darts(problem: Problem, config: DartsConfig) -> Found:
+    assert problem.supernet is not None and problem.train is not None
+    course = darts_steps(problem.train, problem.data)
+    course = replace(course, first=(config.start_epoch or 0) * course.period)
+    torch.manual_seed(problem.engine.seed)
+    task = Darts(problem.supernet, problem.limit, problem.train, config, course)
+    problem.engine.fit(task, problem.data.halves(), course)
+    return _finish(task, problem)
+
+
+def generated(kind: str, problem: Problem, config: GatesConfig) -> Found:
+    assert problem.supernet is not None
+    course = StepRange(config.steps, period=max(1, config.steps // 20))
+    config = replace(config, batch_size=gate_batch(config, problem.data.info.counts["train"], problem.engine))
+    torch.manual_seed(problem.engine.seed)
+    task = GenerateOperations(problem.supernet, problem.limit, kind, config, course)
+    with frozen(problem.supernet.net, batch_statistics=True):
+        problem.engine.fit(task, problem.data, course)
+    return _finish(task, problem)
+
+
+METHODS: dict[str, Callable[[Problem, Any], Found]] = {
+    "darts": darts,
+    "oneshot": oneshot,
+    "hypernet": partial(generated, "hypernet"),
+    "logits": partial(generated, "logits"),
+    "random": random,
+    "given": given,
+}

@@ -1,0 +1,149 @@
+"""Training a supernet one path at a time, and scoring a path with its weights.
+
+After Guo et al., Single Path One-Shot NAS, ECCV 2020, and Chu et al., FairNAS, ICCV 2021.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hyperprune.config.nas import PathsConfig
+from hyperprune.config.spaces import Choice, Space
+from hyperprune.config.training import TrainConfig
+from hyperprune.engine.loop import StepRange
+from hyperprune.engine.scores import merit, metric
+from hyperprune.models.classifier import Classifier
+from hyperprune.models.operations import Mix
+from hyperprune.models.supernets import Searchable, space_of
+from hyperprune.nas.samplers import SAMPLERS, Sampler
+from hyperprune.objectives.classification import Classify, score
+from hyperprune.protocols import Batch, Metrics, Step
+from hyperprune.structure.recalibration import frozen, recalibrate, untracked
+
+_MONITORED, _MONITOR_BATCHES = 2, 4
+
+
+class Supernet:
+    """`calibration` is the training batches from which every path gets its statistics."""
+
+    def __init__(self, model: Classifier, calibration: Callable[[], Sequence[Batch]]) -> None:
+        assert isinstance(model.net, Searchable)
+        self.model, self.net, self.calibration = model, model.net, calibration
+        self.space = space_of(model.card.name, model.card.options)
+
+    def under(self, mix: Mix) -> Callable[[Tensor], Tensor]:
+        return partial(self.model.through, partial(self.net, mix=mix))
+
+    @contextmanager
+    def calibrated(self, choice: Choice, batches: int | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
+        """The path in eval mode, with statistics of its own. The supernet gets its own back afterwards."""
+        path, buffers = self.under(self.space.route(choice)), list(self.net.buffers())
+        saved = [buffer.clone() for buffer in buffers]
+        recalibrate(self.net, self.calibration()[:batches], lambda batch: path(batch.inputs))
+        with frozen(self.net, batch_statistics=False):
+            yield path
+        for buffer, value in zip(buffers, saved, strict=True):
+            buffer.copy_(value)
+
+    def score(self, choice: Choice, batches: Iterable[Batch], calibration: int | None = None) -> Metrics:
+        with self.calibrated(choice, calibration) as path:
+            return score(path, batches)
+
+
+class Remembering(nn.Module):
+    """Puts a sampler into a task's state."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        super().__init__()
+        self.sampler = sampler
+        self.pending: Choice | None = None  # suggested, and not yet scored
+        self.top1: dict[Choice, float] = {}  # of a search's candidates
+
+    def get_extra_state(self) -> Any:
+        return self.sampler.state_dict(), self.pending, self.top1
+
+    def set_extra_state(self, state: Any) -> None:
+        self.sampler.load_state_dict(state[0])
+        self.pending, self.top1 = state[1], dict(state[2] if state[2:] else state[0]["records"])
+
+
+def fair_choices(space: Space, random: np.random.Generator) -> list[Choice]:
+    """Valid choices that use each option of the largest slots once. Smaller slots start over."""
+    count = max(space.slots)
+    while True:
+        columns = [
+            np.concatenate([random.permutation(n) for _ in range(-(-count // n))])[:count]
+            for n in space.slots
+        ]
+        choices = [tuple(row) for row in np.stack(columns, 1).tolist()]
+        if all(map(space.valid, choices)):
+            return choices
+
+
+class TrainPaths(Classify):
+    """`validation` is this process's part of that split; only guided training reads it."""
+
+    def __init__(
+        self,
+        supernet: Supernet,
+        train: TrainConfig,
+        config: PathsConfig,
+        course: StepRange,
+        seed: int,
+        validation: Callable[[], Iterable[Batch]],
+    ) -> None:
+        super().__init__(supernet.model, train, course.total)
+        self.supernet, self.space, self.paths, self.seed = supernet, supernet.space, config.paths, seed
+        self.validation, self.hold = validation, course.period if config.guide_every == "epoch" else 1
+        self.guide = Remembering(SAMPLERS[config.sampler](self.space.slots, seed))
+        self.module = nn.ModuleList([supernet.model, self.guide])
+        self._checked: list[Batch] | None = None
+
+    def _uniform(self, key: int) -> Choice:
+        sampler = Sampler(self.space.slots, self.seed + key)
+        return sampler.propose(self.space.valid) or self.space.plainest()
+
+    def _choices(self, index: int) -> list[Choice]:
+        if self.paths == "fair":
+            return fair_choices(self.space, np.random.default_rng(self.seed + index))
+        if self.paths == "uniform":
+            return [self._uniform(_MONITORED + index)]
+        self.guide.pending = self.guide.pending or self.guide.sampler.propose(self.space.valid)
+        return [self.guide.pending or self.space.plainest()]
+
+    def step(self, step: Step) -> None:
+        choices = self._choices(step.index)
+        routes = [self.space.route(choice) for choice in choices]
+        losses = [partial(self.loss, stand_in=self.supernet.under(route)) for route in routes]
+        step.update("train", *losses, only=self.supernet.net.parameters_on(*routes))
+        if self.paths == "guided" and (step.index + 1) % self.hold == 0:
+            sums = (
+                self._quickly(choices[0], step.index)
+                if self.hold == 1
+                else self.supernet.score(choices[0], self.validation())
+            )
+            scores = step.means(sums)  # one batch is too little to say whether a path beats guessing
+            self.guide.sampler.record(choices[0], scores[metric(scores)] if self.hold == 1 else merit(scores))
+            self.guide.pending = None
+
+    def _quickly(self, choice: Choice, index: int) -> Metrics:
+        """On one validation batch, normalised by itself."""
+        if self._checked is None:
+            batches = zip(range(32), self.validation(), strict=False)
+            self._checked = [batch for _, batch in batches if len(batch.labels) > 1]
+        batch = self._checked[index % len(self._checked) :][:1] if self._checked else []
+        with untracked(self.supernet.net):
+            return score(self.supernet.under(self.space.route(choice)), batch)
+
+    def validate(self, batches: Iterable[Batch]) -> Metrics:
+        """The same few paths every time, so that the curve shows the weights' progress."""
+        batches = list(batches)
+        sums = [
+            self.supernet.score(self._uniform(key), batches, _MONITOR_BATCHES) for key in range(_MONITORED)
+        ]
+        return {name: torch.stack([each[name] for each in sums]).sum() for name in sums[0]}

@@ -1,0 +1,28 @@
+"""Classification where each client trains only its own part of the shared network, cut out."""
+
+from collections.abc import Sequence
+
+from hyperprune.files import digest
+from hyperprune.objectives.classification import Classify
+from hyperprune.protocols import ClientSubnet
+from hyperprune.structure import Cut
+from hyperprune.structure.copying import duplicate
+
+
+class ClassifyParts(Classify):
+    def __init__(self, whole: Classify, cuts: Sequence[Cut]) -> None:
+        """Goes on with the model and optimiser of `whole`. Each client has one of `cuts`, of `model.net`."""
+        vars(self).update(vars(whole))
+        self.cuts = cuts
+        self._holdings: dict[str, ClientSubnet] = {}
+
+    def subnet(self, client: int) -> ClientSubnet:
+        cut = self.cuts[client]
+        if (key := digest(cut.to_json())) not in self._holdings:
+            small = duplicate(self.module, share_weights=True)
+            cut.apply(small.get_submodule("net"))
+            task = Classify(small, self.config, self.steps, self.teacher)
+            self._holdings[key] = ClientSubnet(
+                task, {f"net.{name}": each.apply for name, each in cut.tensors.items()}
+            )
+        return self._holdings[key]

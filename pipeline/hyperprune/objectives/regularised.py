@@ -1,0 +1,97 @@
+"""Classification with retraining's aids: a feature hint, and DARTS's auxiliary head, drop-path and cutout.
+
+Cutout: DeVries and Taylor, 2017. Drop-path: Larsson, Maire and Shakhnarovich, ICLR 2017.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from hyperprune.config.training import DistillConfig, RetrainConfig
+from hyperprune.models.classifier import Classifier
+from hyperprune.models.operations import DropPath, conv_norm
+from hyperprune.models.supernets import Searchable
+from hyperprune.objectives.classification import Classify, supervised
+from hyperprune.objectives.feature_distillation import FeatureDistillation
+from hyperprune.protocols import Batch, Metrics, Step
+from hyperprune.structure.copying import in_mode
+
+
+def cutout(images: Tensor, share: float, fill: Tensor) -> Tensor:
+    """Fill a square with `share` of each side, centred on a random pixel and clipped at the border."""
+    inside = []
+    for size in images.shape[2:]:
+        side = round(share * size)
+        start = torch.randint(size, (len(images), 1), device=images.device) - side // 2
+        pixels = torch.arange(size, device=images.device)
+        inside.append((pixels >= start) & (pixels < start + side))
+    square = inside[0][:, None, :, None] & inside[1][:, None, None, :]
+    return images + square * (fill - images)
+
+
+def auxiliary_head(features: torch.Size, classes: int) -> nn.Module:
+    pool = nn.AvgPool2d(5, 3) if features[2:] == (8, 8) else nn.AdaptiveAvgPool2d(2)
+    layers = [nn.ReLU(), pool, *conv_norm(features[1], 128, 1), nn.ReLU()]
+    layers += [nn.Conv2d(128, 768, 2, bias=False), nn.BatchNorm2d(768), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(768, classes))
+
+
+class _WithHead(nn.Module):
+    """The head is trained and resumed with the model, and left behind when that is saved."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+        with torch.no_grad(), in_mode(model, False):
+            _, features = self.tapped(model.example())
+        self.head = auxiliary_head(features.shape, len(model.card.classes)).to(features.device)
+
+    def tapped(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        net, outputs = self.model.net, []
+        assert isinstance(net, Searchable)
+        with net.layers[net.tap].register_forward_hook(lambda _, __, output: outputs.append(output)):
+            return self.model(images), outputs[0]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images)
+
+
+class Regularised(Classify):
+    def __init__(
+        self,
+        model: Classifier,
+        config: RetrainConfig,
+        steps: int,
+        teacher: tuple[nn.Module, DistillConfig] | None,
+        hint: tuple[FeatureDistillation, float] | None = None,  # with its weight
+    ) -> None:
+        super().__init__(_WithHead(model) if config.auxiliary else model, config, steps, teacher)
+        self.aids, self.hint = config, hint
+        self._paths = [module for module in model.modules() if isinstance(module, DropPath)]
+        grey = model.card.input_shape[0] == 1
+        self._fill = model.mean.mean() if grey else model.mean  # zero, once it is normalised
+
+    def step(self, step: Step) -> None:
+        for path in self._paths:
+            path.rate = self.aids.drop_path * step.progress
+        super().step(step)
+
+    def loss(self, batch: Batch, stand_in: Callable[[Tensor], Tensor] | None = None) -> Metrics:
+        if self.hint is None:
+            return self._aided(batch, stand_in)
+        hint, weight = self.hint
+        with hint.recording() as maps:
+            metrics = self._aided(batch, stand_in)
+        error = hint.error(maps)
+        return metrics | {"loss": metrics["loss"] + weight * error, "feature_error": error}
+
+    def _aided(self, batch: Batch, stand_in: Callable[[Tensor], Tensor] | None) -> Metrics:
+        if self.aids.cutout:
+            batch = batch._replace(inputs=cutout(batch.inputs, self.aids.cutout, self._fill))
+        if not isinstance(self.module, _WithHead):
+            return super().loss(batch, stand_in)
+        logits, features = self.module.tapped(batch.inputs)
+        metrics = super().loss(batch, lambda _: logits)
+        extra = supervised(self.module.head(features), batch.labels, self.config.label_smoothing)["loss"]
+        return metrics | {"loss": metrics["loss"] + self.aids.auxiliary * extra, "auxiliary_loss": extra}

@@ -1,0 +1,65 @@
+"""Any model folder as a teacher."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hyperprune.config.paths import split_function
+from hyperprune.errors import InputError
+from hyperprune.models.heads import rows_for
+from hyperprune.models.zoo import Build
+from hyperprune.runtimes.onnx_file import INPUT, session
+from hyperprune.store.folder import ONNX, load_classifier, read_card
+
+
+class Teacher(nn.Module):
+    """Sees the student's images at its own size, and answers for the student's classes, by name.
+
+    One of the user's own class runs from its ONNX file, unless `build` makes a network with the same outputs.
+    """
+
+    def __init__(
+        self, path: Path, classes: list[str], device: torch.device, build: Build | None = None
+    ) -> None:
+        super().__init__()
+        folder = path.parent if path.is_file() else path
+        self.card = card = read_card(folder)
+        self.rows = rows_for(card.classes, classes)
+        if self.rows is None:
+            names = [f"{len(each)}: {', '.join(each[:4])}, ..." for each in (card.classes, classes)]
+            raise InputError(
+                f"{folder} knows other classes ({names[0]}) than the data's ({names[1]}). Use another."
+            )
+        if "space" in card.options and "genotype" not in card.options:
+            raise InputError(f"{folder} is a supernet. Use a folder that summary.json lists as `model`.")
+        own_class = split_function(card.name) and (folder / ONNX).exists()
+        self.runtime = session((folder / ONNX).read_bytes(), torch.get_num_threads()) if own_class else None
+        self.model = None if own_class else load_classifier(folder).place(device)
+        if own_class and build is not None:
+            with suppress(InputError), torch.no_grad():  # the function may make another network by now
+                model = load_classifier(folder, build)
+                images = model.example()
+                if torch.allclose(model(images), self._logits(images), rtol=1e-3, atol=1e-3):
+                    self.runtime, self.model = None, model.place(device)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._logits(images)[:, self.rows]
+
+    def _logits(self, images: Tensor) -> Tensor:
+        channels, *size = self.card.input_shape
+        if max(images.ndim - 1, 1 + len(size)) > 3 and list(images.shape[1:]) != self.card.input_shape:
+            raise InputError(
+                f"takes {self.card.input_shape}, not {list(images.shape[1:])}. Clips must be alike."
+            )
+        if images.shape[1] != channels:
+            images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)
+        if list(images.shape[2:]) != size:
+            images = F.interpolate(images, size, mode="bilinear", antialias=True)
+        if self.model is not None:
+            return self.model(images)
+        assert self.runtime is not None
+        logits = self.runtime.run(None, {INPUT: images.float().cpu().contiguous().numpy()})[0]
+        return torch.from_numpy(logits).to(images.device)

@@ -1,0 +1,52 @@
+"""Scoring whole videos from several views, by one network or an ensemble."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hyperprune.config.video import ViewsConfig
+from hyperprune.data.video import VideoData
+from hyperprune.engine.replicas import merged
+from hyperprune.engine.scores import pooled
+from hyperprune.models.classifier import Classifier
+from hyperprune.objectives.classification import score
+from hyperprune.protocols import Batch
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """Of every video of a split, in order."""
+
+    scores: Tensor
+    labels: Tensor
+
+    def confusion(self) -> Tensor:
+        """Rows are the true classes, and columns the predicted ones."""
+        count = self.scores.shape[1]
+        return (self.labels * count + self.scores.argmax(1)).bincount(minlength=count**2).view(count, count)
+
+    def figures(self) -> dict[str, float]:
+        """As `engine.scores.pooled` gives them. There is no loss, as an ensemble's scores are no logits."""
+        pairs = zip(self.scores.split(1024), self.labels.split(1024), strict=True)
+        sums = score(lambda given: given, (Batch(x, y, len(y)) for x, y in pairs))
+        del sums["loss"]
+        return pooled([sums]) | {"examples": len(self.labels)}
+
+
+@torch.no_grad()
+def judge(model: Classifier, data: VideoData, split: str, views: ViewsConfig, batch_size: int) -> Verdicts:
+    """Each video's logits are the mean over its views."""
+    own = {
+        index: (torch.cat([model(part).float() for part in clips.split(batch_size)]).mean(0).cpu(), label)
+        for index, label, clips in data.views(split, model.card.preprocess, views)
+    }
+    scores, labels = zip(*merged(own, data.replica).values(), strict=True)
+    return Verdicts(torch.stack(scores), torch.tensor(labels))
+
+
+def combined(verdicts: Sequence[Verdicts], weights: Sequence[float], softmax: bool) -> Verdicts:
+    scores = torch.stack([each.scores.softmax(1) if softmax else each.scores for each in verdicts])
+    shares = torch.tensor(weights) / sum(weights)
+    return Verdicts((shares[:, None, None] * scores).sum(0), verdicts[0].labels)

@@ -1,0 +1,34 @@
+"""The table of entries. `family:name` is the function `name` of `stages/family/name.py`."""
+
+from typing import NamedTuple
+
+from hyperprune.plan import settings
+
+
+class Entry(NamedTuple):
+    stage: str  # the rule that runs it
+    settings: type[settings.Settings]
+
+
+ENTRIES = {
+    "channels:prepare": Entry("prepare", settings.PrepareChannels),
+    "channels:pretrain": Entry("pretrain", settings.Pretrain),
+    "channels:search": Entry("search", settings.Search),
+    "channels:export": Entry("export", settings.Export),
+    "channels:retrain": Entry("retrain", settings.Retrain),
+    "channels:adapt": Entry("retrain", settings.Adapt),
+    "nas:prepare": Entry("prepare", settings.PrepareNas),
+    "nas:pretrain": Entry("pretrain", settings.PretrainSupernet),
+    "nas:search": Entry("search", settings.SearchNas),
+    "nas:export": Entry("export", settings.Space),
+    "slimmable:prepare": Entry("prepare", settings.PrepareBackbone),
+    "slimmable:pretrain": Entry("pretrain", settings.PretrainBackbone),
+    "slimmable:search": Entry("search", settings.Narrow),
+    "slimmable:export": Entry("export", settings.Narrow),
+    "slimmable:retrain": Entry("retrain", settings.RetrainWidths),
+    "slimmable:probe": Entry("retrain", settings.ProbeWidths),
+    "evaluate": Entry("evaluate", settings.Evaluate),
+    "video:evaluate": Entry("evaluate", settings.EvaluateVideo),
+    "video:ensemble": Entry("evaluate", settings.Ensemble),
+    "report": Entry("report", settings.Report),
+}

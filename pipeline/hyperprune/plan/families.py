@@ -1,0 +1,255 @@
+"""Fanning a config out into jobs: seeds × methods × budgets."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from hyperprune.config.budget import Budget
+from hyperprune.config.entries import MethodEntry
+from hyperprune.config.fields import restore
+from hyperprune.config.nas import GivenConfig, PathsConfig, searches_operations
+from hyperprune.config.schema import Config
+from hyperprune.config.search import CotrainConfig, DartsConfig, LearntConfig
+from hyperprune.config.slimmable import InPlaceConfig, SlimmableConfig
+from hyperprune.config.supernets import final_size, inherits, supernet_of
+from hyperprune.plan import settings
+from hyperprune.plan.jobs import Plan
+from hyperprune.plan.planner import Planner
+
+
+def make_plan(config: Config) -> Plan:
+    if searches_operations(config.model):
+        return _Nas(config).plan()
+    backbone = config.slimmable or config.pretrain.task != "supervised" or config.retrain.mode == "probe"
+    return (_Backbones if backbone else _Channels)(config).plan()
+
+
+class _Channels(Planner):
+    def _prepare(self, methods: list[MethodEntry], common: dict[str, Any]) -> tuple[str, settings.Prepare]:
+        return "channels:prepare", settings.PrepareChannels(**common, **self._tracing(methods))
+
+    def _tracing(self, methods: list[MethodEntry]) -> dict[str, Any]:
+        aligns = sorted({method.settings.align or 0 for method in methods})
+        return {"exclude": self.config.search.exclude, "aligns": aligns}
+
+    def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
+        dense = self._dense(seed, methods)
+        if self.config.retrain.control:
+            control = self._retrain(f"seed{seed}/control", seed, dense, dense, inherited=True)
+            self._evaluate(f"seed{seed}/control", "control", None, seed, [control], dense)
+        for method in methods:
+            for budget in budgets:
+                self._prune(seed, method, budget, dense)
+
+    def _dense(self, seed: int, methods: list[MethodEntry]) -> str:
+        """Add the variants that no search makes. Returns the folder of the pretrained network."""
+        folder = f"seed{seed}/dense"
+        dense = self._pretrain(folder, seed, methods)
+        self._evaluate(folder, "dense", None, seed, [dense], dense)
+        return dense
+
+    def _pretrain(self, folder: str, seed: int, methods: list[MethodEntry]) -> str:
+        own = settings.Pretrain(seed=seed, **self._training(self.config.pretrain))
+        if (
+            self.config.federated and methods
+        ):  # the dense devices get their own statistics, as the pruned ones do
+            own = replace(own, recalibrate=self.config.search.recalibrate)
+        return self._add(folder, "channels:pretrain", {}, own)
+
+    def _prune(self, seed: int, method: MethodEntry, budget: Budget, dense: str) -> None:
+        config = self.config
+        folder = f"seed{seed}/{method.slug}-{budget.slug}"
+        own, start, searching = [], dense, self._searching(seed, method, budget)
+        if isinstance(method.settings, CotrainConfig):
+            # One rate schedule spans the method's own short pretraining and its search.
+            training = self._training(
+                replace(config.pretrain, epochs=method.settings.epochs or 0, keep="last")
+            )
+            searching, new = (
+                replace(searching, **training),
+                f"seed{seed}/{method.slug}/pretrain" not in self.jobs,
+            )
+            first = settings.Pretrain(seed=seed, stop_epoch=method.settings.start_epoch, **training)
+            start = self._add(f"seed{seed}/{method.slug}", "channels:pretrain", {}, first)
+            own += [start] if new else []
+        search = self._add(folder, "channels:search", {"model": start}, searching)
+        cutting = settings.Export(
+            seed=seed,
+            exclude=config.search.exclude,
+            recalibrate=config.search.recalibrate,
+            # Co-trained weights have made up for the closed channels, and clients share no activations.
+            compensate=config.search.compensate and start == dense and not config.federated,
+        )
+        export = self._add(folder, "channels:export", {"model": start, "search": search}, cutting)
+        own += [search, export, self._retrain(folder, seed, export, dense, start == dense, search)]
+        self._evaluate(folder, method.label, str(budget), seed, own, dense)
+
+    def _searching(self, seed: int, method: MethodEntry, budget: Budget) -> settings.Search:
+        federated = self.config.federated
+        shared = federated.shared_budget if federated and method.settings.per_device else None
+        timed = budget.resource == "latency" or (shared and Budget.parse(shared).resource == "latency")
+        return settings.Search(
+            seed=seed,
+            engine=self.fitting if isinstance(method.settings, LearntConfig) else None,
+            method=method.name,
+            search={k: v for k, v in asdict(method.settings).items() if federated or k != "per_device"},
+            budget=str(budget),
+            exclude=self.config.search.exclude,
+            latency=self.timing if timed else None,
+            exceptions=federated.device_budgets if federated else {},
+            shared_budget=shared,
+        )
+
+    def _retrain(
+        self, folder: str, seed: int, model: str, dense: str, inherited: bool, search: str | None = None
+    ) -> str:
+        federated, inputs = self.config.federated, {"model": model, "dense": dense}
+        values = self._retraining(seed)
+        values["inherited"] = inherited
+        if federated and (search or self.config.pretrain.epochs):
+            # The devices are made again from the shared network, whether that is trained or not.
+            values["recalibrate"] = self.config.search.recalibrate
+        searched = self.jobs[search].settings if search else None
+        if federated and search and isinstance(searched, settings.Search) and searched.shared_budget:
+            values["devices"] = federated.retrain != "shared"
+            if federated.retrain == "adaptive" and searched.engine:  # a baseline has no generator to adapt
+                own = settings.Adapt(searched=searched, **values)
+                return self._add(folder, "channels:adapt", inputs | {"search": search}, own, [self.teacher])
+        return self._add(folder, "channels:retrain", inputs, settings.Retrain(**values), [self.teacher])
+
+
+class _Backbones(_Channels):
+    """Slimmable widths, pretraining without labels, and probes. Their networks can be pruned too."""
+
+    def _prepare(self, methods: list[MethodEntry], common: dict[str, Any]) -> tuple[str, settings.Prepare]:
+        config = self.config
+        return "slimmable:prepare", settings.PrepareBackbone(
+            **common,
+            **self._tracing(methods),
+            widths=config.slimmable.narrow() if config.slimmable else [],
+            labels_optional=config.pretrain.task != "supervised" and not methods,
+            probes=config.retrain.mode == "probe",
+        )
+
+    def _dense(self, seed: int, methods: list[MethodEntry]) -> str:
+        folder = f"seed{seed}/dense"
+        dense = self._pretrain(folder, seed, methods)
+        jobs = [dense, self._probe(folder, seed, dense)] if self.config.retrain.mode == "probe" else [dense]
+        self._evaluate(folder, "dense", None, seed, jobs, jobs[-1])
+        if self.config.slimmable:
+            self._widths(seed, dense, self.config.slimmable)
+        return dense
+
+    def _pretrain(self, folder: str, seed: int, methods: list[MethodEntry]) -> str:
+        config, trains = self.config, self.config.pretrain.epochs > 0
+        contrasts = config.pretrain.task != "supervised"
+        if trains and not contrasts and not config.slimmable:
+            return super()._pretrain(folder, seed, methods)
+        # A search needs a head before the probe has run. After a long training it is cheap, so always made.
+        solves = (
+            contrasts if trains else bool(methods) if config.retrain.mode == "probe" else contrasts or None
+        )
+        own = settings.PretrainBackbone(
+            seed=seed,
+            slimmable=config.slimmable,
+            contrastive=None,
+            solve_head=solves,
+            **self._training(config.pretrain),
+        )
+        if contrasts and trains:
+            engine = replace(self.fitting, sync_bn=config.pretrain.task != "mocov2")
+            own = replace(own, contrastive=config.contrastive, engine=engine)
+        return self._add(folder, "slimmable:pretrain", {}, own)
+
+    def _widths(self, seed: int, dense: str, config: SlimmableConfig) -> None:
+        folder, own = f"seed{seed}/slimmable", settings.Narrow(widths=config.narrow())
+        search = self._add(folder, "slimmable:search", {"model": dense}, own)
+        export = self._add(folder, "slimmable:export", {"model": dense, "search": search}, own)
+        if self.config.retrain.mode == "probe":
+            retrain = self._probe(folder, seed, export, own.widths)
+        else:
+            inplace = restore(InPlaceConfig, asdict(config))
+            training = settings.RetrainWidths(widths=own.widths, inplace=inplace, **self._retraining(seed))
+            retrain = self._add(folder, "slimmable:retrain", {"model": export}, training)
+        self._evaluate(folder, "slimmable", None, seed, [search, export, retrain], dense)
+
+    def _retrain(
+        self, folder: str, seed: int, model: str, dense: str, inherited: bool, search: str | None = None
+    ) -> str:
+        if self.config.retrain.mode == "probe":
+            return self._probe(folder, seed, model)
+        return super()._retrain(folder, seed, model, dense, inherited, search)
+
+    def _probe(self, folder: str, seed: int, model: str, widths: list[float] | None = None) -> str:
+        values = self._retraining(seed)
+        values["engine"] = settings.Fitting("fp32", sync_bn=False)
+        own = settings.ProbeWidths(widths=widths, probe=self.config.probe, **values)
+        return self._add(folder, "slimmable:probe", {"model": model}, own)
+
+
+class _Nas(Planner):
+    def _prepare(self, methods: list[MethodEntry], common: dict[str, Any]) -> tuple[str, settings.Prepare]:
+        supernets = [supernet for method in methods if (supernet := supernet_of(self.config, method))]
+        scored = [
+            m.label for m in methods if m.name == "oneshot" or getattr(m.settings, "paths", "") == "guided"
+        ]
+        if all(isinstance(method.settings, GivenConfig) for method in methods):
+            common = common | {"budgets": {}}
+        supernet = supernets[0] if self.config.model.weights else None
+        own = settings.PrepareNas(
+            **common, space=final_size(self.config), supernet=supernet, validated=scored
+        )
+        return "nas:prepare", own
+
+    def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
+        for method in methods:
+            for budget in [None] if isinstance(method.settings, GivenConfig) else budgets:
+                self._search(seed, method, budget)
+
+    def _search(self, seed: int, method: MethodEntry, budget: Budget | None) -> None:
+        config, known, space = self.config, set(self.jobs), final_size(self.config)
+        folder = f"seed{seed}/{method.slug}" + (f"-{budget.slug}" if budget else "")
+        limit = str(budget) if budget else None
+        start, reads = self._supernet(seed, method)
+        searching = settings.SearchNas(
+            seed=seed, space=space, method=method.name, budget=limit, search=asdict(method.settings), **reads
+        )
+        search, inherited = self._add(folder, "nas:search", start, searching), inherits(config, method)
+        building = settings.Space(seed=seed, space=space, recalibrate=config.search.recalibrate * inherited)
+        export = self._add(folder, "nas:export", (start if inherited else {}) | {"search": search}, building)
+        training = self._retraining(seed) if inherited else self._retraining(seed, mode="scratch")
+        self._add(folder, "channels:retrain", {"model": export}, settings.Retrain(**training), [self.teacher])
+        self._evaluate(
+            folder, method.label, limit, seed, [job for job in self.jobs if job not in known], None
+        )
+
+    def _supernet(self, seed: int, method: MethodEntry) -> tuple[dict[str, str], dict[str, Any]]:
+        """Add the method's supernet, if it has one. Returns the search's inputs, and its further settings."""
+        if not (supernet := supernet_of(self.config, method)):
+            return {}, {}
+        train, given = replace(self.config.pretrain, keep="last"), method.settings
+        if isinstance(given, DartsConfig):
+            reads = self._training(
+                replace(train, epochs=given.epochs or 0, optimizer=train.optimizer or "sgd")
+            )
+            folder = method.slug
+            own = settings.PretrainSupernet(
+                seed=seed, stop_epoch=given.start_epoch, supernet=supernet, **reads
+            )
+        else:
+            folder, paths = _shared_supernet(method)
+            reads = {"engine": self.fitting, "recalibrate": self.config.search.recalibrate}
+            own = settings.PretrainSupernet(
+                seed=seed, supernet=supernet, paths=paths, **self._training(train)
+            )
+            own = replace(own, recalibrate=self.config.search.recalibrate)
+        return {"model": self._add(f"seed{seed}/{folder}", "nas:pretrain", {}, own)}, reads
+
+
+def _shared_supernet(method: MethodEntry) -> tuple[str, PathsConfig]:
+    """Its folder, which methods with the same supernet share, and how its training picks paths."""
+    own: PathsConfig = method.settings
+    if own.paths == "guided":
+        return method.slug, PathsConfig(paths=own.paths, guide_every=own.guide_every, sampler=own.sampler)
+    parts = ["supernet", *["fair"] * (own.paths == "fair")]
+    parts += [f"{k}{v}" for k, v in (("width", own.supernet_width), ("depth", own.supernet_depth)) if v]
+    return "-".join(parts), PathsConfig(paths=own.paths)

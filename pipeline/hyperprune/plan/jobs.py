@@ -1,0 +1,96 @@
+"""A planned run: its jobs and variants, and where their files lie in the run folder."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hyperprune.config.fields import restore
+from hyperprune.config.paths import PLAN, STATE
+from hyperprune.files import read_json, write_json
+from hyperprune.plan.entries import ENTRIES
+from hyperprune.plan.settings import Settings
+
+FORMAT = 1
+ERRORS = STATE / "errors"  # what failed jobs have to tell the user
+PREPARE, REPORT = "prepare", "report"
+SUMMARY_FILES = ("summary.json", "summary.csv", "report.html")
+SUPERSEDED = "superseded"  # where replaced results go
+RECORD = "stage.json"  # in every result: the settings and inputs that made it
+TRAFFIC = "traffic.json"  # in the result of federated training: bytes sent and seconds spent averaging
+CONFUSION = "confusion.json"  # in the evaluation of a video network: "true predicted count" for each cell
+EVENTS = "events.jsonl"  # in every result of the five stages: what is mirrored to MLflow
+
+
+@dataclass(frozen=True)
+class Job:
+    """One stage, applied once. Paths are relative to the run folder."""
+
+    stage: str
+    folder: str
+    inputs: dict[str, str]  # role → the folder of the job that makes it
+    values: dict[str, Any]  # its settings, as they are stored
+    key: str  # changes with the entry, its revision and settings, the origin and the inputs' keys
+    entry: str = ""  # in `ENTRIES`; a job of release 0.1 has none, and can only be reported on
+    revision: int = 1  # of the stage's code
+    origin: dict[str, Any] = field(default_factory=dict)  # stands for the data, the model and the user's code
+    files: dict[str, str] = field(default_factory=dict)  # by fingerprint, those of the user's that it reads
+
+    @cached_property
+    def settings(self) -> Settings:
+        """All that the job may read of the config."""
+        return restore(ENTRIES[self.entry].settings, self.values)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"settings" if name == "values" else name: value for name, value in asdict(self).items()}
+
+    @property
+    def stamp(self) -> Path:
+        """Exists only inside a finished result with this key. It is the rule's output."""
+        return Path(self.folder, f".done-{self.key}")
+
+    @property
+    def work(self) -> Path:
+        """Holds the resume state and the unfinished result."""
+        return STATE / "work" / self.folder / self.key
+
+    @property
+    def staged(self) -> Path:
+        """The unfinished result, which replaces `folder` in one move."""
+        return self.work / "result"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One network to compare: a row of the summary, and a parent run in MLflow."""
+
+    network: str
+    method: str  # a method's label, "dense" or "control"
+    budget: str | None
+    seed: int
+    folder: str
+    jobs: list[str]  # the folders of its own jobs, in order; the last is its evaluation
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: dict[str, Any]  # the whole resolved config, less the tracking URI
+    jobs: dict[str, Job]  # by folder, each after its inputs
+    variants: list[Variant]
+    functions: dict[str, str] = field(default_factory=dict)  # the settings that name the user's own code
+    device: str = "auto"  # like the next, it is no part of a key
+    checkpoint_seconds: float = 60
+
+    def save(self, run: Path) -> None:
+        jobs = {folder: job.to_json() for folder, job in self.jobs.items()}
+        write_json(run / PLAN, vars(self) | {"jobs": jobs, "variants": [*map(asdict, self.variants)]}, FORMAT)
+
+    @classmethod
+    def load(cls, run: Path) -> "Plan":
+        content = read_json(run / PLAN, FORMAT)
+        del content["format"]
+        content["jobs"] = {
+            name: Job(values=job.pop("settings"), **job) for name, job in content["jobs"].items()
+        }
+        content["variants"] = [Variant(**variant) for variant in content["variants"]]
+        return cls(**content)

@@ -1,0 +1,60 @@
+"""What all of a run's jobs start from: its data, its model and the user's code, each as a digest."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.federated import PartitionConfig
+from hyperprune.config.fields import restore
+from hyperprune.config.paths import split_function
+from hyperprune.config.schema import Config
+from hyperprune.config.video import FilesConfig, NetworkConfig
+from hyperprune.files import digest
+from hyperprune.plan.dependencies import token_for
+from hyperprune.plan.fingerprints import fingerprint
+from hyperprune.plan.jobs import PREPARE
+from hyperprune.plan.revisions import REVISIONS
+
+_HOLDING = ("cache_mb", "workers")
+
+
+def origin_of(config: Config) -> dict[str, Any]:
+    model = asdict(config.model)
+    named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
+    return {
+        "data": _of_data(config),
+        "model": digest(model | named),
+        "code": token_for(functions_of(config), Path(config.output, config.name)),
+        PREPARE: REVISIONS[PREPARE].number,
+    }
+
+
+def functions_of(config: Config) -> dict[str, str]:
+    """The settings that name the user's own code."""
+    settings = {"data.source": config.data.source, "model.name": config.model.name}
+    return {key: name for key, name in settings.items() if split_function(name)}
+
+
+def holding_of(config: Config) -> dict[str, Any]:
+    """Where and how the data is held, which leaves the batches as they are. Long videos are read in place."""
+    places = {"source": config.data.source, "videos": config.video.root} if config.video else {}
+    return {name: getattr(config.data, name) for name in _HOLDING} | places
+
+
+def partition_of(config: Config) -> PartitionConfig | None:
+    return config.federated and restore(PartitionConfig, asdict(config.federated))
+
+
+def _of_data(config: Config) -> str:
+    data = {name: value for name, value in asdict(config.data).items() if name not in (*_HOLDING, "root")}
+    own_copy = Path(config.data.root, f"{Path(config.data.source).name}.npz")
+    source = str(own_copy) if config.data.source in NAMED_SETS and own_copy.is_file() else config.data.source
+    partition, files = partition_of(config), None
+    if config.video:
+        video = asdict(config.video)
+        files, flow = restore(FilesConfig, video), fingerprint("video.flow_weights", video["flow_weights"])
+        data["video"] = [asdict(restore(NetworkConfig, video)), files.template, files.recording, flow]
+    data["source"] = fingerprint("data.source", source, partition, files, config.data.columns)
+    data["unlabelled"] = fingerprint("data.unlabelled", config.data.unlabelled)
+    return digest(data | (asdict(partition) if partition else {}))

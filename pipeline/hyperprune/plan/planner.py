@@ -1,0 +1,146 @@
+"""Adding jobs to a plan, each with just the settings that it reads."""
+
+from abc import ABC, abstractmethod
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+from hyperprune.config.budget import Budget
+from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of
+from hyperprune.config.federated import RoundConfig
+from hyperprune.config.fields import restore
+from hyperprune.config.model import short_name
+from hyperprune.config.rules import batches_of
+from hyperprune.config.schema import Config
+from hyperprune.config.training import RetrainConfig, TrainConfig
+from hyperprune.config.video import VideoConfig, ViewsConfig
+from hyperprune.files import digest
+from hyperprune.plan import settings
+from hyperprune.plan.entries import ENTRIES
+from hyperprune.plan.fingerprints import fingerprint
+from hyperprune.plan.jobs import Job, Plan, Variant
+from hyperprune.plan.origin import functions_of, holding_of, origin_of, partition_of
+from hyperprune.plan.revisions import REVISIONS
+
+
+class Planner(ABC):
+    def __init__(self, config: Config) -> None:
+        self.config, self.origin = config, origin_of(config)
+        self.jobs: dict[str, Job] = {}
+        self.variants: list[Variant] = []
+        self._paths: dict[str, str] = {}  # by fingerprint
+        self.teacher = self._known("retrain.distill.teacher", config.retrain.distill.teacher)
+        self.timing = replace(config.latency, table=self._known("latency.table", config.latency.table))
+        voters = config.video.ensemble if config.video else []
+        self.ensemble = [str(self._known("video.ensemble", entry["folder"])) for entry in voters]
+        rounds = config.federated and restore(RoundConfig, asdict(config.federated))
+        self.fitting = settings.Fitting(config.engine.precision, config.engine.sync_bn, rounds)
+
+    def plan(self) -> Plan:
+        config = self.config
+        methods = methods_of(config)
+        budgets = budgets_of(config) if methods else []
+        # No other job has this one's key in its own, so a new budget to check reruns nothing else.
+        entry, checks = self._prepare(methods, self._checks(methods))
+        self._add("", entry, {}, checks, [self.teacher, self.timing.table, *self.ensemble])
+        for seed in config.seeds:
+            self._fan_out(seed, methods, budgets)
+        if config.video and self.ensemble:
+            self._add_ensemble(config.seeds[0], config.video)
+        results = {variant.folder: variant.jobs[-1] for variant in self.variants}
+        rows = [asdict(variant) for variant in self.variants]
+        self._add(
+            "", "report", results, settings.Report(name=config.name, report=config.report, variants=rows)
+        )
+        shown = {name: value for name, value in asdict(config).items() if name != "tracking"}
+        engine = config.engine
+        return Plan(
+            shown, self.jobs, self.variants, functions_of(config), engine.device, engine.checkpoint_seconds
+        )
+
+    @abstractmethod
+    def _prepare(self, methods: list[MethodEntry], common: dict[str, Any]) -> tuple[str, settings.Prepare]:
+        """The family's entry for `prepare`, and its settings, of which `common` are those of all families."""
+
+    @abstractmethod
+    def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
+        """Add one seed's jobs and variants."""
+
+    def _known(self, key: str, path: str | None) -> str | None:
+        if (found := fingerprint(key, path)) and path:
+            self._paths[found] = path
+        return found
+
+    def _add(
+        self,
+        parent: str,
+        entry: str,
+        inputs: dict[str, str],
+        own: settings.Settings,
+        files: list[str | None] | None = None,
+    ) -> str:
+        """`files` are the fingerprints of those of the user's files that the job reads in place."""
+        stage, kind = ENTRIES[entry]
+        assert type(own) is kind
+        folder, values, revision = f"{parent}/{stage}".lstrip("/"), asdict(own), REVISIONS[stage].number
+        keyed = {each.name: values[each.name] for each in fields(own) if each.compare}
+        upstream = {role: self.jobs[source].key for role, source in inputs.items()}
+        key = digest([folder, entry, revision, self.origin, keyed, upstream])
+        paths = {each: self._paths[each] for each in files or () if each}
+        self.jobs[folder] = Job(stage, folder, inputs, values, key, entry, revision, self.origin, paths)
+        return folder
+
+    def _checks(self, methods: list[MethodEntry]) -> dict[str, Any]:
+        config, clients = self.config, None
+        budgets = {key: str(budget) for key, budget in device_budgets_of(config).items() if methods}
+        if config.federated and (partition := partition_of(config)):
+            if any(getattr(method.settings, "per_device", False) for method in methods):
+                budgets["federated.shared_budget"] = config.federated.shared_budget
+            exceptions = config.federated.device_budgets if methods else {}
+            processes = config.launch.processes * config.launch.nodes
+            clients = settings.Clients(partition, exceptions, processes, batches_of(config))
+        return {
+            **{"data": config.data, "model": config.model, "video": config.video, "clients": clients},
+            **{"holding": holding_of(config), "pretrains": config.pretrain.epochs > 0, "budgets": budgets},
+            **{"latency": self.timing, "teacher": self.teacher, "ensemble": self.ensemble},
+        }
+
+    def _training(self, train: TrainConfig) -> dict[str, Any]:
+        """The settings of a job that trains weights. With no epochs, it reads none of them."""
+        if not train.epochs:
+            return {"train": type(train)(epochs=0)}
+        recalibrate = self.config.search.recalibrate if self.config.federated else 0
+        return {"train": train, "engine": self.fitting, "recalibrate": recalibrate}
+
+    def _retraining(self, seed: int, **changes: Any) -> dict[str, Any]:
+        given: RetrainConfig = self.config.retrain
+        train = replace(given, distill=replace(given.distill, teacher=self.teacher), control=False, **changes)
+        return {"seed": seed, **self._training(train)}
+
+    def _evaluate(
+        self, folder: str, method: str, budget: str | None, seed: int, jobs: list[str], dense: str | None
+    ) -> None:
+        inputs = {"model": jobs[-1]} | ({"dense": dense} if dense else {}) | self._baseline(seed)
+        if video := self.config.video:
+            job = self._add(folder, "video:evaluate", inputs, settings.EvaluateVideo(**self._viewing(video)))
+        else:
+            job = self._add(
+                folder, "evaluate", inputs, settings.Evaluate(latency=replace(self.timing, table=None))
+            )
+        network = short_name(self.config.model.name)
+        self.variants.append(Variant(network, method, budget, seed, folder, [*jobs, job]))
+
+    def _viewing(self, video: VideoConfig) -> dict[str, Any]:
+        return {"latency": replace(self.timing, table=None), "views": restore(ViewsConfig, asdict(video))}
+
+    def _baseline(self, seed: int) -> dict[str, str]:
+        """A seed's first evaluation sets the clock for its others. It is of the dense network, if any."""
+        first = next((variant for variant in self.variants if variant.seed == seed), None)
+        return {"baseline": first.jobs[-1]} if first else {}
+
+    def _add_ensemble(self, seed: int, video: VideoConfig) -> None:
+        folder, weights = f"seed{seed}/ensemble", [entry["weight"] for entry in video.ensemble]
+        own = settings.Ensemble(
+            models=self.ensemble, weights=weights, softmax=video.softmax, **self._viewing(video)
+        )
+        job = self._add(folder, "video:ensemble", self._baseline(seed), own, [*self.ensemble])
+        self.variants.append(Variant("ensemble", "ensemble", None, seed, folder, [job]))

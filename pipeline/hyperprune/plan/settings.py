@@ -1,0 +1,202 @@
+"""What each entry may read of the config. A file is given by its fingerprint, wherever it lies."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hyperprune.config.data import DataConfig
+from hyperprune.config.federated import PartitionConfig, RoundConfig
+from hyperprune.config.fields import restore
+from hyperprune.config.model import ModelConfig
+from hyperprune.config.nas import MethodConfig, PathsConfig
+from hyperprune.config.schema import LatencyConfig, ReportConfig
+from hyperprune.config.search import METHODS, OPERATION_METHODS, BaselineConfig
+from hyperprune.config.slimmable import ContrastiveConfig, InPlaceConfig, ProbeConfig, SlimmableConfig
+from hyperprune.config.training import PretrainConfig, RetrainConfig, TrainConfig
+from hyperprune.config.video import VideoConfig, ViewsConfig
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """What the training loop reads."""
+
+    precision: str
+    sync_bn: bool
+    rounds: RoundConfig | None = None  # in a federated run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    seed: int | None = None
+    train: TrainConfig | None = None  # for the weights
+    engine: Fitting | None = None
+    recalibrate: int = 0  # batches for BatchNorm's statistics
+
+    @property
+    def timed(self) -> bool:
+        """Whether the job measures latency, and so must have a machine to itself."""
+        return False
+
+
+@dataclass(frozen=True)
+class Clients:
+    partition: PartitionConfig
+    exceptions: dict[str, str]  # budgets, by device
+    processes: int
+    batches: list[tuple[str, int, int]]  # each set batch size: its section, the size, and its passes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepare(Settings):
+    # These three hold paths, so the job's origin stands for them in its key.
+    data: DataConfig = field(compare=False)
+    model: ModelConfig = field(compare=False)
+    video: VideoConfig | None = field(compare=False)
+    holding: dict[str, Any]  # where and how the data is held; the batches stay the same
+    clients: Clients | None
+    pretrains: bool
+    budgets: dict[str, str]  # by the key that sets each
+    latency: LatencyConfig
+    teacher: str | None
+    ensemble: list[str]
+
+    @property
+    def timed(self) -> bool:
+        return any(budget.startswith("latency") for budget in self.budgets.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareChannels(Prepare):
+    exclude: list[str]
+    aligns: list[int]  # 0 for the default
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareBackbone(PrepareChannels):
+    widths: list[float]  # the narrow ones
+    labels_optional: bool
+    probes: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareNas(Prepare):
+    space: dict[str, Any]
+    supernet: dict[str, Any] | None  # the options of the one that the given weights are for
+    validated: list[str]  # the methods that score on validation data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrain(Settings):
+    train: PretrainConfig
+    stop_epoch: int | None = None  # where a method takes over the rate schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSupernet(Pretrain):
+    supernet: dict[str, Any]  # the builder's options
+    paths: PathsConfig | None = None  # None for DARTS, which mixes them
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainBackbone(Pretrain):
+    slimmable: SlimmableConfig | None
+    contrastive: ContrastiveConfig | None
+    solve_head: bool | None  # None leaves it to whether the given weights have one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search(Settings):
+    method: str
+    search: dict[str, Any]  # the method's own settings
+    budget: str
+    exclude: list[str]
+    latency: LatencyConfig | None = None
+    exceptions: dict[str, str] = field(default_factory=dict)  # budgets, by device
+    shared_budget: str | None = None  # where each device gets a structure of its own
+
+    @property
+    def config(self) -> BaselineConfig:
+        return restore(METHODS[self.method], self.search)
+
+    @property
+    def timed(self) -> bool:
+        return self.latency is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(Settings):
+    exclude: list[str]
+    compensate: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Space(Settings):
+    space: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchNas(Space):
+    method: str
+    search: dict[str, Any]
+    budget: str | None
+
+    @property
+    def config(self) -> MethodConfig:
+        return restore(OPERATION_METHODS[self.method], self.search)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Narrow(Settings):
+    widths: list[float]  # all but the full one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retrain(Settings):
+    train: RetrainConfig
+    inherited: bool = False  # whether the weights come from the dense network's, and so have its channels
+    devices: bool = False  # whether each client trains only its own part of the network
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapt(Retrain):
+    searched: Search
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrainWidths(Narrow):
+    train: RetrainConfig
+    inplace: InPlaceConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeWidths(Settings):
+    widths: list[float] | None  # None for a backbone that is not slimmable
+    train: RetrainConfig
+    probe: ProbeConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(Settings):
+    latency: LatencyConfig
+
+    @property
+    def timed(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateVideo(Evaluate):
+    views: ViewsConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ensemble(EvaluateVideo):
+    models: list[str]
+    weights: list[float]
+    softmax: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Settings):
+    name: str
+    report: ReportConfig
+    variants: list[dict[str, Any]]

@@ -1,0 +1,1 @@
+"""The recipe of structured pruning, on plain objects."""

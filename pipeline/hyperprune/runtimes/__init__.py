@@ -1,0 +1,1 @@
+"""Running and timing networks in ONNX Runtime and PyTorch, and the latency table."""

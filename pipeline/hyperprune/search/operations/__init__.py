@@ -1,1 +1,0 @@
-"""Searching for operations: costs and repair, samplers, supernet training, and the methods."""

@@ -1,0 +1,95 @@
+"""Retrain a shared network while its devices' structures adapt to it."""
+
+from dataclasses import replace
+
+from hyperprune.config.search import LearntConfig
+from hyperprune.engine.keeping import Checkpoint, snapshot
+from hyperprune.engine.loop import StepRange
+from hyperprune.engine.replicas import all_gather
+from hyperprune.models.classifier import Classifier
+from hyperprune.objectives.classification import Classify
+from hyperprune.plan.settings import Adapt, Search
+from hyperprune.search import adaptive
+from hyperprune.search.adaptive import SHARE
+from hyperprune.search.learnt import Gates
+from hyperprune.search.targets import target_for
+from hyperprune.stages.channels.retrain import in_parts, start, training
+from hyperprune.stages.context import Context
+from hyperprune.stages.members import budgets_in, cut_devices, deliver
+from hyperprune.store.folder import read_card, restore_weights
+from hyperprune.store.members import Member, read_members
+from hyperprune.store.structures import GENERATOR, Chosen, read_structures, save_structure
+from hyperprune.structure import ChannelSpace, Structure, trace
+
+
+def adapt(context: Context, settings: Adapt) -> None:
+    model, config = start(context, settings)
+    members = read_members(context.input("model"))
+    if config.epochs:
+        inner = _space_of(model, settings.searched)
+        model = Classifier(inner.model, model.card).place(context.replica.device)
+        task, steps = training(context, settings, model, config)
+        members = _retrain_adaptively(context, settings.searched, task, inner, steps, members)
+    deliver(context, model, members)
+
+
+def _retrain_adaptively(
+    context: Context,
+    searched: Search,
+    task: Classify,
+    inner: ChannelSpace,
+    course: StepRange,
+    members: list[Member],
+) -> list[Member]:
+    """Returns the adapted devices, or `members` if the given weights stay."""
+    given = None
+    if course.given:
+        untouched = in_parts(Classify(context.model("model"), task.config, course.total), members)
+        given = Checkpoint(0, context.engine.assess(untouched, context.data, course), snapshot(task.module))
+    course = replace(course, first=int(SHARE * course.total))
+    space = _space_of(context.model("dense"), searched)
+    shared, *unadapted = read_structures(context.input("search"))
+    devices = _adapt(
+        context,
+        searched,
+        task,
+        space,
+        shared,
+        inner,
+        StepRange(course.total, course.period, stop=course.first),
+    )
+    adapted = cut_devices(context, space, shared, devices)
+    improved = context.engine.fit(in_parts(task, adapted), context.data, course, given) > 0
+    if context.leads:
+        save_structure(space, context.output, shared, devices if improved else unadapted)
+    return adapted if improved else members
+
+
+def _space_of(model: Classifier, searched: Search) -> ChannelSpace:
+    return trace(model.net, model.normalise(model.example()), searched.exclude)
+
+
+def _adapt(
+    context: Context,
+    searched: Search,
+    weights: Classify,
+    space: ChannelSpace,
+    shared: Chosen,
+    inner: ChannelSpace,
+    course: StepRange,
+) -> list[Chosen]:
+    """Train weights and the devices' gates together, then fix the devices' structures."""
+    config, name = searched.config, read_card(context.input("dense")).name
+    assert isinstance(config, LearntConfig)
+    budgets = budgets_in(searched, context.data.info)[1]
+    targets = [target_for(space, budget, name, config.align) for budget in budgets]
+    gates = Gates(space, getattr(config, "generator", searched.method), config, targets[0], targets)
+    task = adaptive.Adapt(weights, gates, shared.structure, inner)
+    restore_weights(task.generator, context.input("search") / GENERATOR)
+    context.engine.phase("adaptive").fit(task, context.data, course)
+
+    # Machines may round differently, so the first process decides.
+    kept = all_gather([structure.to_json() for structure in task.structures()], context.replica)[0]
+    return [
+        Chosen(Structure.from_json(each), str(budget)) for each, budget in zip(kept, budgets, strict=True)
+    ]

@@ -1,0 +1,27 @@
+"""Train the dense network, from the given weights if there are any."""
+
+import logging
+
+from hyperprune.objectives.classification import Classify, steps_of
+from hyperprune.plan.settings import Pretrain
+from hyperprune.stages.context import Context
+from hyperprune.stages.members import deliver, whole_devices
+from hyperprune.stages.pretrain import fit, is_headless, is_trained, starting_model, warn_if_random
+
+log = logging.getLogger("hyperprune")
+
+
+def pretrain(context: Context, settings: Pretrain) -> None:
+    model, weights = starting_model(context)
+    config = context.training(settings.train, model if context.weights_given else None)
+    if config.epochs:
+        steps = steps_of(config, context.data.info.counts, given=is_trained(context, model, weights))
+        fit(context, settings, Classify(model, config, steps.total), context.data, steps)
+    elif is_headless(context, settings, model, weights):
+        from hyperprune.stages.slimmable.probe import solve_head
+
+        log.info("the weights have no head for these classes, so it is solved in closed form")
+        solve_head(context, model.eval())
+    else:
+        warn_if_random(context)
+    deliver(context, model, whole_devices(context))

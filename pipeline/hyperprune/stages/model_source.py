@@ -1,0 +1,267 @@
+"""The network that a run starts from: `model.name` and `model.weights`, fitted to the data."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyperprune.config.data import DataConfig
+from hyperprune.config.model import BUILT_IN_MODELS, SPACE_NAMES, ModelConfig, short_name
+from hyperprune.config.paths import split_function
+from hyperprune.data import DataInfo
+from hyperprune.errors import InputError, gist, some
+from hyperprune.models.assembly import around
+from hyperprune.models.classifier import Card, Classifier, load_state
+from hyperprune.models.fitting import Fitter
+from hyperprune.models.heads import class_axes, resized, rows_for, with_rows
+from hyperprune.models.trained import loaded_by, looks_untrained, redraw
+from hyperprune.models.weights import Weights, check_values, read_weights, take_weights
+from hyperprune.models.zoo import (
+    IMAGENET,
+    TRANSFORMING,
+    PretrainedConfig,
+    build_network,
+    options_for,
+    pretrained_config,
+    published_weights,
+)
+from hyperprune.store.cards import CARD, read_card
+from hyperprune.store.folder import WEIGHTS, apply_cuts
+from hyperprune.store.norms import read_norms
+from hyperprune.store.tensors import stored_weights
+from hyperprune.structure.copying import duplicate
+
+log = logging.getLogger("hyperprune")
+Cuts = list[dict[str, Any]]
+
+
+class InputSizeError(InputError):
+    """The network does not run on images of this shape."""
+
+
+class ModelSource:
+    def __init__(self, config: ModelConfig, searched: dict[str, Any] | None = None) -> None:
+        """`searched` is the builder's options, where the model is a space."""
+        self.config, self.searched = config, searched
+        self.weights: Weights = {}
+        self.narrow: dict[float, Weights] = {}  # the norm layers of a slimmable network's other widths
+        self.options: dict[str, Any] = {}
+        self.pretrained = PretrainedConfig(0)
+        self.earlier: Card | None = None  # when the weights are one of our model folders
+        # `fit` finds these out.
+        self.loaded: list[str] = []  # the keys that the user's function fills with trained weights
+        self.trained = False
+        self.fed_by, self.fed_as_known = "", False  # where the normalisation comes from; whether it is sure
+        if config.weights == "pretrained":
+            self.weights, self.pretrained = published_weights(config.name)
+        elif config.weights is not None:
+            path = Path(config.weights)
+            folder = path if path.is_dir() else path.parent
+            self.pretrained = pretrained_config(config.name)
+            if path.is_dir() or (path.name == WEIGHTS and (folder / CARD).exists()):
+                self.earlier = card = read_card(folder)
+                self.weights, self.narrow = stored_weights(folder / WEIGHTS), read_norms(folder)
+                self.options, self.pretrained = card.options, PretrainedConfig(0, card.mean, card.std)
+            else:
+                self.weights = read_weights(path)
+        if self.earlier is None:
+            self.options = options_for(config.name, self.weights)
+        if config.transform_input is not None and config.name not in TRANSFORMING:
+            raise InputError(f"model.transform_input: is for {' and '.join(TRANSFORMING)} only. Remove it.")
+
+    @property
+    def from_file(self) -> bool:
+        """Whether the weights, if any, come without a word on how they were trained."""
+        return self.earlier is None and self.config.weights != "pretrained"
+
+    @property
+    def named(self) -> list[str] | None:
+        """The given head's classes, where they are known."""
+        by_name = self.earlier is not None and self.config.head != "keep"
+        return self.config.classes or (self.earlier.classes if self.earlier and by_name else None)
+
+    @property
+    def place(self) -> str:
+        key, value = ("weights", self.config.weights) if self.config.weights else ("name", self.config.name)
+        return f"model.{key}: {value}"
+
+    def input_size(self) -> tuple[int, bool]:
+        """The side that the network was made for, and whether it should get no other."""
+        if self.earlier is not None and self.earlier.input_shape[1] == self.earlier.input_shape[2]:
+            return self.earlier.input_shape[1], True
+        if "image_size" in self.options:
+            return self.options["image_size"], True
+        return pretrained_config(self.config.name).size, False
+
+    def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
+        """The classifier, proved to run on this data, and those of the given weights that it takes."""
+        # Grey images are repeated for a network that needs colour.
+        options, channels = self._options(data), [1, 3] if info.shape[0] == 1 else [info.shape[0]]
+        if self.config.name in BUILT_IN_MODELS or self.searched:
+            kernels = [w.shape[1] for w in self.weights.values() if torch.is_tensor(w) and w.ndim == 4]
+            stem = options.get("channels", 3 if 3 in kernels else 1)
+            channels = [count for count in channels if count == stem] or channels[:1]
+            options = {"channels": channels[0], **(self.searched or {"norm": self.config.norm})}
+        elif self.config.name in SPACE_NAMES:
+            channels = [options["channels"]]
+        net, weights, cuts = self._network(info.classes, options)
+        card = self._card(info, options, cuts)
+        mean, std = self._normalisation(info, data, self._input_channels(net, card, channels))
+        card = replace(card, mean=mean, std=std)
+        return Classifier(net, replace(card, channels_last=_trains(net, card))).eval(), weights
+
+    def _options(self, data: DataConfig) -> dict[str, Any]:
+        given = self.config.transform_input
+        if given is None and self.from_file and "transform_input" in self.options and data.mean:
+            given = data.mean == IMAGENET[0]  # the transform undoes that normalisation, and no other
+        return self.options | ({} if given is None else {"transform_input": given})
+
+    def _card(self, info: DataInfo, options: dict[str, Any], cuts: Cuts) -> Card:
+        """Without its normalisation."""
+        bgr = bool(self.earlier and self.earlier.bgr) if self.config.bgr is None else self.config.bgr
+        if self.config.bgr and info.shape[-3] != 3:
+            raise InputError("model.bgr: is for colour images, and these are none. Remove it.")
+        name = short_name(self.config.name)
+        return Card(name, options, info.classes, list(info.shape), [], [], info.preprocess, cuts, bgr=bgr)
+
+    def _network(self, classes: list[str], options: dict[str, Any]) -> tuple[nn.Module, Weights, Cuts]:
+        """The network for `classes` with the trained weights in it, those weights, and its cuts."""
+        config, earlier = self.config, self.earlier
+
+        def dense(count: int) -> nn.Module:
+            return around(lambda: build_network(config.name, count, options), count, options)
+
+        axes = cache(lambda: class_axes(dense, len(classes)))
+
+        def cuts(count: int) -> Cuts:
+            if not (earlier and earlier.cuts):
+                return []
+            return earlier.cuts if count == len(earlier.classes) else resized(earlier.cuts, axes(), count)
+
+        def cut(net: nn.Module, count: int) -> nn.Module:
+            try:
+                return apply_cuts(net, cuts(count))
+            except InputError as error:
+                raise InputError(f"{self.place}: {error}") from None
+
+        own = {}
+        if split_function(config.name):
+            own = loaded_by(lambda: dense(len(classes)), "inputs." if "video" in options else ())
+        rows = self._rows(classes)
+        count = len(self.named or ()) if rows else len(classes)
+        weights = own
+        if self.weights:
+            weights = self._matched(cut(dense(count), count), lambda: cut(dense(count + 1), count + 1))
+        elif own:
+            log.info("%s loads weights of its own, so it counts as trained", short_name(config.name))
+        if config.classes and not (
+            axes() and all(key in weights and weights[key].shape[i[0]] == count for key, i in axes().items())
+        ):
+            raise InputError(
+                f"model.classes: names {count} classes, and the weights have no head of that size. "
+                "Name each of the head's outputs, or remove the setting."
+            )
+        if config.head == "new" or (self.named and not rows and self.named != classes):
+            weights = {key: value for key, value in weights.items() if key not in axes()}
+        elif rows and len(rows) < count and any(len(each) > 1 for each in axes().values()):
+            log.info("the head mixes its classes, so none can be dropped, and it is new")
+            weights = {key: value for key, value in weights.items() if key not in axes()}
+        elif rows:
+            weights = with_rows(weights, axes(), rows)
+        self.loaded, self.trained = list(own), bool(weights) and not looks_untrained(weights)
+        net = dense(len(classes))
+        if replaced := own.keys() - weights.keys():
+            redraw(net, replaced)
+        load_state(cut(net, len(classes)), weights, strict=False)
+        if split_function(config.name):
+            check_values(net.state_dict(), net, self.place)
+        return net, weights, cuts(len(classes))
+
+    def _rows(self, classes: list[str]) -> list[int] | None:
+        """Where the given head has the data's classes, if it has them all, and in other places."""
+        known = self.named
+        if known is None or known == classes or self.config.head == "new":
+            return None
+        if rows := rows_for(known, classes):
+            log.info("the head's classes are matched to the data's by name: %d of %d", len(rows), len(known))
+            return rows
+        unknown = [name for name in classes if known.count(name) != 1]
+        if self.config.classes:
+            raise InputError(
+                f"model.classes: lacks or repeats these classes of the data:\n{some(unknown)}\n"
+                "Name them as the data does, or remove the setting and set model.head=new."
+            )
+        log.info(
+            "the weights' head does not know the data's classes (%s), so it is new%s",
+            ", ".join([*unknown[:3], *["..."] * (len(unknown) > 3)]),
+            "; if they were only renamed, set model.head=keep" * (len(known) == len(classes)),
+        )
+        return None
+
+    def _matched(self, net: nn.Module, wider: Callable[[], nn.Module]) -> Weights:
+        source, key = str(self.config.weights), self.config.weights_key
+        weights, narrow = take_weights(self.weights, Fitter(net, wider), source, key)
+        self.narrow = self.narrow or narrow
+        return weights
+
+    def _input_channels(self, net: nn.Module, card: Card, candidates: list[int]) -> int:
+        """The first of `candidates` that the network takes."""
+        for count in candidates:
+            model = Classifier(net, replace(card, mean=[0.0] * count, std=[1.0] * count)).eval()
+            try:
+                with torch.no_grad():
+                    shape = list(model(model.example()).shape)
+            except Exception as error:
+                failure = gist(error)
+                continue
+            if shape != [2, len(card.classes)]:
+                use = " Have the function use num_classes." if split_function(card.name) else ""
+                raise InputError(
+                    f"model.name: {card.name} returns shape {shape} for 2 images of {len(card.classes)} "
+                    f"classes, not one logit for each.{use}"
+                )
+            return count
+        raise InputSizeError(
+            f"model.name: {card.name} fails on {'×'.join(map(str, card.input_shape))} input ({failure}).\n"
+            "Set data.image_size to the size that it takes."
+        )
+
+    def _normalisation(
+        self, info: DataInfo, data: DataConfig, channels: int
+    ) -> tuple[list[float], list[float]]:
+        mean = data.mean or self.pretrained.mean or info.mean
+        std = data.std or self.pretrained.std or info.std
+        published = (
+            "the model folder's" if self.earlier else f"that of {self.config.name}'s published weights"
+        )
+        unset = published if self.pretrained.mean else "the training split's"
+        given = [f"data.{key}" for key in ("mean", "std") if getattr(data, key)]
+        self.fed_by = " and ".join([*given, unset][:2]) if given else unset
+        self.fed_as_known = len(given) == 2 or (not self.from_file and self.pretrained.mean is not None)
+        for key, values in (("mean", mean), ("std", std)):
+            if len(values) not in (1, channels):
+                raise InputError(
+                    f"data.{key}: has {len(values)} values for {channels} channels. Give {channels}."
+                )
+        return list(mean) * (channels // len(mean)), list(std) * (channels // len(std))
+
+
+def _trains(net: nn.Module, card: Card) -> bool:
+    """Whether a training pass works channels-last. It is an error if it fails in the plain layout too."""
+    for channels_last in (True, False):
+        model = Classifier(duplicate(net), replace(card, channels_last=channels_last))
+        model.place(torch.device("cpu")).train()
+        try:
+            logits = model(model.example().contiguous(memory_format=torch.channels_last))
+            if logits.requires_grad:
+                logits.sum().backward()
+        except Exception as error:
+            failure = gist(error)
+        else:
+            return channels_last
+    raise InputSizeError(f"model.name: {card.name} fails in training mode ({failure}). Check its code.")

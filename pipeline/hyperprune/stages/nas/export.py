@@ -1,0 +1,44 @@
+"""Build the network that a search found."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from hyperprune.errors import HyperpruneError
+from hyperprune.models.classifier import Classifier
+from hyperprune.models.supernets import in_space
+from hyperprune.plan.jobs import PREPARE
+from hyperprune.plan.settings import Space
+from hyperprune.stages.checks import require_finite
+from hyperprune.stages.context import Context
+from hyperprune.stages.members import deliver
+from hyperprune.stages.nas.scoring import supernet_of
+from hyperprune.store.folder import read_card
+from hyperprune.store.genotypes import read_found
+from hyperprune.store.members import Member
+from hyperprune.structure.space import TOLERANCE
+
+log = logging.getLogger("hyperprune")
+
+
+def export(context: Context, settings: Space) -> None:
+    """The stand-alone network, with the supernet's weights if the job is given one."""
+    card, genotype = read_card(Path(PREPARE)), read_found(context.input("search"))
+    card = in_space(card, space=settings.space, genotype=genotype)
+    model = Classifier(context.fresh_network(card), card).place(context.replica.device).eval()
+    if "model" in context.job.inputs:
+        supernet, images = supernet_of(context, context.model("model")), next(context.batches("train")).inputs
+        with supernet.calibrated(supernet.space.parse(genotype)) as path, torch.no_grad():
+            weights = supernet.net.state_dict()
+            model.net.load_state_dict({name: weights[name] for name in model.net.state_dict()})
+            expected = path(images)
+            gap = float((model(images) - expected).abs().max() / expected.abs().max().clamp_min(1))
+        require_finite(context, model)
+        if not gap <= TOLERANCE:
+            raise HyperpruneError(
+                f"the network's logits differ from its path's by {gap:.2g}. Check the supernet."
+            )
+        context.record({"masked_gap": gap})
+        log.info("the supernet's and the network's logits differ by at most %.1e", gap)
+    deliver(context, model, [Member()], onnx=False)

@@ -1,0 +1,1 @@
+"""The entries of slimmable and contrastive backbones."""

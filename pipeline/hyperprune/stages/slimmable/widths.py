@@ -1,0 +1,34 @@
+"""Opening and writing a backbone with its widths."""
+
+from collections.abc import Sequence
+
+from hyperprune.config.slimmable import member_name
+from hyperprune.models.classifier import Classifier
+from hyperprune.models.widths import Widths
+from hyperprune.stages.context import Context
+from hyperprune.stages.members import deliver
+from hyperprune.store.members import Member
+from hyperprune.store.norms import read_norms, save_norms
+
+
+def widths_of(context: Context, narrow: list[float]) -> Widths:
+    widths = Widths(context.model("model"), narrow)
+    widths.load_norms(read_norms(context.input("model")))
+    return widths.eval()
+
+
+def deliver_widths(context: Context, widths: Widths, models: Sequence[Classifier], onnx: bool = True) -> None:
+    cuts, channels = [None, *(cut.to_json() for cut in widths.cuts)], widths.channels or [{}]
+    members = [
+        Member(member_name(w), widths=own, cut=cut)
+        for w, own, cut in zip(widths.widths, channels, cuts, strict=True)
+    ]
+    deliver(
+        context,
+        models[0],
+        [Member(), *members],
+        onnx,
+        dict(zip(map(member_name, widths.widths), models, strict=True)),
+    )
+    if context.leads:
+        save_norms(widths.norms(), context.output)

@@ -1,0 +1,47 @@
+"""Score videos from several views, and write down each one's prediction."""
+
+import csv
+import io
+from typing import Any
+
+from hyperprune.config.video import ViewsConfig
+from hyperprune.data.video import VideoData
+from hyperprune.files import inert, write_json, write_text
+from hyperprune.models.classifier import Classifier
+from hyperprune.objectives.videos import Verdicts, judge
+from hyperprune.plan.jobs import CONFUSION, FORMAT
+from hyperprune.plan.settings import EvaluateVideo
+from hyperprune.stages.context import Context
+from hyperprune.stages.evaluate import rows_of, save_rows
+
+
+def evaluate(context: Context, settings: EvaluateVideo) -> None:
+    def scores(model: Classifier, split: str) -> dict[str, float]:
+        return recorded(context, split, verdicts_of(context, settings.views, model, split))
+
+    save_rows(context, rows_of(context, settings.latency, scores))
+
+
+def verdicts_of(context: Context, views: ViewsConfig, model: Classifier, split: str) -> Verdicts:
+    """Validation keeps to the one view that chose the checkpoint."""
+    data: Any = context.data
+    assert isinstance(data, VideoData)
+    return judge(model, data, split, views if split == "test" else ViewsConfig(), context.inference_batch)
+
+
+def recorded(context: Context, split: str, verdicts: Verdicts) -> dict[str, float]:
+    if split == "test" and context.leads:
+        data: Any = context.data
+        classes, sheet = data.info.classes, io.StringIO()
+        lines = zip(
+            data.names(split), verdicts.labels.tolist(), verdicts.scores.argmax(1).tolist(), strict=True
+        )
+        rows = (
+            [inert(text) for text in (name, classes[label], classes[guess])] for name, label, guess in lines
+        )
+        csv.writer(sheet).writerows([("video", "label", "prediction"), *rows])
+        write_text(context.output / "predictions.csv", sheet.getvalue())
+        confusion = verdicts.confusion()
+        cells = [f"{row} {column} {confusion[row, column]}" for row, column in confusion.nonzero().tolist()]
+        write_json(context.output / CONFUSION, {"classes": classes, "cells": cells}, FORMAT)
+    return verdicts.figures()

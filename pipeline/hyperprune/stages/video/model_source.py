@@ -1,0 +1,59 @@
+"""The video network that a run starts from."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from torch import nn
+
+from hyperprune.config.data import DataConfig
+from hyperprune.config.model import BUILT_IN_MODELS, ModelConfig
+from hyperprune.config.video import NetworkConfig
+from hyperprune.data import DataInfo
+from hyperprune.errors import InputError, gist
+from hyperprune.models.classifier import Classifier, load_state
+from hyperprune.models.video import flow_weights, normalisation, video_weights
+from hyperprune.models.weights import Weights
+from hyperprune.models.zoo import PretrainedConfig
+from hyperprune.stages.model_source import ModelSource
+from hyperprune.structure.copying import duplicate
+
+
+class VideoModelSource(ModelSource):
+    def __init__(self, config: ModelConfig, network: NetworkConfig, flow: str | None) -> None:
+        """`flow` is the file of a learnt flow network's weights."""
+        super().__init__(config)
+        self.network, self.flow = network, flow
+        if self.earlier and normalisation(self.earlier.options.get("video", {}).get("input", "rgb")):
+            self.pretrained = PretrainedConfig(0)  # its mean and deviation are not those of colours
+
+    def input_size(self) -> tuple[int, bool]:
+        if self.earlier is not None:
+            return self.earlier.input_shape[-1], True
+        side = super().input_size()[0]
+        return 256 if side == 224 and str(self.network.model).startswith("busy") else side, False
+
+    def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
+        built_in = {"channels": 3, "norm": self.config.norm} if self.config.name in BUILT_IN_MODELS else {}
+        options = self._options(data) | built_in | {"video": asdict(self.network), "shape": list(info.shape)}
+        (net, weights, cuts), kind = self._network(info.classes, options), str(self.network.input)
+        if kind == "raft" and not any(name.startswith("inputs.raft.") for name in weights):
+            load_state(net, flow := flow_weights(net, self.flow), strict=False)
+            weights = weights | flow
+        if fixed := normalisation(kind):
+            self.fed_by, self.fed_as_known = f"that of video.input={kind}", True
+        mean, std = fixed or self._normalisation(info, data, info.shape[1])
+        card = replace(self._card(info, options, cuts), mean=mean, std=std)
+        model = Classifier(net, card)
+        try:
+            duplicate(model).train()(model.example()).sum().backward()
+        except Exception as error:
+            raise InputError(
+                f"model.name: {card.name} fails on {'×'.join(map(str, info.shape))} clips ({gist(error)}).\n"
+                "Set data.image_size and video.segments to what it takes."
+            ) from None
+        return model.eval(), weights
+
+    def _matched(self, net: nn.Module, wider: Callable[[], nn.Module]) -> Weights:
+        source, config = str(self.config.weights), self.config
+        named = bool(self.named) or config.head == "keep"
+        return video_weights(self.weights, net, source, named, key=config.weights_key)

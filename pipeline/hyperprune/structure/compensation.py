@@ -1,0 +1,54 @@
+"""Letting the kept channels stand in for the removed ones, by least squares."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from hyperprune.protocols import Batch
+from hyperprune.structure import Cut
+from hyperprune.structure.hooks import watching
+
+# By exact class: a subclass may do more with its weights than multiply by them.
+_CHANNEL_AXIS = {nn.Linear: -1, nn.Conv1d: -2, nn.Conv2d: -3, nn.Conv3d: -4}
+_WIDEST = 4096  # the work grows with the cube of a layer's inputs
+_RIDGE = 1e-3
+
+
+@torch.no_grad()
+def compensate(
+    dense: nn.Module, small: nn.Module, cut: Cut, batches: Iterable[Batch], run: Callable[[Batch], Any]
+) -> None:
+    """Fold into each layer of `small` the best linear guess of the inputs that it lost.
+
+    `run` feeds a batch to `dense`, whose activations give the guess.
+    """
+    layers = {
+        path: layer
+        for path, layer in dense.named_modules()
+        if type(layer) in _CHANNEL_AXIS and getattr(layer, "groups", 1) == 1
+        if (lost := cut.tensors.get(f"{path}.weight")) and 1 in lost.kept and lost.dense[1] <= _WIDEST
+    }
+    grams: dict[str, Tensor] = {}
+
+    def gather(path: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        x = inputs[0].movedim(_CHANNEL_AXIS[type(layer)], -1)
+        x = x.reshape(-1, x.shape[-1])
+        grams[path] = grams.get(path, 0) + (x.T @ x).double()
+
+    with watching(layers, gather, before=True):
+        for batch in batches if layers else ():
+            run(batch)
+    for path, gram in grams.items():
+        kept, weight = cut.tensors[f"{path}.weight"].kept, cast(Tensor, layers[path].weight)
+        rows = weight[list(kept[0])] if 0 in kept else weight
+        guess = _guess(gram, list(kept[1])).to(weight.dtype)
+        small.get_parameter(f"{path}.weight").copy_(torch.einsum("oi...,ki->ok...", rows, guess))
+
+
+def _guess(gram: Tensor, kept: list[int]) -> Tensor:
+    """M that minimises ‖X[:, kept]·M − X‖², given XᵀX. The ridge pulls towards plain removal."""
+    ridge = (_RIDGE * gram.diagonal()[kept].mean()).clamp_min(1e-30)
+    rows = (gram + ridge * torch.eye(len(gram), dtype=gram.dtype, device=gram.device))[kept]
+    return torch.linalg.solve(rows[:, kept], rows)
