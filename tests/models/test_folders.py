@@ -1,5 +1,6 @@
 import json
 import shutil
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -119,6 +120,15 @@ def test_save_replaces_its_own_files_and_leaves_the_users(tmp_path, result, old)
     with pytest.raises(hyperprune.InputError, match="another folder"):
         result.save(tmp_path / "notes.txt")
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_save_keeps_an_earlier_save_from_weights_that_are_not_finite(tmp_path, result):
+    result.save(tmp_path)
+    before, diverged = files_in(tmp_path), replace(result, model=deepcopy(result.model))
+    nn.init.constant_(diverged.model[0].bias, torch.nan)
+    with pytest.raises(hyperprune.InputError, match=r"0\.bias holds NaN"):
+        diverged.save(tmp_path)
+    assert files_in(tmp_path) == before
 
 
 @pytest.fixture(scope="module")

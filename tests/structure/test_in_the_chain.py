@@ -48,3 +48,10 @@ def test_it_gives_what_the_plain_model_gives(tmp_path):
         (folder,) = (tmp_path / "results" / name).rglob("retrain/model.onnx")
         weights.append(load_file(folder.with_name("model.safetensors")))
     torch.testing.assert_close(*weights)
+
+
+def test_a_function_may_return_the_same_network_each_time(tmp_path):
+    (tmp_path / "nets.py").write_text(f"{NETS}\nNET = Plain(10)\ndef build(num_classes): return NET\n")
+    unmanaged(*SHORT, "model.name=nets.py:build", cwd=tmp_path, until="evaluate")
+    (folder,) = tmp_path.rglob("retrain/model.onnx")
+    assert load_file(folder.with_name("model.safetensors"))["head.weight"].shape[1] < 14

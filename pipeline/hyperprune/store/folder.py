@@ -1,6 +1,8 @@
 """Model folders: `model.safetensors` under the network's own keys, and `model.json`."""
 
 import os
+from collections.abc import Callable
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,16 @@ from torch import nn
 
 from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError, gist, some
-from hyperprune.files import write_json
+from hyperprune.files import replacing, write_json
 from hyperprune.models.assembly import around
 from hyperprune.models.classifier import Card, Classifier, load_state
 from hyperprune.models.zoo import Build, build_network, call_builder
 from hyperprune.store.cards import CARD, card_content, damaged, read_card, save_card
-from hyperprune.store.tensors import notes_of, save_weights, stored_weights
+from hyperprune.store.tensors import extra_state, notes_of, save_weights, stored_weights
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate
+from hyperprune.structure.soundness import unsound_weights
+from hyperprune.structure.tracing import copy_of
 
 WEIGHTS, ONNX = "model.safetensors", "model.onnx"
 _SIGNATURE = {"saved_by": "hyperprune.prune"}
@@ -28,19 +32,37 @@ def save_model(model: Classifier, folder: Path) -> None:
     save_card(model.card, folder)
 
 
-def save_bare(net: nn.Module, cut: Cut, folder: Path) -> None:
-    """A folder for a network that need not be a classifier: its JSON holds only the cut."""
+def save_bare(net: nn.Module, cut: Cut, folder: Path, export: Callable[[], bytes] | None = None) -> None:
+    """A folder for a network that need not be a classifier: its JSON holds only the cut.
+
+    `export` makes the ONNX file. The weights carry its hash, by which a later call knows it as its own.
+    """
+    if faults := unsound_weights(net):
+        raise InputError(
+            f"{folder}: nothing was written, as the weights are not finite, or not valid:\n"
+            f"{some(faults, 5)}\nSave the model as it was before its training diverged."
+        )
     try:
-        if problem := _obstacle(folder):
+        if problem := _obstacle(folder, export is not None):
             raise InputError(f"{folder}: {problem} Nothing was written. Save to another folder.")
-        save_weights(net.state_dict(), folder / WEIGHTS, _SIGNATURE)
+        weights, onnx = net.state_dict(), export() if export else b""
+        extra_state(weights)  # it may be refused, and must be before a file goes
+        (folder / ONNX).unlink(missing_ok=True)
+        save_weights(weights, folder / WEIGHTS, _SIGNATURE | ({ONNX: _hash(onnx)} if onnx else {}))
         write_json(folder / CARD, {"cuts": [cut.to_json()], **_SIGNATURE}, 1)
+        if onnx:
+            with replacing(folder / ONNX) as scratch:
+                scratch.write_bytes(onnx)
     except OSError as error:
         raise InputError(f"{folder}: cannot be written ({error.strerror}). Save to another folder.") from None
 
 
-def _obstacle(folder: Path) -> str | None:
-    """Why saving here would lose or outdate a file that `save_bare` did not write."""
+def _hash(content: bytes) -> str:
+    return sha256(content).hexdigest()
+
+
+def _obstacle(folder: Path, exporting: bool) -> str | None:
+    """Why saving here would outdate a file, or lose one that `save_bare` did not write."""
     if any(folder.glob(".done-*")):
         return "is a finished result of a run."
     try:
@@ -54,16 +76,17 @@ def _obstacle(folder: Path) -> str | None:
     }
     if foreign := [name for name, own in ours.items() if not own and os.path.lexists(folder / name)]:
         return f"holds a {' and a '.join(foreign)} that `save` did not write."
-    if stale := [path.name for pattern in _COMPANIONS for path in folder.glob(pattern)]:
-        return f"holds {', '.join(stale)}, which would no longer match the weights."
-    return None
+    stale = [path.name for pattern in _COMPANIONS for path in folder.glob(pattern)]
+    if stale == [ONNX] and notes_of(folder / WEIGHTS).get(ONNX) == _hash((folder / ONNX).read_bytes()):
+        return None if exporting else f"holds a {ONNX}, which only `export` would keep up to date."
+    return f"holds {', '.join(stale)}, which would no longer match the weights." if stale else None
 
 
 def fresh_network(card: Card, build: Build | None = None) -> nn.Module:
     """The dense network of `card`, with new weights."""
     classes = len(card.classes)
-    if build is not None:
-        return around(lambda: call_builder(build, classes), classes, card.options)
+    if build is not None:  # a copy, as the function may return one network each time
+        return around(lambda: copy_of(call_builder(build, classes)), classes, card.options)
     if split_function(card.name):
         raise InputError(
             f"This model is of your own class ({card.name}), and opening a folder never runs code that it "
