@@ -25,7 +25,7 @@ from hyperprune.engine.step import Stepper
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
 from hyperprune.nas.supernet import Supernet, TrainPaths
-from hyperprune.objectives.classification import Classify
+from hyperprune.objectives.classification import Classification, Classify
 from hyperprune.protocols import Batch, Replica, Task
 
 SIZES = {"darts": SpaceConfig(16, 8), "nb201": SpaceConfig(), "mobile": SpaceConfig()}
@@ -55,7 +55,7 @@ def seconds(each: Stepper, index: int) -> float:
 
 def compare(name: str, batch: int, paths: int, turns: int) -> tuple[float, float]:
     config = TrainConfig(batch_size=batch, clip=5).resolved(50_000)
-    supernet = Supernet(network(name), list)
+    supernet = Supernet(network(name), Classification(), list)
     task = TrainPaths(supernet, config, PathsConfig(), StepRange(1000, 1000), 0, list)
     whole, totals = stepper(task), [0.0, 0.0]
     for index in range(paths):

@@ -7,6 +7,9 @@ from torch import nn
 
 from hyperprune.config.federated import RoundConfig
 from hyperprune.engine.federation import Federation
+from hyperprune.engine.scores import measure, scored
+from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.training import Train
 from hyperprune.protocols import Batch, Clients, Replica
 
 
@@ -23,6 +26,18 @@ def convnet(classes=4, norm=True, dropout=0.0, widths=(12, 20)):
 def seeded(build, *args, **kwargs):
     torch.manual_seed(0)
     return build(*args, **kwargs)
+
+
+def classify(model, config, steps, task=Train):
+    return task(model, Classification(config.label_smoothing), config, steps)
+
+
+def statistics_of(logits, labels):
+    return measure(Classification(), lambda given: given, [Batch.of(logits, labels)] if len(labels) else [])
+
+
+def scores_of(model, batches):
+    return scored(Classification(), [measure(Classification(), model, batches)])
 
 
 class Blobs:

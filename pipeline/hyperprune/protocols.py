@@ -1,20 +1,46 @@
-"""The seams between data, tasks and the engine."""
+"""The seams between data, objectives, tasks and the engine."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
-Metrics = dict[str, Tensor]  # means over a batch, left on the device
+Metrics = dict[str, Tensor]  # means or sums over a batch, left on the device
+Scores = Mapping[str, float]
+Forward = Callable[[Any], Any]  # a network, or what stands in for it; takes a batch's inputs
 Schedule = Callable[[float], float]  # share of the run done → factor on the peak rate
 
 
 class Batch(NamedTuple):
-    inputs: Tensor  # float32 in [0, 1]; the model normalises
-    labels: Tensor
+    """Inputs and labels are pytrees, whose tensors have a row for each example."""
+
+    inputs: Any  # pictures are float32 in [0, 1]; the model normalises
+    labels: Any
     total: int  # examples in the global batch, of which this is one process's share
+
+    @classmethod
+    def of(cls, inputs: Any, labels: Any = None) -> "Batch":
+        """One that no other process shares."""
+        return cls(inputs, labels, cls(inputs, labels, 0).size)
+
+    @property
+    def size(self) -> int:
+        return next(len(leaf) for leaf in tree_leaves(self[:2]) if isinstance(leaf, Tensor) and leaf.ndim)
+
+    def split(self, count: int) -> list["Batch"]:
+        """Into parts of nearly one size. What has no row for each example goes whole into every part."""
+        size = self.size
+
+        def part(number: int, leaf: Any) -> Any:
+            rows = isinstance(leaf, Tensor) and leaf.shape[:1] == (size,)
+            return leaf.tensor_split(count)[number] if rows else leaf
+
+        return [self] if count == 1 else [tree_map(partial(part, number), self) for number in range(count)]
 
 
 class Replica(NamedTuple):
@@ -57,6 +83,102 @@ class Optimiser:
 
 
 Loss = Callable[[Batch], Metrics]  # the metric named "loss" is descended
+
+
+@dataclass(frozen=True)
+class Metric:
+    """The score that networks are chosen by. Only scores of the same examples are compared.
+
+    A subclass may say what a guess would score, and how much of a difference is noise.
+    """
+
+    name: str
+    label: str
+    higher_is_better: bool = True
+    beside: tuple[str, ...] = ()  # other scores that are shown with it
+    form: str = ".4g"  # in which a value is printed
+    rounding: float = 0.0  # differences up to this are none
+
+    @property
+    def key(self) -> str:
+        """Its place among the scores."""
+        return self.name
+
+    def on(self, scores: Scores) -> "Metric":
+        """The metric that suits the examples that were scored."""
+        return self
+
+    def guess(self, scores: Scores) -> float | None:
+        """The value of the best constant answer, if that is known."""
+        return None
+
+    def noise(self, scores: Scores, other: Scores) -> float:
+        """The largest difference that the draw of the examples could explain."""
+        return 0.0
+
+    def logged(self, scores: Scores) -> dict[str, float]:
+        return {name: value for name, value in scores.items() if name != "examples"}
+
+    def value(self, scores: Scores) -> float:
+        return scores[self.on(scores).key]
+
+    def lead(self, value: float, other: float) -> float:
+        return value - other if self.higher_is_better else other - value
+
+    def is_finite(self, scores: Scores) -> bool:
+        return not scores.get("nonfinite") and math.isfinite(self.value(scores))
+
+    def beats_guessing(self, scores: Scores) -> bool:
+        guess = self.guess(scores)
+        return guess is None or self.lead(self.value(scores), guess) > self.rounding
+
+    def only_guesses(self, scores: Scores) -> bool:
+        return not self.beats_guessing(scores)
+
+    def standing(self, scores: Scores) -> int:
+        """A coarse rank, in which any fall is a collapse."""
+        return 1 + self.beats_guessing(scores) if self.is_finite(scores) else 0
+
+    def merit(self, scores: Scores) -> float:
+        """Orders networks. The greater is the better."""
+        return self.lead(self.value(scores), 0) if self.is_finite(scores) else -math.inf
+
+    def clearly_worse(self, scores: Scores, other: Scores) -> bool:
+        return self.lead(self.value(other), self.value(scores)) > self.noise(scores, other) + self.rounding
+
+    def collapsed(self, scores: Scores, earlier: Scores) -> bool:
+        """Whether it has fallen to guessing or to NaN, or has clearly lost half of its lead over guessing."""
+        guess = self.guess(scores)
+        halved = guess is not None and self.lead(self.value(scores), (self.value(earlier) + guess) / 2) < 0
+        fallen = self.standing(scores) < self.standing(earlier)
+        return fallen or (halved and self.clearly_worse(scores, earlier))
+
+    def is_worse(self, trained: Scores, given: Scores, strictly: bool) -> bool:
+        """Unless `strictly`, a loss that the few examples could explain does not count."""
+        if strictly:
+            return self.merit(trained) < self.merit(given)
+        return self.clearly_worse(trained, given) or self.collapsed(trained, given)
+
+    def described(self, scores: Scores) -> str:
+        if not self.is_finite(scores):
+            return "outputs that are NaN or infinite"
+        return f"{self.on(scores).label} {self.value(scores):{self.form}}"
+
+
+class Objective(Protocol):
+    """What is learnt, and how it is scored."""
+
+    @property
+    def metric(self) -> Metric: ...
+
+    def loss(self, forward: Forward, batch: Batch) -> Metrics:
+        """Means over the batch, of which "loss" is descended."""
+
+    def statistics(self, forward: Forward, batch: Batch) -> Metrics:
+        """Sums over the batch, of any shape. They are added over batches, processes and clients."""
+
+    def scores(self, statistics: Metrics) -> dict[str, float]:
+        """From the added statistics, which have gained the number of "examples"."""
 
 
 class Step(Protocol):
@@ -103,8 +225,8 @@ class Step(Protocol):
         Gradients flow back to the process that made each row.
         """
 
-    def means(self, sums: Metrics) -> dict[str, float]:
-        """From this process's sums, as `validate` gives them, the means over all processes."""
+    def scores(self, statistics: Metrics) -> dict[str, float]:
+        """From this process's statistics, as `validate` gives them, the scores over all processes."""
 
     def share_statistics(self) -> None:
         """Processes that share batches take the first one's running statistics. Clients keep their own."""
@@ -118,6 +240,7 @@ class Task:
 
     module: nn.Module
     optimisers: dict[str, Optimiser]
+    objective: Objective  # of a task that is validated
 
     @property
     def network(self) -> nn.Module:
@@ -131,14 +254,14 @@ class Task:
         """What is done jointly, whenever all have the same weights: after each step, or each round."""
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
-        """Sums over the examples, their number being "examples". The engine adds up the processes."""
+        """The objective's statistics over this process's `batches`, and their number of "examples"."""
         raise TypeError(f"{type(self).__name__} is not validated.")
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
         """Take BatchNorm statistics from `batches`, for a client that has none of its own yet."""
 
     def validated(self, scores: dict[str, float]) -> None:
-        """Is told the means of what `validate` gave, over all processes."""
+        """Is told the scores from what `validate` gave, over all processes."""
 
     def figures(self) -> dict[str, float]:
         """What else to log at each report."""

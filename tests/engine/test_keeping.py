@@ -9,9 +9,8 @@ from hyperprune.config.training import EngineConfig, RetrainConfig
 from hyperprune.engine.checkpoints import load_state, save_state
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.errors import HyperpruneError, Interrupted
-from hyperprune.objectives.classification import Classify, score, steps_of
-from hyperprune.protocols import Batch
-from toys import Blobs, convnet, federation, seeded
+from hyperprune.objectives.training import Train, steps_of
+from toys import Blobs, classify, convnet, federation, seeded, statistics_of
 
 FP32 = EngineConfig(precision="fp32", checkpoint_seconds=0)
 EVEN, RARE = (72, 72), (97, 3)
@@ -22,13 +21,13 @@ def sums(sizes, hits):
     labels = torch.arange(2).repeat_interleave(torch.tensor(sizes))
     right = torch.cat([torch.arange(size) < hit for size, hit in zip(sizes, hits or sizes, strict=True)])
     logits = torch.eye(2)[torch.where(right, labels, 1 - labels)] * (1 if hits else torch.nan)
-    return score(lambda given: given, [Batch(logits, labels, len(labels))])
+    return statistics_of(logits, labels)
 
 
 def kept(keep, sizes, script, engine=None, stop_at=None):
     """The epoch whose weights remain, where `script` has the hits of the given network and of each epoch."""
 
-    class Scripted(Classify):
+    class Scripted(Train):
         def step(self, step):
             self.module.epoch += 1
             super().step(step)
@@ -41,7 +40,9 @@ def kept(keep, sizes, script, engine=None, stop_at=None):
     model, config = seeded(convnet), RetrainConfig(len(script) - 1, 8, keep=keep).resolved(8)
     model.register_buffer("epoch", torch.tensor(0))
     course = steps_of(config, {"train": 8, "val": sum(sizes)}, given=True)
-    step = (engine or Engine(0, config=FP32)).fit(Scripted(model, config, course.total), Blobs(), course)
+    step = (engine or Engine(0, config=FP32)).fit(
+        classify(model, config, course.total, Scripted), Blobs(), course
+    )
     assert step == model.epoch
     return step
 
@@ -101,7 +102,7 @@ def test_ruined_weights_give_way_to_the_given_ones(clients, val):
         config = RetrainConfig(batch_size=22, optimizer="sgd", **settings).resolved(88)
         course = steps_of(config, {"train": 88, "val": val}, given)
         engine = Engine(0, config=FP32, federation=clients and federation(clients))
-        engine.fit(Classify(model, config, course.total), Blobs(), course)
+        engine.fit(classify(model, config, course.total), Blobs(), course)
         return {name: parameter.clone() for name, parameter in model.named_parameters()}
 
     model = seeded(convnet)
@@ -114,5 +115,5 @@ def test_batch_norm_never_gets_one_example(accumulate):
     model, sizes = torch.nn.Sequential(seeded(convnet), torch.nn.BatchNorm1d(4)), []
     model.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
     config = RetrainConfig(1, 9, accumulate=accumulate).resolved(88)
-    Engine(0, config=FP32).fit(Classify(model, config, 1), Blobs(), StepRange(1, 1))
+    Engine(0, config=FP32).fit(classify(model, config, 1), Blobs(), StepRange(1, 1))
     assert sizes == [3, 2, 2, 2]

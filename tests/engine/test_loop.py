@@ -13,11 +13,9 @@ from hyperprune.config.training import DistillConfig, EngineConfig, TrainConfig
 from hyperprune.engine.hardware import compute_dtype
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import schedule_for
-from hyperprune.engine.replicas import averaged
 from hyperprune.errors import HyperpruneError, Interrupted
-from hyperprune.objectives.classification import Classify, distillation, score
-from hyperprune.protocols import Replica
-from toys import Blobs, convnet, seeded
+from hyperprune.objectives.classification import Classify, distillation
+from toys import Blobs, convnet, scores_of, seeded, statistics_of
 
 FP32 = EngineConfig(precision="fp32")
 
@@ -131,7 +129,8 @@ def test_the_best_epoch_is_kept():
     class Scripted(Classify):
         def validate(self, batches):
             seen.append(self.module[0].weight.clone())
-            return {"top1": torch.tensor([10.0, 90.0, 50.0][len(seen) - 1]), "examples": torch.tensor(1)}
+            labels = torch.arange(10)
+            return statistics_of(torch.eye(10)[labels * (labels < [2, 9, 5][len(seen) - 1])], labels)
 
     weights = fit(seeded(convnet), task=Scripted, course=StepRange(12, 4, validate=20, keep_best=True))
     assert torch.equal(weights["0.weight"], seen[1]) and not torch.equal(seen[1], seen[2])
@@ -144,7 +143,7 @@ def test_mixed_precision_computes_low_and_still_learns(precision, dtype):
     fit(model, Engine(0, config=EngineConfig(precision=precision)), course=StepRange(40, 4))
     hook.remove()
     assert dtypes == {dtype} and model[0].weight.dtype == torch.float32
-    assert averaged(score(model.eval(), Blobs().batches("val", 30)), Replica())["top1"] > 90
+    assert scores_of(model.eval(), Blobs().batches("val", 30))["top1"] > 90
 
 
 def test_a_loss_that_is_not_finite_stops_training():
@@ -154,7 +153,7 @@ def test_a_loss_that_is_not_finite_stops_training():
 
 def test_scores_equal_a_count_by_hand():
     data, model = Blobs(), seeded(convnet, classes=9).eval()
-    scores = averaged(score(model, data.batches("val", 13)), Replica())
+    scores = scores_of(model, data.batches("val", 13))
     places = [
         row.argsort(descending=True).tolist().index(y)
         for row, y in zip(model(data.images), data.labels, strict=True)

@@ -3,23 +3,24 @@ import torch
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
 from hyperprune.engine.federation import over_clients
-from hyperprune.engine.scores import beats_guessing, class_counts, merit, metric, pooled
-from hyperprune.objectives.classification import score
-from hyperprune.protocols import Batch
+from hyperprune.engine.scores import scored
+from hyperprune.objectives.accuracy import TOP1, class_counts
+from hyperprune.objectives.classification import Classification
+from toys import statistics_of
 
 
-def sums_of(logits, labels):
-    return score(lambda given: given, [Batch(logits, labels, len(labels))] if len(labels) else [])
+def pooled(parts):
+    return scored(Classification(), parts)
 
 
 def answering(answers, labels):
-    return pooled([sums_of(torch.eye(2)[answers], torch.tensor(labels))])
+    return pooled([statistics_of(torch.eye(2)[answers], torch.tensor(labels))])
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_logit_that_is_not_finite_is_a_miss(bad):
     logits = torch.tensor([[bad, bad], [bad, 0], [1, bad], [1, 0]])
-    scores = pooled([sums_of(logits, torch.zeros(4, dtype=torch.long))])
+    scores = pooled([statistics_of(logits, torch.zeros(4, dtype=torch.long))])
     assert (scores["top1"], scores["top5"], scores["mean_class_top1"], scores["nonfinite"]) == (
         25,
         25,
@@ -32,9 +33,9 @@ def test_a_logit_that_is_not_finite_is_a_miss(bad):
 def test_parts_with_different_classes_or_none_add_up():
     torch.manual_seed(0)
     logits, labels = torch.randn(60, 4), torch.tensor([0] * 40 + [1] * 15 + [3] * 5)
-    parts = [sums_of(*part) for part in zip(logits.split(25), labels.split(25), strict=True)]
-    clients = over_clients({i: {k: float(v) for k, v in part.items()} for i, part in enumerate(parts)})
-    for scores in (pooled([*parts, sums_of(logits[:0], labels[:0])]), clients):
+    parts = [statistics_of(*part) for part in zip(logits.split(25), labels.split(25), strict=True)]
+    clients = over_clients(Classification(), parts)
+    for scores in (pooled([*parts, statistics_of(logits[:0], labels[:0])]), clients):
         assert scores["top1"] == pytest.approx(100 * accuracy_score(labels, logits.argmax(1)))
         expected = 100 * balanced_accuracy_score(labels, logits.argmax(1))
         assert scores["mean_class_top1"] == pytest.approx(expected)
@@ -42,10 +43,12 @@ def test_parts_with_different_classes_or_none_add_up():
         assert class_counts(scores) == {0: 40, 1: 15, 3: 5}
 
 
-@pytest.mark.parametrize(("rare", "chosen_by"), [(3, "mean_class_top1"), (12, "top1")])
+@pytest.mark.parametrize(("rare", "chosen_by"), [(3, "mean_class"), (12, "top1")])
 def test_a_network_that_finds_the_rare_class_beats_one_with_a_higher_top1_that_does_not(rare, chosen_by):
     labels = [0] * (100 - rare) + [1] * rare
     blind, alert = answering([0] * 100, labels), answering([0] * 80 + [1] * 20, labels)
     wary = answering([0] * 70 + [1] * 30, labels)
-    assert metric(blind) == chosen_by and not beats_guessing(blind) and blind["top1"] > wary["top1"]
-    assert merit(alert) > merit(wary) > merit(blind)
+    assert (
+        TOP1.on(blind).name == chosen_by and not TOP1.beats_guessing(blind) and blind["top1"] > wary["top1"]
+    )
+    assert TOP1.merit(alert) > TOP1.merit(wary) > TOP1.merit(blind)

@@ -19,6 +19,7 @@ from hyperprune.nas.costs import Costs
 from hyperprune.nas.learnt import Darts, GenerateOperations
 from hyperprune.nas.methods import Problem, oneshot
 from hyperprune.nas.supernet import Supernet, TrainPaths
+from hyperprune.objectives.classification import Classification
 from hyperprune.structure.recalibration import frozen
 from toys import Blobs, seeded
 
@@ -40,7 +41,9 @@ def network(card):
 
 
 def supernet(name, **options):
-    return Supernet(network(card(name, **options)), lambda: list(islice(Blobs().feed(16, 0), 3)))
+    return Supernet(
+        network(card(name, **options)), Classification(), lambda: list(islice(Blobs().feed(16, 0), 3))
+    )
 
 
 def limit(name, budget="macs=100%"):

@@ -5,9 +5,9 @@ import torch
 
 from hyperprune.config.nas import OneShotConfig
 from hyperprune.nas.methods import Problem, oneshot
-from hyperprune.objectives.classification import score
-from hyperprune.protocols import Batch
+from hyperprune.objectives.classification import Classification
 from nas import jobs
+from toys import statistics_of
 
 
 def test_oneshot_takes_the_path_that_finds_the_rare_class_and_reports_plain_top1():
@@ -17,9 +17,12 @@ def test_oneshot_takes_the_path_that_finds_the_rare_class_and_reports_plain_top1
     def scripted(choice, batches):
         asked.append(choice)
         logits = [blind * torch.nan, blind, alert, blind][len(asked) - 1]
-        return score(lambda given: given, [Batch(logits, labels, 100)])
+        return statistics_of(logits, labels)
 
-    limit, supernet = jobs.limit("mobile", "macs=100%"), SimpleNamespace(score=scripted)
+    limit, supernet = (
+        jobs.limit("mobile", "macs=100%"),
+        SimpleNamespace(score=scripted, objective=Classification()),
+    )
     found = oneshot(Problem(limit, None, jobs.engine(), list, supernet), OneShotConfig(queries=4))
     assert found.choice == asked[2]
     assert [top1 for _, top1 in found.candidates] == pytest.approx([0, 97, 93, 97])

@@ -5,6 +5,8 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
+from hyperprune.methods.contrastive import vote
+from hyperprune.methods.similarities import OBJECTIVES
 from torch import nn
 
 from commands import in_two_processes
@@ -14,8 +16,6 @@ from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import Lars
 from hyperprune.engine.step import Stepper
 from hyperprune.errors import Interrupted
-from hyperprune.objectives.contrastive import vote
-from hyperprune.objectives.similarities import OBJECTIVES
 from hyperprune.protocols import Batch, Replica
 from slimmable import jobs
 
@@ -66,9 +66,9 @@ def plain_rows(method, task, number, views, keys):
 )
 def test_the_total_has_the_gradient_of_the_papers_formula(method, measures, index):
     task, batch = jobs.contrast(method, **measures), next(jobs.Pairs().feed(6, 0))
-    task.objective.__init__(ContrastiveConfig(temperature=0.3).resolved(method, 20, 8, 88))
+    task.method.__init__(ContrastiveConfig(temperature=0.3).resolved(method, 20, 8, 88))
     step, weight = step_of(task, index), task.widths.model.net[3].weight
-    keys = task.objective.keys(task._key, batch, step)
+    keys = task.method.keys(task._key, batch, step)
 
     rows = [plain_rows(method, task, number, batch.inputs.unbind(1), keys) for number in range(3)]
     # MoCo v3 adds up two directions, and distils s/τ at T = 1.
@@ -91,16 +91,16 @@ def test_the_total_has_the_gradient_of_the_papers_formula(method, measures, inde
 
 def test_the_key_encoder_follows_and_the_queue_wraps_round():
     task, seen = jobs.contrast("mocov2"), []
-    keys = task.objective.keys
-    task.objective.keys = lambda *given: seen.append(keys(*given)) or seen[-1]
+    keys = task.method.keys
+    task.method.keys = lambda *given: seen.append(keys(*given)) or seen[-1]
     jobs.engine().fit(task, jobs.Pairs(), StepRange(6, 3, stop=1))
     key, query = (copy.deepcopy(each.model.net[0].weight) for each in (task.key_backbone, task.widths))
     jobs.engine().fit(task, jobs.Pairs(), StepRange(6, 3, first=1, stop=2))
     torch.testing.assert_close(
         task.key_backbone.model.net[0].weight - key, 0.001 * (query - key), atol=3e-8, rtol=0.01
     )
-    assert torch.equal(task.objective.queue, torch.cat([seen[1][9:], seen[0][2:], seen[1][:9]]))
-    assert jobs.contrast("mocov3").objective.momentum(0.25) == pytest.approx(
+    assert torch.equal(task.method.queue, torch.cat([seen[1][9:], seen[0][2:], seen[1][:9]]))
+    assert jobs.contrast("mocov3").method.momentum(0.25) == pytest.approx(
         1 - 0.01 * (1 + math.cos(math.pi / 4)) / 2
     )
 
@@ -113,8 +113,8 @@ def test_moco_v2_normalises_a_query_and_its_key_among_different_images():
         groups.append(frozenset(images[:, 0, 0, 0].tolist()))
         return images.flatten(1)
 
-    keys = task.objective.keys(encode, batch, step_of(task))
-    task.objective.rows(encode, keys, batch, step_of(task))
+    keys = task.method.keys(encode, batch, step_of(task))
+    task.method.rows(encode, keys, batch, step_of(task))
     assert keys[:, 0].tolist() == list(range(64)) and list(map(len, set(groups))) == [16] * 8
 
 

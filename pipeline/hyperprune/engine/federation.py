@@ -4,11 +4,11 @@ After McMahan et al., Communication-Efficient Learning of Deep Networks from Dec
 A process plays its clients in turn on one network, so a client costs only its own state.
 """
 
-import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,10 @@ from hyperprune.config.federated import RoundConfig
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.packing import Packed
 from hyperprune.engine.replicas import all_gather, merged
-from hyperprune.engine.scores import pooled
+from hyperprune.engine.scores import scored
 from hyperprune.engine.step import Stepper, seed_of
 from hyperprune.engine.validation import Validation
-from hyperprune.protocols import Batch, Clients, ClientSubnet, Loss, Replica, Source, Task
+from hyperprune.protocols import Batch, Clients, ClientSubnet, Loss, Metrics, Objective, Replica, Source, Task
 
 _BYTES = 4  # of a number on the wire
 
@@ -57,10 +57,12 @@ class Federation:
         return sorted(order[: max(1, round(self.config.participation * count))].tolist())
 
 
-def over_clients(sums: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
-    """From each client's sums: the means over all examples, and the clients' mean and worst top-1."""
-    top1 = [each["top1"] / each["examples"] for each in sums.values()]
-    return pooled(sums.values()) | {"mean_top1": statistics.fmean(top1), "worst_top1": min(top1)}
+def over_clients(objective: Objective, statistics: Collection[Metrics]) -> dict[str, float]:
+    """From each client's statistics: the scores over all examples, and the clients' mean and worst."""
+    metric = objective.metric
+    values = [scored(objective, [each])[metric.key] for each in statistics]
+    worst = min(values) if metric.higher_is_better else max(values)
+    return scored(objective, statistics) | {f"mean_{metric.key}": fmean(values), f"worst_{metric.key}": worst}
 
 
 class _Seat(NamedTuple):
@@ -244,10 +246,9 @@ class Rounds(Stepper):
                 task, source = self._seats[client].packed.task, source_of(client)
                 if client not in self._own:  # the shared statistics fit neither its data nor its channels
                     task.calibrate(validation.calibration(source, self._seed))
-                scores = task.validate(validation.batches(source, self._seed, len(sizes)))
-                sums[client] = {name: float(total) for name, total in scores.items()}
+                sums[client] = task.validate(validation.batches(source, self._seed, len(sizes)))
         self.finish()  # these weights may be the ones that are kept
-        return over_clients(merged(sums, self._replica))
+        return over_clients(self._task.objective, merged(sums, self._replica).values())
 
     def finish(self) -> None:
         """BatchNorm's counters have counted the turns of this process, which no client would."""

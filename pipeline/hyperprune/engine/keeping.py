@@ -6,13 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hyperprune.engine.scores import (
-    Scores,
-    clearly_worse,
-    collapsed,
-    described,
-    merit,
-)
+from hyperprune.engine.scores import clearly_worse, collapsed, merit
+from hyperprune.protocols import Metric, Scores
 
 log = logging.getLogger("hyperprune")
 
@@ -40,21 +35,21 @@ def is_worse(trained: Scores, given: Scores, strictly: bool) -> bool:
 class Keeper:
     """Keeps the best checkpoint, or the last unless that has collapsed or is worse than the `given` one."""
 
-    def __init__(self, keep_best: bool, given: Checkpoint | None) -> None:
-        self.keep_best, self.given = keep_best, given
+    def __init__(self, metric: Metric, keep_best: bool, given: Checkpoint | None) -> None:
+        self.metric, self.keep_best, self.given = metric, keep_best, given
         self.best: Checkpoint | None = None  # of the trained ones
 
     def offer(self, step: int, scores: Scores, module: nn.Module) -> None:
         """A tie goes to the one that is trained longer."""
-        if self.best is None or merit(scores) >= merit(self.best.scores):
+        if self.best is None or self.metric.merit(scores) >= self.metric.merit(self.best.scores):
             self.best = Checkpoint(step, scores, snapshot(module))
 
     def choose(self, last: Checkpoint, split: str, advice: str) -> Checkpoint:
         """Tells the user where training did not work. `split` names what the scores are of."""
-        best, given = self.best or last, self.given
-        kept = best if self.keep_best or collapsed(last.scores, best.scores) else last
-        if given and is_worse(kept.scores, given.scores, self.keep_best):
-            kept = given if merit(best.scores) < merit(given.scores) else best
+        best, given, metric, described = self.best or last, self.given, self.metric, self.metric.described
+        kept = best if self.keep_best or metric.collapsed(last.scores, best.scores) else last
+        if given and metric.is_worse(kept.scores, given.scores, self.keep_best):
+            kept = given if metric.merit(best.scores) < metric.merit(given.scores) else best
         if given and kept is given:
             log.warning(
                 "training never improved on the network that it was given, so that one is kept: "

@@ -1,5 +1,6 @@
 """The training loop of every stage."""
 
+import fnmatch
 import logging
 import math
 import signal
@@ -19,27 +20,14 @@ from hyperprune.engine.checkpoints import load_state, save_state
 from hyperprune.engine.federation import Federation, Rounds
 from hyperprune.engine.keeping import Checkpoint, Keeper, snapshot
 from hyperprune.engine.replicas import add_up, all_gather
-from hyperprune.engine.scores import Scores, is_count, only_guesses
 from hyperprune.engine.step import Stepper, seed_of
 from hyperprune.engine.validation import Validation
 from hyperprune.errors import HyperpruneError, Interrupted
-from hyperprune.protocols import Replica, Source, Task
+from hyperprune.protocols import Replica, Scores, Source, Task
 
 log = logging.getLogger("hyperprune")
 _GPU_STEPS_BETWEEN_CHECKS = 25  # a check waits for the device
-_SHOWN = (
-    "train/loss",
-    "search/loss",
-    "search/cost_ratio",
-    "search/device_cost_ratio",
-    "search/skips",
-    "search/best_top1",
-    "val/top1",
-    "val/mean_class_top1",
-    "val/worst_top1",
-    "train_sample/top1",
-    "images_per_second",
-)
+_SHOWN = ("train/loss", "search/loss", "search/*cost_ratio", "search/skips", "search/best_*")
 
 
 @dataclass(frozen=True)
@@ -107,7 +95,7 @@ class _Loop:
                 course.given and given is None
             ):  # a resumed job starts from the same weights, so it is not saved
                 given = Checkpoint(0, self.scores(), snapshot(self.task.module))
-            self.keeper = Keeper(course.keep_best, given)
+            self.keeper = Keeper(self.task.objective.metric, course.keep_best, given)
         stop = course.total if course.stop is None else course.stop
         interval = _GPU_STEPS_BETWEEN_CHECKS if self.replica.device.type == "cuda" else 1
         done = checked = self.restore()
@@ -163,10 +151,15 @@ class _Loop:
         if "train" in self.task.optimisers:
             values["epoch"] = done / self.course.period
             position = f"epoch {values['epoch']:g}/{stop / self.course.period:g}"
+        shown = [name for pattern in _SHOWN for name in fnmatch.filter(values, pattern)]
         if self.course.validate:
             values |= self.validate(done)
+            metric = self.task.objective.metric
+            shown += [f"val/{name}" for name in (metric.key, *metric.beside, f"worst_{metric.key}")]
+            shown += [f"train_sample/{metric.key}"]
         self.engine.record(values, done)
-        log.info("%s  %s", position, "  ".join(f"{k} {values[k]:.4g}" for k in _SHOWN if k in values))
+        figures = (f"{name} {values[name]:.4g}" for name in (*shown, "images_per_second") if name in values)
+        log.info("%s  %s", position, "  ".join(figures))
         self.reported_at = time.perf_counter()
 
     @torch.no_grad()
@@ -180,7 +173,7 @@ class _Loop:
         if self.keeper:
             self.keeper.offer(done, scores, self.task.module)
         split = "train_sample" if self.course.sample else "val"
-        return {f"{split}/{name}": score for name, score in scores.items() if not is_count(name)}
+        return {f"{split}/{name}": score for name, score in self.task.objective.metric.logged(scores).items()}
 
     def finish(self, stop: int) -> int:
         module = self.task.module
@@ -189,13 +182,13 @@ class _Loop:
             raise self.diverged("the weights", stop)
         if self.keeper is None:
             return stop
-        last = Checkpoint(stop, self.latest or self.scores(), {})
-        if all(each.scores.get("nonfinite") for each in (last, self.keeper.best, self.keeper.given) if each):
+        last, metric = Checkpoint(stop, self.latest or self.scores(), {}), self.keeper.metric
+        if not any(metric.is_finite(c.scores) for c in (last, self.keeper.best, self.keeper.given) if c):
             raise self.diverged("the network's outputs", stop)
         kept = self.keeper.choose(last, self.validation.name, self.stepper.advice())
-        if kept.step and self.course.stop is None and only_guesses(kept.scores):
+        if kept.step and self.course.stop is None and metric.only_guesses(kept.scores):
             log.warning(
-                "on %s, the network is no better than always guessing the commonest class. "
+                "on %s, the network is no better than always guessing the same answer. "
                 "Train for more epochs, or at another rate.",
                 self.validation.name,
             )
@@ -203,7 +196,7 @@ class _Loop:
             module.load_state_dict(kept.weights)
             self.engine.record({"best_step": kept.step}, stop)
             if not self.course.sample:
-                self.engine.record({"best_val_top1": kept.scores["top1"]}, stop)
+                self.engine.record({f"best_val_{metric.key}": kept.scores[metric.key]}, stop)
         return kept.step
 
     def diverged(self, what: str, step: int) -> HyperpruneError:
@@ -224,7 +217,7 @@ class _Loop:
         if self.engine.resume is None or (state := load_state(self.engine.resume)) is None:
             return self.course.first
         if self.keeper and (best := state["best"]):
-            if "scores" not in best:  # release 0.1 saved only the top-1
+            if "scores" not in best:  # release 0.1 saved only one of them
                 self.task.module.load_state_dict(best["weights"])
                 best["scores"] = self.scores()
             self.keeper.best = Checkpoint(best["step"], best["scores"], best["weights"])

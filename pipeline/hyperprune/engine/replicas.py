@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hyperprune.engine.scores import pooled
-from hyperprune.protocols import Metrics, Replica
+from hyperprune.engine.scores import scored
+from hyperprune.protocols import Metrics, Objective, Replica
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -47,9 +47,9 @@ def summed(tensors: Sequence[Tensor], factor: float) -> list[Tensor]:
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
 
 
-def averaged(sums: Metrics, replica: Replica) -> dict[str, float]:
-    """The means over all processes' examples, from each one's sums, and their number."""
-    return pooled(all_gather({name: float(total) for name, total in sums.items()}, replica))
+def scored_by_all(objective: Objective, statistics: Metrics, replica: Replica) -> dict[str, float]:
+    """The scores over all processes' examples, from each one's statistics."""
+    return scored(objective, all_gather(statistics, replica))
 
 
 def all_gather(own: T, replica: Replica) -> list[T]:

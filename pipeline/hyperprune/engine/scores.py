@@ -1,39 +1,40 @@
-"""From sums over examples to scores, and which of two networks is the better."""
+"""From batches to an objective's statistics, and from those to its scores."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from statistics import fmean
-from typing import Any, SupportsFloat
+from collections.abc import Iterable
 
-Scores = Mapping[str, float]
-CLASS_EXAMPLES, CLASS_HITS = "class_examples/", "class_hits/"  # each is followed by a class's index
+import torch
+
+from hyperprune.protocols import Batch, Forward, Metrics, Objective, Scores
+
+
+def added(parts: Iterable[Metrics]) -> Metrics:
+    """In double precision, on the CPU. A part without examples may lack any name."""
+    totals = {"examples": torch.zeros((), dtype=torch.float64)}
+    for part in parts:
+        totals |= {name: totals.get(name, 0) + value.detach().double() for name, value in part.items()}
+    return {name: total.cpu() for name, total in totals.items()}
+
+
+@torch.no_grad()
+def measure(objective: Objective, forward: Forward, batches: Iterable[Batch]) -> Metrics:
+    return added(objective.statistics(forward, b) | {"examples": torch.tensor(b.size)} for b in batches)
+
+
+def scored(objective: Objective, parts: Iterable[Metrics]) -> dict[str, float]:
+    """The scores over the examples of all `parts`, and their number."""
+    statistics = added(parts)
+    return objective.scores(statistics) | {"examples": float(statistics["examples"])}
+
+
+def means(statistics: Metrics) -> dict[str, float]:
+    """The mean over the examples of each statistic that is one number."""
+    examples = float(statistics["examples"])
+    return {name: float(total) / examples for name, total in statistics.items() if not total.ndim}
+
+
+CLASS_EXAMPLES, CLASS_HITS = "class_examples/", "class_hits/"
 LABELS = {"top1": "top-1", "mean_class_top1": "mean class accuracy"}
 _IMBALANCE, _ROUNDING = 10, 1e-6
-
-
-def pooled(parts: Iterable[Mapping[str, SupportsFloat]]) -> dict[str, float]:
-    """The means over the examples of all `parts`, each of which has sums and their number of "examples".
-
-    Counts by class stay counts, and give "mean_class_top1" over the classes that occur, and
-    "commonest_share", the top-1 of always guessing the commonest class. A prefix like `width0.5/` is kept.
-    """
-    totals: Any = Counter()
-    for sums in parts:
-        totals.update({name: float(total) for name, total in sums.items()})
-    examples = totals.pop("examples")
-    scores, recalls = {"examples": examples}, defaultdict(list)
-    for name, total in sorted(totals.items()):
-        prefix, by_class, index = name.partition(CLASS_HITS)
-        scores[name] = total if is_count(name) else total / examples
-        if by_class:
-            recalls[prefix].append(100 * total / totals[CLASS_EXAMPLES + index])
-    if recalls:
-        scores["commonest_share"] = 100 * max(class_counts(scores).values()) / examples
-    return scores | {f"{prefix}mean_class_top1": fmean(each) for prefix, each in recalls.items()}
-
-
-def is_count(name: str) -> bool:
-    return name == "examples" or CLASS_EXAMPLES in name or CLASS_HITS in name
 
 
 def class_counts(scores: Scores) -> dict[int, int]:

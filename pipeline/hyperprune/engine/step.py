@@ -21,7 +21,7 @@ from hyperprune.engine.replicas import (
     Sum,
     SyncBatchNorm,
     all_gather,
-    averaged,
+    scored_by_all,
     share_buffers,
     summed,
 )
@@ -100,8 +100,8 @@ class Stepper:
         with nullcontext() if only is None else self._narrowed(optimiser, only):
             parameters = _parameters(chosen)
             if self._sharing > 1 and only is None and optimiser not in self._replicated:
-                objective = ReplicatedLoss(parameters)
-                self._replicated[optimiser] = DistributedDataParallel(objective, find_unused_parameters=True)
+                module = ReplicatedLoss(parameters)
+                self._replicated[optimiser] = DistributedDataParallel(module, find_unused_parameters=True)
             self._differentiate(optimiser, losses, parameters, also)
             if self._sharing > 1 and only is not None:
                 used = [parameter.grad for parameter in parameters if parameter.grad is not None]
@@ -148,8 +148,8 @@ class Stepper:
             return rows, places
         return Sum.apply(rows.new_zeros(batch.total, *rows.shape[1:]).index_copy(0, places, rows)), places
 
-    def means(self, sums: Metrics) -> dict[str, float]:
-        return averaged(sums, self._replica)
+    def scores(self, statistics: Metrics) -> dict[str, float]:
+        return scored_by_all(self._task.objective, statistics, self._replica)
 
     def share_statistics(self) -> None:
         if self._sharing > 1:
@@ -177,15 +177,15 @@ class Stepper:
         if leaf is not None:
             inputs.append(leaf)
             earlier, leaf.grad = leaf.grad, None
-        passes = list(product(_split(batch, max(1, min(self._optimisers[name].accumulate, most))), losses))
+        passes = list(product(batch.split(max(1, min(self._optimisers[name].accumulate, most))), losses))
         for number, (part, loss) in enumerate(passes, 1):
             with replicated.no_sync() if replicated and number < len(passes) else nullcontext():
                 with statistics(), self._autocast(), sound_kernels(self._replica.device):
                     metrics = replicated(partial(loss, part)) if replicated else loss(part)
                 # DDP takes the plain mean of the processes, whose shares may differ in size.
-                share = len(part.labels) * self._sharing / part.total
+                share = part.size * self._sharing / part.total
                 scaler.scale(metrics["loss"] * share).backward(inputs=inputs)
-            self._record(name, metrics, len(part.labels))
+            self._record(name, metrics, part.size)
         if leaf is not None and leaf.grad is not None:
             leaf.grad *= self._weight / self._sharing / scaler.scale(leaf.new_ones(()))
             leaf.grad += 0 if earlier is None else earlier
@@ -216,7 +216,7 @@ class Stepper:
                 f"Use fewer, or raise {self._optimisers[name].section}.batch_size."
             )
         self._drawn[name] += 1
-        self._examples += len(batch.labels)
+        self._examples += batch.size
         return batch
 
     def _record(self, name: str, metrics: Metrics, examples: int) -> None:
@@ -250,7 +250,7 @@ class Stepper:
 
     def validate(self, validation: Validation) -> dict[str, float]:
         share_buffers(self._task.module, self._replica)
-        return self.means(self._task.validate(validation.batches(self._data, self._seed)))
+        return self.scores(self._task.validate(validation.batches(self._data, self._seed)))
 
     def advice(self) -> str:
         """The settings to change when training fails."""
@@ -290,10 +290,3 @@ class Stepper:
 
 def _parameters(optimiser: Optimiser) -> list[nn.Parameter]:
     return [parameter for group in optimiser.core.param_groups for parameter in group["params"]]
-
-
-def _split(batch: Batch, passes: int) -> list[Batch]:
-    if passes == 1:
-        return [batch]
-    pairs = zip(batch.inputs.tensor_split(passes), batch.labels.tensor_split(passes), strict=True)
-    return [Batch(inputs, labels, batch.total) for inputs, labels in pairs]

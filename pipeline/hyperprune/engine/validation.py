@@ -25,7 +25,7 @@ class Validation(NamedTuple):
             return source.batches("val", self.batch_size)
         size = min(self.batch_size, self.sample)
         batches = islice(source.feed(size, seed, "sample"), max(1, self.sample // clients // size))
-        return (batch for batch in batches if len(batch.labels))
+        return (batch for batch in batches if batch.size)
 
     def calibration(self, source: Source, seed: int) -> Iterator[Batch]:
         """Training batches that give a network its BatchNorm statistics before it is scored."""

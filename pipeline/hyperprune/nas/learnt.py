@@ -15,7 +15,7 @@ from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import drops
 from hyperprune.nas.costs import Limit
 from hyperprune.nas.supernet import Supernet
-from hyperprune.objectives.classification import Classify, supervised
+from hyperprune.objectives.training import Train
 from hyperprune.protocols import Batch, Metrics, Optimiser, Step, Task
 from hyperprune.search.gates import GENERATORS, gumbel, resource_loss
 from hyperprune.structure.recalibration import untracked
@@ -56,7 +56,7 @@ class LearnOperations(Task):
 
 
 def unrolled_gradient(
-    objective: MixedLoss,
+    mixed_loss: MixedLoss,
     optimiser: torch.optim.Optimizer,
     rate: float,
     alpha: Tensor,
@@ -74,9 +74,9 @@ def unrolled_gradient(
 
     def share(metrics: Metrics, batch: Batch) -> Tensor:
         """Weighed ahead of the gradient, which synchronised BatchNorm carries to other processes."""
-        return metrics["loss"] * len(batch.labels) / batch.total
+        return metrics["loss"] * batch.size / batch.total
 
-    slopes = gradient(share(objective(weights, alpha, train), train), weights, graph=exact)
+    slopes = gradient(share(mixed_loss(weights, alpha, train), train), weights, graph=exact)
     stepped = []
     for (weight, group), slope in zip(groups, total([slope.detach() for slope in slopes]), strict=True):
         momentum = optimiser.state.get(weight, {}).get("momentum_buffer", 0)
@@ -85,7 +85,7 @@ def unrolled_gradient(
         if group["nesterov"]:
             move = group["momentum"] * move + pull
         stepped.append((weight - rate * move).detach().requires_grad_())
-    metrics = objective(stepped, alpha, held)
+    metrics = mixed_loss(stepped, alpha, held)
     direct, *v = total(gradient(share(metrics, held), [alpha, *stepped]))
     if exact:
         (mixed,) = gradient(
@@ -97,17 +97,17 @@ def unrolled_gradient(
             [w.detach() + sign * epsilon * part for w, part in zip(weights, v, strict=True)]
             for sign in (1, -1)
         )
-        above, below = (gradient(share(objective(side, alpha, train), train), [alpha])[0] for side in sides)
+        above, below = (gradient(share(mixed_loss(side, alpha, train), train), [alpha])[0] for side in sides)
         mixed = (above - below) / (2 * epsilon)
     reach = 1 + optimiser.defaults["nesterov"] * optimiser.defaults["momentum"]  # of a slope, in the step
     return direct - reach * rate * total([mixed])[0], metrics
 
 
-class WarmUp(Classify):
+class WarmUp(Train):
     """The weights of a mixed supernet, before α moves."""
 
     def __init__(self, supernet: Supernet, train: TrainConfig, steps: int) -> None:
-        super().__init__(supernet.model, train, steps)
+        super().__init__(supernet.model, supernet.objective, train, steps)
         space = supernet.space
         even = supernet.model.mean.new_ones(len(space.edges), len(space.operations)).softmax(1)
         self._network = supernet.under(even)
@@ -124,7 +124,7 @@ class Darts(LearnOperations):
     ) -> None:
         super().__init__(limit, course)
         self.supernet, self.config = supernet, config
-        self.weights = Classify(supernet.model, train, course.total)
+        self.weights = Train(supernet.model, supernet.objective, train, course.total)
         self.alpha = nn.Parameter(1e-3 * torch.randn(self.shape).to(supernet.model.mean))
         self.module = nn.ModuleList([supernet.model, nn.ParameterList([self.alpha]), self.history])
         core = torch.optim.Adam([self.alpha], config.lr or 3e-4, (0.5, 0.999), weight_decay=1e-3)
@@ -146,7 +146,7 @@ class Darts(LearnOperations):
         step.update("train", partial(self.weights.loss, stand_in=network))
         self.remember(step.index + 1)
 
-    def objective(self, weights: Sequence[Tensor], alpha: Tensor, batch: Batch) -> Metrics:
+    def mixed_loss(self, weights: Sequence[Tensor], alpha: Tensor, batch: Batch) -> Metrics:
         named = dict(zip(self._names, weights, strict=True))
 
         def net(inputs: Tensor) -> Tensor:
@@ -161,7 +161,7 @@ class Darts(LearnOperations):
         rate, batches = own.core.defaults["lr"] * own.schedule(step.progress), (step.peek("train"), batch)
         with torch.autocast(alpha.device.type, enabled=False):
             gradient, metrics = unrolled_gradient(
-                self.objective, own.core, rate, alpha, batches, step.total, exact
+                self.mixed_loss, own.core, rate, alpha, batches, step.total, exact
             )
         # The loss keeps its value, and takes on that gradient.
         return metrics | {"loss": metrics["loss"].detach() + ((alpha - alpha.detach()) * gradient).sum()}
@@ -206,6 +206,6 @@ class GenerateOperations(LearnOperations):
         route = torch.tensor(space.route(space.derive(soft.tolist())), device=z.device)
         hard = F.one_hot(route, self.shape[1]) + (soft - soft.detach())
         resource = resource_loss(self.limit.relaxed(hard), self.limit.ceiling).float()
-        metrics = supervised(self.supernet.under(hard)(batch.inputs), batch.labels)
+        metrics = self.supernet.objective.loss(self.supernet.under(hard), batch)
         total = metrics["loss"] + self.config.resource_weight * resource
         return metrics | {"loss": total, "task_loss": metrics["loss"], "resource_loss": resource}

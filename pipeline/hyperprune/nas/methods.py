@@ -16,12 +16,11 @@ from hyperprune.config.training import TrainConfig
 from hyperprune.data import Data
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.replicas import all_gather
-from hyperprune.engine.scores import merit
 from hyperprune.nas.costs import Limit
 from hyperprune.nas.learnt import Darts, GenerateOperations, LearnOperations
 from hyperprune.nas.samplers import SAMPLERS, Sampler
 from hyperprune.nas.supernet import Remembering, Supernet
-from hyperprune.objectives.classification import epochs_of
+from hyperprune.objectives.training import epochs_of
 from hyperprune.protocols import Batch, Step, Task
 from hyperprune.search.methods import gate_batch
 from hyperprune.structure.recalibration import frozen
@@ -74,7 +73,9 @@ class _Query(Task):
     """Each step scores one candidate. The sampler is told its merit."""
 
     def __init__(self, problem: Problem, sampler: Sampler) -> None:
-        self.problem, self.sampler = problem, sampler
+        assert problem.supernet is not None
+        self.problem, self.sampler, self.supernet = problem, sampler, problem.supernet
+        self.objective = problem.supernet.objective
         self.module = self.memory = Remembering(sampler)
         self.optimisers = {}
 
@@ -83,10 +84,9 @@ class _Query(Task):
         if step.index > len(self.sampler.records):
             return
         if choice := _propose(self.sampler, self.problem.limit):
-            assert self.problem.supernet is not None
-            scores = step.means(self.problem.supernet.score(choice, self.problem.validation()))
-            self.sampler.record(choice, merit(scores))
-            self.memory.top1[choice] = scores["top1"]
+            scores = step.scores(self.supernet.score(choice, self.problem.validation()))
+            self.sampler.record(choice, self.objective.metric.merit(scores))
+            self.memory.values[choice] = scores[self.objective.metric.key]
 
     def best(self) -> Choice:
         return max(self.sampler.records, key=lambda record: record[1])[0]
@@ -94,7 +94,7 @@ class _Query(Task):
     def figures(self) -> dict[str, float]:
         best = self.best()
         return {
-            "search/best_top1": self.memory.top1[best],
+            f"search/best_{self.objective.metric.key}": self.memory.values[best],
             "search/skips": self.problem.limit.space.skips(best),
         }
 
@@ -104,7 +104,7 @@ def oneshot(problem: Problem, config: OneShotConfig) -> Found:
     sampler = SAMPLERS[config.sampler](space.slots, problem.engine.seed)
     course = StepRange(config.queries, period=max(1, config.queries // 20))
     problem.engine.fit(task := _Query(problem, sampler), problem.data, course)
-    records = list(task.memory.top1.items())
+    records = list(task.memory.values.items())
     if len(records) < config.queries:
         log.info("only %d networks within the budget were found, and all are scored", len(records))
     used = np.eye(len(space.operations))[[space.route(choice) for choice, _ in records]]

@@ -9,20 +9,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from hyperprune.config.nas import PathsConfig
 from hyperprune.config.spaces import Choice, Space
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
-from hyperprune.engine.scores import merit, metric
+from hyperprune.engine.scores import added, measure
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.operations import Mix
 from hyperprune.models.supernets import Searchable, space_of
 from hyperprune.nas.samplers import SAMPLERS, Sampler
-from hyperprune.objectives.classification import Classify, score
-from hyperprune.protocols import Batch, Metrics, Step
+from hyperprune.objectives.training import Train
+from hyperprune.protocols import Batch, Metrics, Objective, Step
 from hyperprune.structure.recalibration import frozen, recalibrate, untracked
 
 _MONITORED, _MONITOR_BATCHES = 2, 4
@@ -31,9 +30,11 @@ _MONITORED, _MONITOR_BATCHES = 2, 4
 class Supernet:
     """`calibration` is the training batches from which every path gets its statistics."""
 
-    def __init__(self, model: Classifier, calibration: Callable[[], Sequence[Batch]]) -> None:
+    def __init__(
+        self, model: Classifier, objective: Objective, calibration: Callable[[], Sequence[Batch]]
+    ) -> None:
         assert isinstance(model.net, Searchable)
-        self.model, self.net, self.calibration = model, model.net, calibration
+        self.model, self.net, self.objective, self.calibration = model, model.net, objective, calibration
         self.space = space_of(model.card.name, model.card.options)
 
     def under(self, mix: Mix) -> Callable[[Tensor], Tensor]:
@@ -52,7 +53,7 @@ class Supernet:
 
     def score(self, choice: Choice, batches: Iterable[Batch], calibration: int | None = None) -> Metrics:
         with self.calibrated(choice, calibration) as path:
-            return score(path, batches)
+            return measure(self.objective, path, batches)
 
 
 class Remembering(nn.Module):
@@ -62,14 +63,14 @@ class Remembering(nn.Module):
         super().__init__()
         self.sampler = sampler
         self.pending: Choice | None = None  # suggested, and not yet scored
-        self.top1: dict[Choice, float] = {}  # of a search's candidates
+        self.values: dict[Choice, float] = {}  # of the metric, for a search's candidates
 
     def get_extra_state(self) -> Any:
-        return self.sampler.state_dict(), self.pending, self.top1
+        return self.sampler.state_dict(), self.pending, self.values
 
     def set_extra_state(self, state: Any) -> None:
         self.sampler.load_state_dict(state[0])
-        self.pending, self.top1 = state[1], dict(state[2] if state[2:] else state[0]["records"])
+        self.pending, self.values = state[1], dict(state[2] if state[2:] else state[0]["records"])
 
 
 def fair_choices(space: Space, random: np.random.Generator) -> list[Choice]:
@@ -85,7 +86,7 @@ def fair_choices(space: Space, random: np.random.Generator) -> list[Choice]:
             return choices
 
 
-class TrainPaths(Classify):
+class TrainPaths(Train):
     """`validation` is this process's part of that split; only guided training reads it."""
 
     def __init__(
@@ -97,7 +98,7 @@ class TrainPaths(Classify):
         seed: int,
         validation: Callable[[], Iterable[Batch]],
     ) -> None:
-        super().__init__(supernet.model, train, course.total)
+        super().__init__(supernet.model, supernet.objective, train, course.total)
         self.supernet, self.space, self.paths, self.seed = supernet, supernet.space, config.paths, seed
         self.validation, self.hold = validation, course.period if config.guide_every == "epoch" else 1
         self.guide = Remembering(SAMPLERS[config.sampler](self.space.slots, seed))
@@ -127,23 +128,23 @@ class TrainPaths(Classify):
                 if self.hold == 1
                 else self.supernet.score(choices[0], self.validation())
             )
-            scores = step.means(sums)  # one batch is too little to say whether a path beats guessing
-            self.guide.sampler.record(choices[0], scores[metric(scores)] if self.hold == 1 else merit(scores))
+            scores, metric = step.scores(sums), self.objective.metric
+            # One batch is too little to say whether a path beats guessing.
+            reward = metric.lead(metric.value(scores), 0) if self.hold == 1 else metric.merit(scores)
+            self.guide.sampler.record(choices[0], reward)
             self.guide.pending = None
 
     def _quickly(self, choice: Choice, index: int) -> Metrics:
         """On one validation batch, normalised by itself."""
         if self._checked is None:
             batches = zip(range(32), self.validation(), strict=False)
-            self._checked = [batch for _, batch in batches if len(batch.labels) > 1]
+            self._checked = [batch for _, batch in batches if batch.size > 1]
         batch = self._checked[index % len(self._checked) :][:1] if self._checked else []
         with untracked(self.supernet.net):
-            return score(self.supernet.under(self.space.route(choice)), batch)
+            return measure(self.objective, self.supernet.under(self.space.route(choice)), batch)
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         """The same few paths every time, so that the curve shows the weights' progress."""
         batches = list(batches)
-        sums = [
-            self.supernet.score(self._uniform(key), batches, _MONITOR_BATCHES) for key in range(_MONITORED)
-        ]
-        return {name: torch.stack([each[name] for each in sums]).sum() for name in sums[0]}
+        choices = map(self._uniform, range(_MONITORED))
+        return added(self.supernet.score(choice, batches, _MONITOR_BATCHES) for choice in choices)

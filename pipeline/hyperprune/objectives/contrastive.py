@@ -15,8 +15,9 @@ from hyperprune.config.slimmable import MeasuresConfig
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import for_weights
+from hyperprune.engine.scores import measure
 from hyperprune.models.widths import Widths
-from hyperprune.objectives.classification import distillation, score
+from hyperprune.objectives.classification import distillation, hits
 from hyperprune.objectives.similarities import Heads, SimClr
 from hyperprune.objectives.widths import SlimmableTask, by_width
 from hyperprune.protocols import Batch, Metrics, Step
@@ -55,17 +56,17 @@ class Contrast(SlimmableTask):
     def __init__(
         self,
         widths: Widths,
-        objective: SimClr,
+        method: SimClr,
         train: TrainConfig,
         measures: MeasuresConfig,
         course: StepRange,
         bank: Callable[[], Iterable[Batch]],
     ) -> None:
-        self.objective, self.measures, self.bank = objective, measures, bank
-        heads = objective.heads(len(widths.columns(0)))
+        self.method, self.measures, self.bank = method, measures, bank
+        heads = method.heads(len(widths.columns(0)))
         self.heads = _slim(heads, widths)
-        self.module = nn.ModuleList([widths, self.heads, objective])
-        if objective.keyed:  # all widths share the keys of the full one
+        self.module = nn.ModuleList([widths, self.heads, method])
+        if method.keyed:  # all widths share the keys of the full one
             self.key_backbone, self.key_projector = (
                 Widths(duplicate(widths.model)),
                 duplicate(heads.projector),
@@ -88,16 +89,16 @@ class Contrast(SlimmableTask):
 
     def step(self, step: Step) -> None:
         self.index, keys = step.index, []
-        if self.objective.keyed:
-            self._follow(self.objective.momentum(step.progress))
+        if self.method.keyed:
+            self._follow(self.method.momentum(step.progress))
 
         def loss(batch: Batch) -> Metrics:
             with torch.no_grad():
-                keys.append(self.objective.keys(self._key, batch, step))
+                keys.append(self.method.keys(self._key, batch, step))
             return self.loss(batch, keys[0], step)
 
         step.update("train", loss)
-        self.objective.after(keys[0], step)
+        self.method.after(keys[0], step)
 
     @torch.no_grad()
     def _follow(self, momentum: float) -> None:
@@ -109,26 +110,20 @@ class Contrast(SlimmableTask):
         torch._foreach_lerp_(own, followed, 1 - momentum)
 
     def loss(self, batch: Batch, keys: Tensor | None, step: Step) -> Metrics:
-        objective, alpha = self.objective, self.measures.distill
+        method, alpha = self.method, self.measures.distill
         active: Sequence[float] = self.widths.widths if step.index >= self.joined else [1.0]
-        rows = [objective.rows(partial(self._query, n), keys, batch, step) for n in range(len(active))]
-        each = [
-            {
-                "loss": objective.loss(own),
-                "top1": 100 * (own.similarities.argmax(1) == own.targets).float().mean(),
-            }
-            for own in rows
-        ]
+        rows = [method.rows(partial(self._query, n), keys, batch, step) for n in range(len(active))]
+        each = [hits(own.similarities, own.targets) | {"loss": method.loss(own)} for own in rows]
         total = each[0]["loss"] * (sum(active) if self.measures.reweight else 1)
         for metrics, own in zip(each[1:], rows[1:], strict=True):
-            soft = distillation(own.similarities, rows[0].similarities.detach(), objective.soft_temperature)
-            metrics["kl"] = objective.soft_scale * soft
+            soft = distillation(own.similarities, rows[0].similarities.detach(), method.soft_temperature)
+            metrics["kl"] = method.soft_scale * soft
             total = total + (1 - alpha) * metrics["loss"] + alpha * metrics["kl"]
         return each[0] | by_width(self.widths.widths, each) | {"loss": total}
 
     def figures(self) -> dict[str, float]:
-        momentum = self.objective.momentum(self.index / self.course.total)
-        return super().figures() | ({"key_momentum": momentum} if self.objective.keyed else {})
+        momentum = self.method.momentum(self.index / self.course.total)
+        return super().figures() | ({"key_momentum": momentum} if self.method.keyed else {})
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         """The k-NN monitor, for the widths that are being trained."""
@@ -140,5 +135,6 @@ class Contrast(SlimmableTask):
                 known = torch.cat([widths.features(number, batch.inputs) for batch in bank])
                 votes = partial(vote, bank=known, labels=labels, classes=classes)
                 found = (batch._replace(inputs=widths.features(number, batch.inputs)) for batch in batches)
-                each.append({k: v for k, v in score(votes, found).items() if k not in ("loss", "top5")})
+                sums = measure(self.objective, votes, found)
+                each.append({k: v for k, v in sums.items() if k not in ("loss", "top5")})
         return each[0] | by_width(widths.widths, each)

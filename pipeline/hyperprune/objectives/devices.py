@@ -1,16 +1,19 @@
-"""Classification where each client trains only its own part of the shared network, cut out."""
+"""Training in which each client trains only its own part of the shared network, cut out."""
 
 from collections.abc import Sequence
 
+from torch import nn
+
 from hyperprune.files import digest
 from hyperprune.objectives.classification import Classify
+from hyperprune.objectives.training import Train
 from hyperprune.protocols import ClientSubnet
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate
 
 
-class ClassifyParts(Classify):
-    def __init__(self, whole: Classify, cuts: Sequence[Cut]) -> None:
+class TrainParts(Train):
+    def __init__(self, whole: Train, cuts: Sequence[Cut]) -> None:
         """Goes on with the model and optimiser of `whole`. Each client has one of `cuts`, of `model.net`."""
         vars(self).update(vars(whole))
         self.cuts = cuts
@@ -21,8 +24,16 @@ class ClassifyParts(Classify):
         if (key := digest(cut.to_json())) not in self._holdings:
             small = duplicate(self.module, share_weights=True)
             cut.apply(small.get_submodule("net"))
-            task = Classify(small, self.config, self.steps, self.teacher)
+            task = self._on(small)
             self._holdings[key] = ClientSubnet(
                 task, {f"net.{name}": each.apply for name, each in cut.tensors.items()}
             )
         return self._holdings[key]
+
+    def _on(self, small: nn.Module) -> Train:
+        return Train(small, self.objective, self.config, self.steps)
+
+
+class ClassifyParts(TrainParts, Classify):
+    def _on(self, small: nn.Module) -> Train:
+        return Classify(small, self.config, self.steps, self.teacher)

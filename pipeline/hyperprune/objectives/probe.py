@@ -10,8 +10,8 @@ from hyperprune.config.slimmable import ProbeConfig, member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.engine.scores import merit
-from hyperprune.objectives.classification import score
+from hyperprune.engine.scores import measure
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.features import Backbones
 from hyperprune.objectives.widths import mean_of_widths, of_width, soft_share, widths_loss
 from hyperprune.protocols import Batch, Metrics, Step, Task
@@ -57,6 +57,8 @@ class _Heads(nn.Module):
 
 class Probe(Task):
     """Batches hold features. `columns` says which of the full width's each width's stand for."""
+
+    objective = Classification()
 
     def __init__(
         self,
@@ -109,14 +111,14 @@ class Probe(Task):
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         logits = [(self.heads(batch.inputs), batch) for batch in batches]
         own = [[batch._replace(inputs=each[n]) for each, batch in logits] for n in range(len(self.widths))]
-        sums = [score(lambda given: given, each) for each in own]
+        sums = [measure(self.objective, lambda given: given, each) for each in own]
         return mean_of_widths(self.widths, sums)
 
     def validated(self, scores: dict[str, float]) -> None:
         """Each switchable head keeps its own best epoch, and a shared one that of the widths' mean."""
         heads = self.heads
         each = [of_width(scores, width) for width in self.widths] if heads.columns is None else [scores]
-        for number, value in enumerate(map(merit, each)):
+        for number, value in enumerate(map(self.objective.metric.merit, each)):
             if self.train.keep == "best" and value >= heads.best[number, 0]:
                 heads.best[number, 0], heads.best[number, 1] = value, (self._index + 1) / self.course.period
                 heads.kept[number].load_state_dict(heads.layers[number].state_dict())

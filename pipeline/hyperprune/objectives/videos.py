@@ -9,10 +9,9 @@ from torch import Tensor
 from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
 from hyperprune.engine.replicas import merged
-from hyperprune.engine.scores import pooled
+from hyperprune.engine.scores import measure, scored
 from hyperprune.models.classifier import Classifier
-from hyperprune.objectives.classification import score
-from hyperprune.protocols import Batch
+from hyperprune.protocols import Batch, Objective
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,11 @@ class Verdicts:
         count = self.scores.shape[1]
         return (self.labels * count + self.scores.argmax(1)).bincount(minlength=count**2).view(count, count)
 
-    def figures(self) -> dict[str, float]:
-        """As `engine.scores.pooled` gives them. There is no loss, as an ensemble's scores are no logits."""
-        pairs = zip(self.scores.split(1024), self.labels.split(1024), strict=True)
-        sums = score(lambda given: given, (Batch(x, y, len(y)) for x, y in pairs))
-        del sums["loss"]
-        return pooled([sums]) | {"examples": len(self.labels)}
+    def figures(self, objective: Objective) -> dict[str, float]:
+        """There is no loss, as an ensemble's scores are no logits."""
+        batches = map(Batch.of, self.scores.split(1024), self.labels.split(1024))
+        scores = scored(objective, [measure(objective, lambda given: given, batches)])
+        return {name: value for name, value in scores.items() if name != "loss"}
 
 
 @torch.no_grad()

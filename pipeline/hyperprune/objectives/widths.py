@@ -11,10 +11,11 @@ from hyperprune.config.slimmable import InPlaceConfig, member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.engine.scores import CLASS_EXAMPLES, CLASS_HITS, Scores
+from hyperprune.engine.scores import measure
 from hyperprune.models.widths import Widths
-from hyperprune.objectives.classification import score, supervised
-from hyperprune.protocols import Batch, Metrics, Step, Task
+from hyperprune.objectives.accuracy import CLASS_EXAMPLES
+from hyperprune.objectives.classification import Classification, supervised
+from hyperprune.protocols import Batch, Metrics, Scores, Step, Task
 from hyperprune.structure.copying import in_mode
 
 _SOFT_SHARE = {"labels": 0.0, "both": 0.5, "soft": 1.0}
@@ -25,22 +26,22 @@ def soft_share(config: InPlaceConfig, epoch: int) -> float:
 
 
 def by_width(widths: Sequence[float], metrics: Sequence[Metrics]) -> Metrics:
-    """Names like `width0.5/top1`, where there are several."""
+    """Names like `width0.5/loss`, where there are several."""
     pairs = zip(widths, metrics, strict=False) if len(widths) > 1 else ()
     named = ((member_name(width), k, v) for width, each in pairs for k, v in each.items())
     return {f"{name}/{k}": v for name, k, v in named if not k.startswith(("examples", CLASS_EXAMPLES))}
 
 
 def of_width(scores: Scores, width: float) -> Scores:
-    """One width's scores under their plain names, from the means of what `by_width` named."""
+    """One width's scores under their plain names, from those of what `by_width` named."""
     prefix = f"{member_name(width)}/"
     return {**scores, **{k.removeprefix(prefix): v for k, v in scores.items() if k.startswith(prefix)}}
 
 
 def mean_of_widths(widths: Sequence[float], each: Sequence[Metrics]) -> Metrics:
     """The accuracies become the widths' mean, for a checkpoint that serves them all."""
-    names = [name for name in each[0] if name.startswith(("top1", "nonfinite", CLASS_HITS))]
-    means = {name: torch.stack([sums[name] for sums in each]).mean() for name in names}
+    names = [name for name in each[0] if name not in ("loss", "top5")]
+    means = {name: torch.stack([sums[name] for sums in each]).mean(0) for name in names}
     return each[0] | by_width(widths, each) | means
 
 
@@ -58,6 +59,8 @@ def widths_loss(
 
 class SlimmableTask(Task):
     """Logs how much gradient each width's part of the weights gets, in the last step of each epoch."""
+
+    objective = Classification()
 
     def watch(self, widths: Widths, course: StepRange) -> None:
         self.widths, self.course, self.index = widths, course, 0
@@ -95,5 +98,6 @@ class ClassifyWidths(SlimmableTask):
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         batches = list(batches)
         with in_mode(self.widths, False):
-            each = [score(partial(self.widths.logits, n), batches) for n in range(len(self.widths))]
+            forwards = (partial(self.widths.logits, number) for number in range(len(self.widths)))
+            each = [measure(self.objective, forward, batches) for forward in forwards]
         return mean_of_widths(self.widths.widths, each)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hyperprune.engine.scores import Scores, beats_guessing, class_counts, metric
 from hyperprune.errors import HyperpruneError
+from hyperprune.objectives.accuracy import TOP1, class_counts
+from hyperprune.protocols import Scores
 
 
 def accuracy(scores: Mapping[str, Scores]) -> dict[str, Any]:
@@ -26,9 +27,9 @@ def standing(scores: Mapping[str, Scores], classes: Sequence[str]) -> dict[str, 
     """What the figures are worth: whether they beat guessing, and which classes they leave out."""
     test, val = scores.get("test"), scores.get("val")
     return {
-        "beats_guessing": beats_guessing(test) if test else None,
-        "val_beats_guessing": beats_guessing(val) if val else None,
-        "val_metric": metric(val or test or {}),
+        "beats_guessing": TOP1.beats_guessing(test) if test else None,
+        "val_beats_guessing": TOP1.beats_guessing(val) if val else None,
+        "val_metric": TOP1.on(val or test or {}).key,
         "untested_classes": _lacking(test, classes),
         "unvalidated_classes": _lacking(val, classes),
     }

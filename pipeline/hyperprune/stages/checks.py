@@ -6,13 +6,14 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
 
-from hyperprune.engine.replicas import all_gather
-from hyperprune.engine.scores import pooled
+from hyperprune.engine.replicas import all_gather, scored_by_all
+from hyperprune.engine.scores import measure, scored
 from hyperprune.engine.validation import Validation
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.classifier import Classifier
-from hyperprune.objectives.classification import sample_of, score
+from hyperprune.objectives.training import sample_of
 from hyperprune.protocols import Batch, Source
 from hyperprune.stages.context import Context
 from hyperprune.structure.copying import duplicate, in_mode
@@ -36,16 +37,21 @@ def assess(context: Context, model: Classifier, calibrated: bool = False) -> dic
     """
     clients, validation, parts = len(context.data.info.clients), _validation(context), []
     sources: Iterable[Source] = map(context.images.client, context.hosted) if clients else [context.data]
-    model = duplicate(model) if calibrated else model
+    model, objective = duplicate(model) if calibrated else model, context.objective()
     for source in sources:
         if calibrated:
             recalibrate(
                 model, validation.calibration(source, context.seed), lambda batch: model(batch.inputs)
             )
         with in_mode(model, False):
-            sums = score(model, validation.batches(source, context.seed, clients or 1))
-        parts.append({name: float(total) for name, total in sums.items()})
-    return pooled(chain.from_iterable(all_gather(parts, context.replica)))
+            parts.append(measure(objective, model, validation.batches(source, context.seed, clients or 1)))
+    return scored(objective, chain.from_iterable(all_gather(parts, context.replica)))
+
+
+def scores_on(context: Context, model: Classifier, batches: Iterable[Batch]) -> dict[str, float]:
+    """Over the `batches` of all processes."""
+    objective = context.objective()
+    return scored_by_all(objective, measure(objective, model, batches), context.replica)
 
 
 def require_finite(context: Context, model: Classifier, name: str = "the network") -> None:
@@ -60,7 +66,7 @@ def nonfinite(context: Context, model: Classifier, name: str, client: int | None
     for path, module in model.net.named_modules():
         tensors |= dict(module.named_buffers(path)) if isinstance(module, _BatchNorm) else {}
     causes = [f"its {key} is" for key, tensor in tensors.items() if not tensor.isfinite().all()]
-    if not causes and all(logits.isfinite().all() for logits in _outputs(context, model, client)):
+    if not causes and all(output.isfinite().all() for output in _outputs(context, model, client)):
         return None
     cause = causes[0] if causes else "its outputs on the data are"
     return f"{name} is unusable, as {cause} NaN or infinite, so no model was written.\n{_advice(context)}"
@@ -75,7 +81,8 @@ def _outputs(context: Context, model: Classifier, client: int | None) -> Iterato
 
     with in_mode(model, False):
         for split in ("train", "val"):
-            yield from (model(batch.inputs) for batch in islice(batches(split), _CHECKED_BATCHES))
+            for batch in islice(batches(split), _CHECKED_BATCHES):
+                yield from tree_leaves(model(batch.inputs))
 
 
 def _advice(context: Context) -> str:

@@ -23,9 +23,10 @@ from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import answering
 from hyperprune.models.trained import redraw
 from hyperprune.models.zoo import Build, build_network
+from hyperprune.objectives.tasks import TASKS
 from hyperprune.plan.jobs import FORMAT, PREPARE, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Fitting
-from hyperprune.protocols import Batch, Clients, Replica
+from hyperprune.protocols import Batch, Clients, Objective, Replica
 from hyperprune.store.folder import WEIGHTS, fresh_network, load_classifier, read_card
 from hyperprune.tracking.events import EventLog
 from hyperprune.tracking.sharing import without_paths
@@ -142,6 +143,10 @@ class Context:
         if config.epochs:
             self.note({"resolved": {k: v for k, v in asdict(config).items() if getattr(given, k) is None}})
         return config
+
+    def objective(self, train: TrainConfig | None = None) -> Objective:
+        """What the job learns with the settings `train`, and what it scores by."""
+        return TASKS["classification"](train or TrainConfig())
 
     def fresh_network(self, card: Card, but: Collection[str] = ()) -> nn.Module:
         """The dense network, with the new weights that this job's seed gives.

@@ -7,13 +7,15 @@ from typing import Any
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.engine.federation import over_clients
-from hyperprune.engine.replicas import averaged, merged
+from hyperprune.engine.replicas import merged
+from hyperprune.engine.scores import measure, scored
 from hyperprune.files import digest, read_json, write_json
 from hyperprune.models.classifier import Classifier
-from hyperprune.objectives.classification import score
 from hyperprune.plan.jobs import FORMAT, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Evaluate
+from hyperprune.protocols import Metrics
 from hyperprune.stages.accuracy import accuracy, standing
+from hyperprune.stages.checks import scores_on
 from hyperprune.stages.context import Context
 from hyperprune.stages.timing import Baseline
 from hyperprune.store.members import Member, read_members
@@ -26,7 +28,7 @@ _TIMED_TOGETHER = 10
 
 def evaluate(context: Context, settings: Evaluate) -> None:
     def scores(model: Classifier, split: str) -> dict[str, float]:
-        return averaged(score(model, context.batches(split)), context.replica)
+        return scores_on(context, model, context.batches(split))
 
     save_rows(context, rows_of(context, settings.latency, scores))
 
@@ -41,31 +43,32 @@ def rows_of(
     context: Context, latency: LatencyConfig, scores_of: Callable[[Classifier, str], dict[str, float]]
 ) -> list[dict[str, Any]]:
     """Only the first process gets them."""
-    members = read_members(context.input("model"))
+    members, objective = read_members(context.input("model")), context.objective()
     splits = [split for split in ("val", "test") if context.data.info.counts[split]]
     scores: dict[str | None, Scores] = {}
-    sums: dict[int, Scores] = {}  # by client
+    sums: dict[int, dict[str, Metrics]] = {}  # by client and split
     for member in members:
         if member.client is None:
             model = context.model("model", member.name)
             scores[member.name] = {split: scores_of(model, split) for split in splits}
         elif member.client in context.hosted:
             model, own = context.model("model", member.name), context.images.client(member.client)
-            totals = {split: score(model, own.batches(split, context.inference_batch)) for split in splits}
-            sums[member.client] = {s: {name: float(x) for name, x in totals[s].items()} for s in splits}
+            size = context.inference_batch
+            sums[member.client] = {s: measure(objective, model, own.batches(s, size)) for s in splits}
     sums, seen = merged(sums, context.replica), _seen_splits(context)
     if not context.leads:
         return []
 
     for member in members:
         if member.client is not None:
-            scores[member.name] = {split: over_clients({0: sums[member.client][split]}) for split in splits}
+            scores[member.name] = {split: scored(objective, [sums[member.client][split]]) for split in splits}
     rows = [_row(context, member, scores[member.name]) for member in members]
     costs = _costs(context, latency, members)
     rows = [row | costs[digest(member.cut)] for row, member in zip(rows, members, strict=True)]
     rows[0] |= {"seen_splits": seen} if seen else {}
     if sums:
-        _add_federation(context, rows, {s: over_clients({i: sums[i][s] for i in sums}) for s in splits})
+        joint = {split: over_clients(objective, [each[split] for each in sums.values()]) for split in splits}
+        _add_federation(context, rows, joint)
     for row in rows[:1] if sums else rows[1:] or rows:
         top1 = "unknown without labels" if row["top1"] is None else f"{row['top1']:.2f}"
         log.info(

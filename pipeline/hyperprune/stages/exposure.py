@@ -5,9 +5,9 @@ from itertools import islice
 
 from scipy.stats import fisher_exact
 
-from hyperprune.engine.replicas import averaged
-from hyperprune.engine.scores import Scores, guessed
-from hyperprune.objectives.classification import score
+from hyperprune.objectives.accuracy import MEAN_CLASS
+from hyperprune.protocols import Scores
+from hyperprune.stages.checks import scores_on
 from hyperprune.stages.context import Context
 from hyperprune.stages.pretrain import starting_model
 
@@ -24,10 +24,10 @@ def seen_splits(context: Context) -> list[str]:
     if any(name not in weights for name, _ in model.net.named_parameters()):
         return []  # the head is new
     stride = max(1, info.counts["train"] // _SAMPLE)
-    train = averaged(score(model.eval(), islice(context.batches("train"), 0, None, stride)), context.replica)
-    if train["mean_class_top1"] < (guessed(train)["mean_class_top1"] + 100) / 2:
+    train = scores_on(context, model.eval(), islice(context.batches("train"), 0, None, stride))
+    if MEAN_CLASS.value(train) < (MEAN_CLASS.guess(train) + 100) / 2:
         return []
-    held_out = {split: averaged(score(model, context.batches(split)), context.replica) for split in drawn}
+    held_out = {split: scores_on(context, model, context.batches(split)) for split in drawn}
     seen = [split for split, scores in held_out.items() if not _clearly_worse(scores, train)]
     if "val" in seen:
         log.warning(

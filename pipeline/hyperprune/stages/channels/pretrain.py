@@ -2,7 +2,7 @@
 
 import logging
 
-from hyperprune.objectives.classification import Classify, steps_of
+from hyperprune.objectives.training import Train, steps_of
 from hyperprune.plan.settings import Pretrain
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver, whole_devices
@@ -16,7 +16,13 @@ def pretrain(context: Context, settings: Pretrain) -> None:
     config = context.training(settings.train, model if context.weights_given else None)
     if config.epochs:
         steps = steps_of(config, context.data.info.counts, given=is_trained(context, model, weights))
-        fit(context, settings, Classify(model, config, steps.total), context.data, steps)
+        fit(
+            context,
+            settings,
+            Train(model, context.objective(config), config, steps.total),
+            context.data,
+            steps,
+        )
     elif is_headless(context, settings, model, weights):
         from hyperprune.stages.slimmable.probe import solve_head
 

@@ -5,7 +5,7 @@ from functools import partial
 from hyperprune.nas.learnt import WarmUp
 from hyperprune.nas.methods import darts_steps
 from hyperprune.nas.supernet import TrainPaths
-from hyperprune.objectives.classification import steps_of
+from hyperprune.objectives.training import steps_of
 from hyperprune.plan.settings import PretrainSupernet
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver

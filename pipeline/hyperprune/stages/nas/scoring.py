@@ -19,4 +19,4 @@ def supernet_of(context: Context, model: Classifier) -> Supernet:
         )
         return list(islice(feed, context.settings.recalibrate))
 
-    return Supernet(model, calibration)
+    return Supernet(model, context.objective(context.settings.train), calibration)

@@ -41,7 +41,6 @@ def search(context: Context, settings: SearchNas) -> None:
     notes = {**cost, "budget": settings.budget, "space": card.name, "costliest": costliest}
     save_found(space.genotype(found.choice), context.output, notes)
     if found.steps:
-        scored = [
-            {"genotype": space.genotype(c), "top1": top1, **costs.of(c)} for c, top1 in found.candidates
-        ]
+        key = context.objective().metric.key
+        scored = [{"genotype": space.genotype(c), key: value, **costs.of(c)} for c, value in found.candidates]
         save_history(space, context.output, found.steps, found.weights, scored, limit.resource, limit.ceiling)

@@ -11,9 +11,9 @@ from hyperprune.config.slimmable import ContrastiveConfig, SlimmableConfig, memb
 from hyperprune.config.training import PretrainConfig
 from hyperprune.data.views import Views
 from hyperprune.models.widths import Widths
-from hyperprune.objectives.classification import epochs_of, steps_of
 from hyperprune.objectives.contrastive import Contrast
 from hyperprune.objectives.similarities import OBJECTIVES
+from hyperprune.objectives.training import epochs_of, steps_of
 from hyperprune.objectives.widths import ClassifyWidths
 from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import PretrainBackbone

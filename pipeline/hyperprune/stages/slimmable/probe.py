@@ -8,14 +8,13 @@ from statistics import fmean
 import torch
 
 from hyperprune.config.slimmable import member_name
-from hyperprune.engine.keeping import is_worse, snapshot
+from hyperprune.engine.keeping import snapshot
 from hyperprune.engine.replicas import all_gather
-from hyperprune.engine.scores import described
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.widths import Widths
-from hyperprune.objectives.classification import steps_of
 from hyperprune.objectives.features import Backbones, Cached, Encoded, solve_heads
 from hyperprune.objectives.probe import Probe
+from hyperprune.objectives.training import steps_of
 from hyperprune.plan.settings import ProbeWidths
 from hyperprune.protocols import Source
 from hyperprune.stages.checks import assess, split_name
@@ -91,10 +90,10 @@ def _install(context: Context, task: Probe, strictly: bool) -> None:
     weights, given = list(map(snapshot, heads)), [assess(context, model) for model in models]
     epochs = task.install()
     trained = [assess(context, model) for model in models]
-    numbers = range(len(models))
+    numbers, metric = range(len(models)), task.objective.metric
     for group in [numbers] if task.config.head == "slimmable" else [[number] for number in numbers]:
         before, after = (_mean([scores[n] for n in group]) for scores in (given, trained))
-        if is_worse(after, before, strictly):
+        if metric.is_worse(after, before, strictly):
             names = [member_name(task.widths[number]) for number in group]
             for number, name in zip(group, names, strict=True):
                 heads[number].load_state_dict(weights[number])
@@ -103,7 +102,7 @@ def _install(context: Context, task: Probe, strictly: bool) -> None:
                 "the probe never improved on the head that it was given%s, so that one is kept: "
                 "on %s, it has %s, and the probe's %s. Change retrain.lr, or raise retrain.epochs.",
                 f" for {', '.join(names)}" if len(models) > 1 else "",
-                *(split_name(context), described(before), described(after)),
+                *(split_name(context), metric.described(before), metric.described(after)),
             )
     context.record(epochs, task.course.total)
 

@@ -1,6 +1,6 @@
 """More supervised training of all widths."""
 
-from hyperprune.objectives.classification import steps_of
+from hyperprune.objectives.training import steps_of
 from hyperprune.objectives.widths import ClassifyWidths
 from hyperprune.plan.settings import RetrainWidths
 from hyperprune.stages.context import Context

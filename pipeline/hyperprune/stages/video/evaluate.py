@@ -44,4 +44,4 @@ def recorded(context: Context, split: str, verdicts: Verdicts) -> dict[str, floa
         confusion = verdicts.confusion()
         cells = [f"{row} {column} {confusion[row, column]}" for row, column in confusion.nonzero().tolist()]
         write_json(context.output / CONFUSION, {"classes": classes, "cells": cells}, FORMAT)
-    return verdicts.figures()
+    return verdicts.figures(context.objective())

@@ -1,0 +1,67 @@
+"""What a classifier's scores are worth: the metric that suits its classes, guessing, and noise."""
+
+from dataclasses import dataclass
+
+from hyperprune.protocols import Metric, Scores
+
+CLASS_EXAMPLES, CLASS_HITS = "class_examples", "class_hits"  # as scores, followed by `/` and a class's index
+_IMBALANCE = 10
+
+
+def class_counts(scores: Scores) -> dict[int, int]:
+    """The examples of each class that has any."""
+    names = (name for name in scores if name.startswith(CLASS_EXAMPLES))
+    return {int(name.rpartition("/")[2]): round(scores[name]) for name in names}
+
+
+@dataclass(frozen=True)
+class Accuracy(Metric):
+    form: str = ".2f"
+    rounding: float = 1e-6
+
+    @property
+    def key(self) -> str:
+        return "mean_class_top1" if self == MEAN_CLASS else self.name
+
+    def on(self, scores: Scores) -> Metric:
+        """Mean class accuracy, where the largest class has ten times the smallest."""
+        counts = class_counts(scores).values()
+        return MEAN_CLASS if counts and max(counts) >= _IMBALANCE * min(counts) else self
+
+    def guess(self, scores: Scores) -> float:
+        """Of always guessing the commonest class."""
+        by_class = self.on(scores) == MEAN_CLASS
+        return 100 / len(class_counts(scores)) if by_class else scores["commonest_share"]
+
+    def noise(self, scores: Scores, other: Scores) -> float:
+        """A standard error of the difference, or the most that one example counts."""
+        (variance, example), (more, _) = self._spread(scores), self._spread(other)
+        return max(abs(variance + more) ** 0.5, example)
+
+    def _spread(self, scores: Scores) -> tuple[float, float]:
+        groups = [(scores["top1"] / 100, scores["examples"])]
+        if self.on(scores) == MEAN_CLASS:
+            groups = [(scores[f"{CLASS_HITS}/{k}"] / n, n) for k, n in class_counts(scores).items()]
+        scale = 100 / len(groups)
+        return scale**2 * sum(p * (1 - p) / n for p, n in groups), scale / min(n for _, n in groups)
+
+    def logged(self, scores: Scores) -> dict[str, float]:
+        return {
+            k: v for k, v in super().logged(scores).items() if CLASS_EXAMPLES not in k and CLASS_HITS not in k
+        }
+
+    def only_guesses(self, scores: Scores) -> bool:
+        """As far as the examples can show, which those of one class cannot."""
+        return len(class_counts(scores)) > 1 and not MEAN_CLASS.beats_guessing(scores)
+
+    def standing(self, scores: Scores) -> int:
+        """It counts too whether enough of the rarer classes is found to beat every constant answer."""
+        return super().standing(scores) + (self.is_finite(scores) and MEAN_CLASS.beats_guessing(scores))
+
+    def merit(self, scores: Scores) -> float:
+        """Finite outputs count first, then beating a guess, and then the value."""
+        return 1000 * self.standing(scores) + round(self.value(scores), 6)
+
+
+MEAN_CLASS = Accuracy("mean_class", "mean class accuracy")
+TOP1 = Accuracy("top1", "top-1", beside=("mean_class_top1",))
