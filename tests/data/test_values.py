@@ -130,6 +130,23 @@ def test_a_filler_or_hot_pixel_asks_for_the_range(prepare, folder, stray):
     check(prepare(root, value_range=[0, 255]), root, images, levels=0)
 
 
+@pytest.mark.parametrize("fault", ["a few images", "the test split", "the training split", "hot pixels"])
+def test_a_set_that_would_keep_a_sliver_asks_for_the_range(folder, tmp_path, fault):
+    values = GREY * np.uint16(4)
+    if fault == "hot pixels":
+        values[:2, 0, :8, 0] = 50_000 + 100 * np.arange(8)
+    else:
+        values[{"a few images": slice(2), "the test split": slice(8, 12)}.get(fault, slice(8))] *= 64
+    settings = [f"data.source={folder(values, png)}", "model.name=tinynet", "latency.runtime=pytorch"]
+    printed = unmanaged(*settings, cwd=tmp_path, until="prepare", status=2)
+    assert "data.value_range" in printed and "would keep 5 levels" in printed and "to clip" in printed
+
+
+def test_a_window_that_training_saw_is_no_fault_in_prediction(prepare, folder):
+    root = folder(GREY * np.uint16(16), png)
+    check(prepare(root, value_range=[0, 1020]), root, (GREY * 4.0).clip(max=255).astype(np.uint8))
+
+
 def test_a_flat_bright_shape_is_no_hot_pixel(prepare, folder):
     images = GREY // 16
     images[:, :4, :4] = 255
@@ -237,3 +254,8 @@ def test_predict_reads_deep_files_as_training_did(folder, tmp_path):
     unmanaged(*settings, "latency.runtime=pytorch", cwd=tmp_path, until="pretrain")
     printed = quick("predict", next(tmp_path.glob("results/*/seed0/*/pretrain")), "set/test", cwd=tmp_path)
     assert [line.split("\t")[1] for line in printed.splitlines()] == ["a", "a", "b", "b"]
+    save_image(tmp_path / "full.png", GREY[0, ..., 0] * np.uint16(257))
+    printed = quick(
+        "predict", *tmp_path.glob("results/*/seed0/*/pretrain"), "full.png", cwd=tmp_path, status=2
+    )
+    assert "the model takes 0 to 4095" in printed

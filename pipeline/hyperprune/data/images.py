@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hyperprune.data.decoding import BrokenImageError, decoded, opened
 from hyperprune.data.info import Shape
-from hyperprune.data.looks import Look, look
-from hyperprune.data.tones import UNSET, Range, Tones, eight_bits, fitting_range, flattened
+from hyperprune.data.looks import look
+from hyperprune.data.tones import UNSET, Range, Tones, eight_bits, far_above, fitting_range, flattened
 from hyperprune.data.transforms import plain
 from hyperprune.datasets.listing import images_in
 from hyperprune.errors import InputError
@@ -29,7 +29,7 @@ def load_input(path: Path, preprocess: dict[str, Any], shape: Shape) -> Tensor:
     if stored[2] in (2, 4) and values.shape[2] in (1, 3) and tones.alpha == "channel":
         raise InputError(f"{path}: lacks the extra band that the model takes. Give an image that has it.")
     if values.dtype != np.uint8 and "range" in preprocess:
-        tones = tones._replace(range=_checked_range(path, look(values), tones.range))
+        tones = tones._replace(range=_checked_range(path, values, tones))
     return plain(torch.tensor(fitted(values, stored, tones))[None], preprocess, shape)[0]
 
 
@@ -47,11 +47,13 @@ def fitted(image: Image.Image | np.ndarray, stored: Shape, tones: Tones = UNSET)
     return np.dstack([colours, _covering(band, (height, width, 1))])
 
 
-def _checked_range(path: Path, seen: Look, known: Range | None) -> Range:
+def _checked_range(path: Path, values: np.ndarray, tones: Tones) -> Range:
     """The model's range, unless the file would come out blank. A model that saw only 8 bits knows none."""
-    low, high = known or fitting_range(seen.low, seen.high)
+    seen = look(values)
+    low, high = tones.range or fitting_range(seen.low, seen.high)
+    white = not tones.window and far_above(seen.inner_high, (low, high)) and (values > high).mean() > 0.5
     unit = seen.floating and seen.low >= 0 and seen.high <= 1 < high / 255
-    if seen.low < seen.high and (unit or seen.inner_low > high or seen.inner_high < low):
+    if seen.low < seen.high and (unit or white or seen.inner_low > high or seen.inner_high < low):
         raise InputError(
             f"{path}: has values from {seen.low:g} to {seen.high:g}, and the model takes {low:g} to "
             f"{high:g}. Scale it as the training images were."

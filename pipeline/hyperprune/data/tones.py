@@ -19,6 +19,7 @@ Range = tuple[float, float]
 class Tones(NamedTuple):
     range: Range | None = None  # the values that become 0 and 255, in images that are not of 8 bits
     alpha: str | None = None  # one of `data.alpha`'s choices, if the set has such a band
+    window: bool = False  # the set's own images reach far above the range, as scans do
 
     @classmethod
     def of(cls, preprocess: dict[str, Any]) -> "Tones":
@@ -26,11 +27,12 @@ class Tones(NamedTuple):
             case None, None | str() as alpha:
                 return cls(None, alpha)
             case [int() | float() as low, int() | float() as high], None | str() as alpha if low < high:
-                return cls((low, high), alpha)
+                return cls((low, high), alpha, preprocess.get("window") is True)
         raise InputError("model.json: `preprocess` has a damaged `range` or `alpha`. Copy the file again.")
 
     def saved(self) -> dict[str, Any]:
-        return {"range": self.range and list(self.range), "alpha": self.alpha}
+        saved = {"range": self.range and list(self.range), "alpha": self.alpha}
+        return saved | ({"window": True} if self.window else {})
 
 
 UNSET = Tones()
@@ -83,16 +85,48 @@ def choose_tones(
     alpha = None if arrays else config.alpha or earlier.alpha
     if not arrays and alpha is None and seen["banded"].any():
         _check_alpha(seen, place)
-    span = earlier.range
+    span, deep = earlier.range, _deep(seen)
     if config.value_range:
         span = config.value_range[0], config.value_range[1]
-    elif len(deep := seen[seen["deep"] & np.isfinite(seen["low"])]):
+    elif len(deep):
         span = _measured(deep, place, earlier.range, arrays or alpha == "channel")
+        if not earlier.range:
+            _check_levels([deep, *map(_deep, looks)], span, place)
     if not arrays and alpha is None and seen["banded"].any():
         low, high = span or (0, 255)
         shades = np.where(seen["deep"], (seen["shade"] - low) / (high - low), seen["shade"] / 255)
         alpha = "white" if not (shades > 0.8).any() else "grey" if (shades < 0.2).any() else "black"
-    return Tones(span, alpha)
+    if span and len(deep):
+        return Tones(span, alpha, far_above(float(np.median(deep["inner_high"])), span))
+    return Tones(span, alpha, earlier.window)
+
+
+def far_above(value: float, span: Range) -> bool:
+    return value - span[1] > (span[1] - span[0]) / 2
+
+
+def _deep(looks: np.ndarray) -> np.ndarray:
+    return looks[looks["deep"] & np.isfinite(looks["low"])]
+
+
+def _check_levels(groups: list[np.ndarray], span: Range, place: str) -> None:
+    """Ask if the typical image of the set, which comes first, or of a split would keep a sliver of `span`."""
+    width = span[1] - span[0]
+    for number, group in enumerate(groups):
+        varied = group[group["inner_high"] > group["inner_low"]]
+        if not len(varied) or (width <= 255 and not varied["floating"].any()):  # no two values merge
+            continue
+        low = float(np.quantile(varied["inner_low"], 0.25, method="lower"))
+        high = float(np.quantile(varied["inner_high"], 0.75, method="higher"))
+        reach = np.quantile(varied["inner_high"] - varied["inner_low"], 0.5, method="lower")
+        if high - low < width / 8 or reach < width / 32:
+            high = float(np.quantile(varied["inner_high"], 0.5, method="lower"))
+            clip = f"{_listed((low, high))} to clip the others, or to " * (high - low < width / 2)
+            raise InputError(
+                f"data.value_range: the values of {place} need a range of {_listed(span)}, of which "
+                f"the typical image{' of one split' * bool(number)} would keep {255 * reach / width + 1:.0f} "
+                f"levels. Scale all images alike, or set it to {clip}{_listed(span)}."
+            )
 
 
 def _check_alpha(seen: np.ndarray, place: str) -> None:
