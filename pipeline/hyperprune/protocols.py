@@ -1,6 +1,7 @@
 """The seams between data, objectives, tasks and the engine."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,11 +27,13 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, inputs: Any, labels: Any = None) -> "Batch":
         """One that no other process shares."""
-        return cls(inputs, labels, cls(inputs, labels, 0).size)
+        return cls(inputs, labels, cls(inputs, labels, sys.maxsize).size)
 
     @property
     def size(self) -> int:
-        return next(len(leaf) for leaf in tree_leaves(self[:2]) if isinstance(leaf, Tensor) and leaf.ndim)
+        """The rows of its first tensor. With a `total` of 1 it is one example, whatever it holds."""
+        rows = (len(leaf) for leaf in tree_leaves(self[:2]) if isinstance(leaf, Tensor) and leaf.ndim)
+        return min(self.total, next(rows, 1))
 
     def split(self, count: int) -> list["Batch"]:
         """Into parts of nearly one size. What has no row for each example goes whole into every part."""

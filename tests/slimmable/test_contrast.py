@@ -5,8 +5,6 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
-from hyperprune.methods.contrastive import vote
-from hyperprune.methods.similarities import OBJECTIVES
 from torch import nn
 
 from commands import in_two_processes
@@ -16,6 +14,8 @@ from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import Lars
 from hyperprune.engine.step import Stepper
 from hyperprune.errors import Interrupted
+from hyperprune.objectives.contrastive import vote
+from hyperprune.objectives.similarities import OBJECTIVES
 from hyperprune.protocols import Batch, Replica
 from slimmable import jobs
 

@@ -100,7 +100,7 @@ class _Loop:
         interval = _GPU_STEPS_BETWEEN_CHECKS if self.replica.device.type == "cuda" else 1
         done = checked = self.restore()
         self.reported_at = time.perf_counter()
-        with self.progress_bar(done, stop) as bar:
+        with progress_bar(self.engine.title, stop, done, self.replica.rank == 0) as bar:
             while done < stop:
                 report_at = min(stop, (done // course.period + 1) * course.period)
                 steps = self.stepper.advance(range(done, report_at), course.total)
@@ -122,19 +122,6 @@ class _Loop:
         if self.signalled:  # after the last vote; the state is saved already
             raise _stopped(stop)
         return kept
-
-    def progress_bar(self, start: int, stop: int) -> tqdm:
-        shown = self.replica.rank == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
-        title = self.engine.title
-        return tqdm(
-            desc=title,
-            initial=start,
-            total=stop,
-            unit="step",
-            file=sys.stdout,
-            leave=False,
-            disable=not shown,
-        )
 
     def agree(self, loss: float, done: int) -> tuple[bool, bool]:
         """Whether to stop and whether to save. Clocks and signals differ by process, so they vote."""
@@ -235,6 +222,14 @@ class _Loop:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+def progress_bar(title: str, total: int, initial: int = 0, shown: bool = True) -> tqdm:
+    """Only a terminal or a notebook shows it."""
+    hidden = not (shown and (sys.stdout.isatty() or "ipykernel" in sys.modules))
+    return tqdm(
+        None, title, total, leave=False, file=sys.stdout, disable=hidden, unit="step", initial=initial
+    )
 
 
 def _stopped(step: int) -> Interrupted:
