@@ -16,15 +16,3 @@ rule all:
 include: "workflow/rules/prepare.smk"
 include: "workflow/rules/stages.smk"
 include: "workflow/rules/report.smk"
-
-
-onstart:
-    RUN.start()
-
-
-onsuccess:
-    RUN.succeed()
-
-
-onerror:
-    RUN.fail()

@@ -5,15 +5,19 @@ rule prepare:
     input:
         inputs_of("prepare"),
     output:
-        str(RUN.prepare.stamp),
-        touch(str(CHECKED)),
+        RUN.path(RUN.prepare.stamp),
+        touch(RUN.checked),
     log:
-        f"logs/prepare-{RUN.prepare.key}.log",
+        RUN.path(RUN.prepare.log),
     benchmark:
-        f"logs/prepare-{RUN.prepare.key}.benchmark.tsv"
+        RUN.path(RUN.prepare.log.with_suffix(".benchmark.tsv"))
     retries: 0  # bad input stays bad
+    conda:
+        "../envs/tools.yaml"
     threads: need("prepare", "threads")
     resources:
         **resources_of("prepare"),
+    params:
+        command=command_of("prepare"),
     shell:
-        "{EXEC} {PYTHON:q} -m hyperprune.stages prepare {threads} {log:q}"
+        "{params.command}"

@@ -4,12 +4,18 @@
 rule report:
     input:
         inputs_of("report"),
-        ancient(str(CHECKED)),
     output:
-        str(RUN.report.stamp),
+        RUN.path(RUN.report.stamp),
+        update(RUN.path("summary.json")),
+        update(report(RUN.path("summary.csv"), "../report/summary.rst", RUN.config.name)),
+        update(report(RUN.path("report.html"), "../report/report.rst", RUN.config.name)),
     log:
-        f"logs/report-{RUN.report.key}.log",
+        RUN.path(RUN.report.log),
     localrule: True
+    conda:
+        "../envs/tools.yaml"
     threads: 1
+    params:
+        command=command_of("report"),
     shell:
-        "{EXEC} {PYTHON:q} -m hyperprune.stages.report . 2> >(tee {log:q} >&2)"
+        "exec 2> >(tee {log:q} >&2); {params.command}"

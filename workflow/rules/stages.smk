@@ -1,101 +1,123 @@
-# The five stages. Each is a torchrun job.
+# The five stages. Each is a torchrun job, which writes its own log and draws its progress on standard output.
 
 
 rule pretrain:
     input:
         inputs_of("pretrain"),
-        ancient(str(CHECKED)),
     output:
-        "{variant}/pretrain/.done-{key}",
+        stamp_of("pretrain"),
     log:
-        "{variant}/logs/pretrain-{key}.log",
-        "{variant}/logs/pretrain-{key}.stderr",
+        log_of("pretrain", "log"),
+        stderr=log_of("pretrain", "stderr"),
     benchmark:
-        "{variant}/logs/pretrain-{key}.benchmark.tsv"
+        log_of("pretrain", "benchmark.tsv")
+    conda:
+        "../envs/tools.yaml"
     threads: need("pretrain", "threads")
     resources:
         **resources_of("pretrain"),
     params:
         settings=settings_of("pretrain"),
+        command=command_of("pretrain"),
     shell:
-        torchrun("pretrain")
+        "exec 2> {log.stderr:q}; {params.command}"
 
 
 rule search:
     input:
         inputs_of("search"),
-        ancient(str(CHECKED)),
     output:
-        "{variant}/search/.done-{key}",
+        stamp_of("search"),
     log:
-        "{variant}/logs/search-{key}.log",
-        "{variant}/logs/search-{key}.stderr",
+        log_of("search", "log"),
+        stderr=log_of("search", "stderr"),
     benchmark:
-        "{variant}/logs/search-{key}.benchmark.tsv"
+        log_of("search", "benchmark.tsv")
+    conda:
+        "../envs/tools.yaml"
     threads: need("search", "threads")
     resources:
         **resources_of("search"),
     params:
         settings=settings_of("search"),
+        command=command_of("search"),
     shell:
-        torchrun("search")
+        "exec 2> {log.stderr:q}; {params.command}"
 
 
 rule export:
     input:
         inputs_of("export"),
-        ancient(str(CHECKED)),
     output:
-        "{variant}/export/.done-{key}",
+        stamp_of("export"),
     log:
-        "{variant}/logs/export-{key}.log",
-        "{variant}/logs/export-{key}.stderr",
+        log_of("export", "log"),
+        stderr=log_of("export", "stderr"),
     benchmark:
-        "{variant}/logs/export-{key}.benchmark.tsv"
+        log_of("export", "benchmark.tsv")
+    conda:
+        "../envs/tools.yaml"
     threads: need("export", "threads")
     resources:
         **resources_of("export"),
     params:
         settings=settings_of("export"),
+        command=command_of("export"),
     shell:
-        torchrun("export")
+        "exec 2> {log.stderr:q}; {params.command}"
 
 
 rule retrain:
     input:
         inputs_of("retrain"),
-        ancient(str(CHECKED)),
     output:
-        "{variant}/retrain/.done-{key}",
+        stamp_of("retrain"),
     log:
-        "{variant}/logs/retrain-{key}.log",
-        "{variant}/logs/retrain-{key}.stderr",
+        log_of("retrain", "log"),
+        stderr=log_of("retrain", "stderr"),
     benchmark:
-        "{variant}/logs/retrain-{key}.benchmark.tsv"
+        log_of("retrain", "benchmark.tsv")
+    conda:
+        "../envs/tools.yaml"
     threads: need("retrain", "threads")
     resources:
         **resources_of("retrain"),
     params:
         settings=settings_of("retrain"),
+        command=command_of("retrain"),
     shell:
-        torchrun("retrain")
+        "exec 2> {log.stderr:q}; {params.command}"
 
 
 rule evaluate:
     input:
         inputs_of("evaluate"),
-        ancient(str(CHECKED)),
     output:
-        "{variant}/evaluate/.done-{key}",
+        stamp_of("evaluate"),
     log:
-        "{variant}/logs/evaluate-{key}.log",
-        "{variant}/logs/evaluate-{key}.stderr",
+        log_of("evaluate", "log"),
+        stderr=log_of("evaluate", "stderr"),
     benchmark:
-        "{variant}/logs/evaluate-{key}.benchmark.tsv"
+        log_of("evaluate", "benchmark.tsv")
+    conda:
+        "../envs/tools.yaml"
     threads: need("evaluate", "threads")
     resources:
         **resources_of("evaluate"),
     params:
         settings=settings_of("evaluate"),
+        command=command_of("evaluate"),
     shell:
-        torchrun("evaluate")
+        "exec 2> {log.stderr:q}; {params.command}"
+
+
+# The files that other rules may depend on. Each appears together with its result's stamp.
+rule result:
+    input:
+        stamp_beside,
+    output:
+        update(RUN.path("{result}/{file}")),
+    wildcard_constraints:
+        result=RUN.results,
+        file=r"([^/]+/)?(model\.(onnx|json|safetensors)|structure\.json|metrics\.json)",
+    localrule: True

@@ -50,6 +50,10 @@ class Job:
         return Path(self.folder, f".done-{self.key}")
 
     @property
+    def log(self) -> Path:
+        return Path(self.folder).parent / "logs" / f"{self.stage}-{self.key}.log"
+
+    @property
     def work(self) -> Path:
         """Holds the resume state and the unfinished result."""
         return STATE / "work" / self.folder / self.key

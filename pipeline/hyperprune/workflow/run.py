@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import re
+import shlex
 import shutil
 import sys
 from contextlib import suppress
@@ -9,9 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from hyperprune.config.load import load_config
 from hyperprune.config.merge import merge
-from hyperprune.config.paths import STATE
+from hyperprune.config.paths import HOME, STATE
 from hyperprune.config.schema import Config
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import read_json, write_json
@@ -22,13 +23,14 @@ from hyperprune.processes import plain_errors
 from hyperprune.tracking.receipt import is_mirrored
 from hyperprune.tracking.store import environment, tracking_uri
 from hyperprune.tracking.uploader import Uploader
+from hyperprune.workflow.embedding import add_handlers, config_of, prefix_of
 from hyperprune.workflow.folder import check_places, holding, make, run_folder, stand_in
 from hyperprune.workflow.resources import Needs, kind, local_needs, slurm_needs
 from hyperprune.workflow.slurm import cancel_jobs
 from hyperprune.workflow.staleness import explanation, stale_jobs
 
 # Jobs wait for this file, whose name never changes, rather than for the stamp of `prepare`, whose name does.
-CHECKED = STATE / "checked"
+_CHECKED = STATE / "checked"
 REQUESTS = STATE / "slurm.json"  # what the jobs ask for, if the last run was on Slurm
 _RUN = "HYPERPRUNE_RUN"  # tells a job its run folder
 
@@ -39,50 +41,64 @@ def show_results(folder: Path) -> None:
 
 
 class Run:
-    def __init__(self, workflow: Any) -> None:
-        """`workflow` is Snakemake's."""
-        self._workflow = workflow
+    """By itself or after `include:`, the workflow moves to the run folder. As a `module`, it does not."""
+
+    def __init__(self, workflow: Any, config: dict[str, Any]) -> None:
+        """Both are Snakemake's."""
+        self._workflow, self._is_module = workflow, not workflow.modifier.is_main_snakefile()
         self._uploader: Uploader | None = None
         self._lock: IO[str] | None = None
-        self._stale: dict[str, str] = {}
+        self.stale: dict[str, str] = {}
+        variable = f"{_RUN}_{workflow.modifier.namespace}" if self._is_module else _RUN
         with plain_errors():
-            if not workflow.is_main_process and _RUN in os.environ:
+            if not workflow.is_main_process and variable in os.environ:
                 # A job on another node reads the Snakefile again. The user's files may have changed since.
-                self.folder = self.workdir = Path(os.environ[_RUN])
-                self.plan = Plan.load(self.folder)
+                self.folder = Path(os.environ[variable])
+                self.plan, self._writes = Plan.load(self.folder), True
                 self.config = merge(Config, [self.plan.config])
             else:
-                self._make_plan()
-                self._survey()
+                self._survey(config_of(workflow, config))
+                os.environ[variable] = str(self.folder)
+            self._prefix = prefix_of(workflow, config, self.folder) if self._is_module else Path()
+        self.workdir = (
+            Path.cwd() if self._is_module else self.folder if self._writes else stand_in(self.folder)
+        )
         self.prepare, self.report = self.plan.jobs[PREPARE], self.plan.jobs[REPORT]
+        self.checked = self.path(_CHECKED)
+        if (self._writes or not self._is_module) and not (self.workdir / self.checked).exists():
+            (self.workdir / self.checked).touch()  # a failed `prepare` takes it away
 
-    def _make_plan(self) -> None:
-        settings = self._workflow.config_settings
-        self.config = load_config(settings.configfiles, [dict(settings.config)])
-        self.folder = run_folder(self.config)
-        store = environment(tracking_uri(self.config.tracking.uri, Path(self.config.output)))
+    def _survey(self, config: Config) -> None:
+        """See what is to be done. No result is touched before `_start`."""
+        self.config, self.folder = config, run_folder(config)
+        store = environment(tracking_uri(config.tracking.uri, Path(config.output)))
+        self._store = store["MLFLOW_TRACKING_URI"]
+        if not (config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")):
+            del store["MLFLOW_TRACKING_URI"]  # jobs know the default, and it is no business of other rules
+        os.environ.update(store)
         contents.recall(self.folder)
-        self.plan = make_plan(self.config)
+        self.plan = make_plan(config)
         check_places(self.folder, self.plan)
-        os.environ.update(store | {_RUN: str(self.folder)})
-
-    def _survey(self) -> None:
-        """See what is to be done, and where Snakemake may work. No result is touched before `start`."""
+        self.stale = stale_jobs(self.folder, self.plan, self._summary_stands)
         dry = self._workflow.output_settings.dryrun
-        self._stale = stale_jobs(self.folder, self.plan, self._summary_stands)
-        if dry or not make(self.folder):
-            self.workdir = stand_in(self.folder)
-        else:
-            self.workdir = self.folder
-            with suppress(OSError):  # on a full disk, a finished run still shows its results
-                contents.remember(self.folder)
-        if not (self.workdir / CHECKED).exists():  # a failed `prepare` takes it away
-            (self.workdir / CHECKED).touch()
+        self._writes = not dry and make(self.folder)
         if dry:
             self._explain()
+        elif self._writes:
+            with suppress(OSError):  # on a full disk, a finished run still shows its results
+                contents.remember(self.folder)
+
+    def path(self, inside: str | Path) -> str:
+        """A path in the run folder, as rules write it."""
+        return str(self._prefix / inside)
+
+    @property
+    def results(self) -> str:
+        """A pattern for the folders of the five stages' results."""
+        return "|".join(re.escape(folder) for folder in self.plan.jobs if folder not in (PREPARE, REPORT))
 
     def _explain(self) -> None:
-        if text := explanation(self._stale):
+        if text := explanation(self.stale):
             print(text, flush=True)
 
     @cached_property
@@ -107,27 +123,46 @@ class Run:
     def job(self, stage: str, wildcards: Any) -> Job:
         return self.plan.jobs[stage if stage in (PREPARE, REPORT) else f"{wildcards.variant}/{stage}"]
 
-    def inputs(self, job: Job) -> list[str]:
-        return sorted({str(self.plan.jobs[folder].stamp) for folder in job.inputs.values()})
-
-    def stands(self, job: Job) -> bool:
-        """If so, its inputs' times mean nothing: copying a folder sets them in any order.
-
-        If not, Snakemake is told to run it even where its stamp exists. So call this as the DAG is built.
-        """
-        asked = self._workflow.dag_settings
-        if job.folder in self._stale and (self.folder / job.stamp).exists():
-            self._workflow.dag.forcefiles.add(str(job.stamp))
-        return job.folder not in self._stale and not (asked.forcerun or asked.forceall or asked.forcetargets)
+    def command(self, job: Job, threads: int) -> str:
+        """For a shell. A job must not outlive a Snakemake that was killed."""
+        own = [job.folder, threads, job.log]
+        if job.stage == REPORT:
+            words = ["hyperprune.stages.report", "."]
+        elif job.stage == PREPARE:
+            words = ["hyperprune.stages", *own]
+        else:
+            needs = self.needs(job)
+            words = ["hyperprune.workflow.launch", needs["nodes"], needs["processes"], self.plan.device, *own]
+        tied = ["setpriv", "--pdeathsig", "TERM"] if shutil.which("setpriv") else []
+        line = shlex.join(map(str, [*tied, sys.executable, "-m", *words]))
+        return f"cd {shlex.quote(str(self.folder))} && exec {line}" if self._is_module else f"exec {line}"
 
     def targets(self) -> list[str]:
-        return [str(CHECKED), *(str(job.stamp) for job in self.plan.jobs.values())]
+        return [self.checked, *(self.path(job.stamp) for job in self.plan.jobs.values())]
+
+    def stands(self, job: Job) -> bool:
+        """Whether its result is up to date. Call this as the DAG is built."""
+        return not self._is_forced and job.folder not in self.stale
+
+    @cached_property
+    def _is_forced(self) -> bool:
+        """Whether the user has asked for any of our jobs again. The first call takes charge of the DAG."""
+        workflow, asked = self._workflow, self._workflow.dag_settings
+        # Left to itself, Snakemake skips a job whose stamp is there, or whose files for other rules are.
+        workflow.dag.forcefiles.update(self.path(self.plan.jobs[folder].stamp) for folder in self.stale)
+        theirs = {
+            rule.name for rule in workflow.rules if not rule.snakefile.startswith(str(HOME / "workflow"))
+        }
+        forced = bool(asked.forceall or asked.forcetargets or set(asked.forcerun) - theirs)
+        if self.stale or forced:
+            add_handlers(workflow, self._start, self._succeed, self._fail)
+        return forced
 
     def _summary_stands(self) -> bool:
         written = all((self.folder / name).exists() for name in SUMMARY_FILES)
-        return written and is_mirrored(self.folder, os.environ["MLFLOW_TRACKING_URI"])
+        return written and is_mirrored(self.folder, self._store)
 
-    def start(self) -> None:
+    def _start(self) -> None:
         with plain_errors():
             self._lock = holding(self.folder)
             try:
@@ -151,12 +186,12 @@ class Run:
         else:
             (self.folder / REQUESTS).unlink(missing_ok=True)
 
-    def succeed(self) -> None:
+    def _succeed(self) -> None:
         self._stop_uploader()
         if (self.folder / self.report.stamp).exists():
             atexit.register(show_results, self.folder)  # after Snakemake's own last words
 
-    def fail(self) -> None:
+    def _fail(self) -> None:
         """End with the jobs' own messages, and with status 2 for bad input."""
         self._stop_uploader()
         # Of a job's processes, the first to fail knows the cause; the others only lost contact with it.
