@@ -187,6 +187,22 @@ def test_the_data_and_the_model_each_get_their_own_neighbours(home):
     assert "epoch 2/2" in train(home, "data.source=other/data.py:load")
 
 
+def test_weights_that_numpy_draws_under_a_fixed_seed_are_not_taken_for_trained(home):
+    code = """
+import numpy, torch
+from torch import nn
+
+def build(num_classes):
+    net = nn.Sequential(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(32, num_classes))
+    draws = numpy.random.RandomState(0)
+    for parameter in net.parameters():
+        parameter.data = torch.tensor(draws.normal(size=parameter.shape), dtype=torch.float32)
+    return net
+"""
+    (home / "net.py").write_text(code)
+    assert "loads weights" not in train(home, until="prepare")
+
+
 def test_a_dry_run_changes_nothing_and_says_what_it_would_redo(home):
     train(home, until="evaluate")
     (home / "results/run/seed0/dense/pretrain/model.json").write_text("{}")

@@ -94,6 +94,12 @@ def test_an_override_may_be_longer_than_a_file_name():
     assert len(config_from([f"seeds={list(range(100))}"]).seeds) == 100
 
 
+@pytest.mark.parametrize("key", ["output", "data.source", "model.weights"])
+def test_a_path_that_is_too_long_is_named_by_its_key(key):
+    with pytest.raises(InputError, match=f"{key}: x+... is too long"):
+        config_from([f"{key}={'x' * 300}"])
+
+
 def test_a_name_that_is_also_a_folder_here_is_asked_about(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "digits/cat").mkdir(parents=True)

@@ -92,6 +92,8 @@ def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
             if name in values:
                 values[name] = _plain_word(key, values[name], base)
             if file := file_named(key, values.get(name)):
+                if any(len(part.encode(errors="replace")) > 255 for part in Path(file).parts):
+                    raise InputError(f"{key}: {file[:60]}... is too long for a file's name. Check the path.")
                 values[name] = os.path.normpath(base / Path(file).expanduser()) + values[name][len(file) :]
     tracking = layer.get("tracking")
     if isinstance(tracking, dict) and str(tracking.get("uri")).startswith("sqlite:///"):

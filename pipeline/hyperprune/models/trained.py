@@ -73,6 +73,9 @@ def looks_untrained(weights: Mapping[str, Any]) -> bool:
     """Whether no step can have changed these: they are as layers are made, or no norm layer has seen data."""
     tensors = {k: v for k, v in weights.items() if torch.is_tensor(v) and v.is_floating_point() and v.numel()}
     vectors = {key: value for key, value in tensors.items() if value.ndim == 1}
+    variances = [value for key, value in vectors.items() if key.endswith("running_var")]
+    if variances and all(value.eq(1).all() for value in variances):
+        return True
     norms = {_layer(key) for key in vectors if key.endswith((".weight", ".running_var"))}
     telling = [value for key, value in vectors.items() if _layer(key) in norms or not norms]
     if telling and not any(map(_varied, telling)):
