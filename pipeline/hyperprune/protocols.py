@@ -90,7 +90,7 @@ Loss = Callable[[Batch], Metrics]  # the metric named "loss" is descended
 
 @dataclass(frozen=True)
 class Metric:
-    """The score that networks are chosen by. Only scores of the same examples are compared.
+    """The score that networks are chosen by, and how two networks' scores on the same examples compare.
 
     A subclass may say what a guess would score, and how much of a difference is noise.
     """
@@ -98,8 +98,8 @@ class Metric:
     name: str
     label: str
     higher_is_better: bool = True
-    beside: tuple[str, ...] = ()  # other scores that are shown with it
-    form: str = ".4g"  # in which a value is printed
+    percent: bool = False
+    beside: tuple["Metric", ...] = ()  # those that are shown with it, one of which `on` may give
     rounding: float = 0.0  # differences up to this are none
 
     @property
@@ -149,6 +149,14 @@ class Metric:
     def clearly_worse(self, scores: Scores, other: Scores) -> bool:
         return self.lead(self.value(other), self.value(scores)) > self.noise(scores, other) + self.rounding
 
+    def significantly_worse(self, scores: Scores, other: Scores, level: float) -> bool:
+        """On other examples than `other`, by a test at this level if the metric has one."""
+        return self.clearly_worse(scores, other)
+
+    def has_learnt(self, scores: Scores) -> bool:
+        """Whether it does well enough to have been trained on such examples."""
+        return self.beats_guessing(scores)
+
     def collapsed(self, scores: Scores, earlier: Scores) -> bool:
         """Whether it has fallen to guessing or to NaN, or has clearly lost half of its lead over guessing."""
         guess = self.guess(scores)
@@ -162,10 +170,13 @@ class Metric:
             return self.merit(trained) < self.merit(given)
         return self.clearly_worse(trained, given) or self.collapsed(trained, given)
 
+    def shown(self, value: float) -> str:
+        return f"{value:.2f}" if self.percent else f"{value:.4g}"
+
     def described(self, scores: Scores) -> str:
         if not self.is_finite(scores):
             return "outputs that are NaN or infinite"
-        return f"{self.on(scores).label} {self.value(scores):{self.form}}"
+        return f"{self.on(scores).label} {self.shown(self.value(scores))}"
 
 
 class Objective(Protocol):

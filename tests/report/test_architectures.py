@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from hyperprune.report import genotypes, histories
 from hyperprune.report.canvas import colours_of
 from hyperprune.report.choice import choose
+from hyperprune.report.metric import Metric
 from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
 from hyperprune.report.results import read_results
@@ -20,6 +21,7 @@ from hyperprune.report.searches import Search
 from hyperprune.report.table import as_text
 from report.searches import OPTIONS, genotype, history, searched
 
+TOP1 = Metric("top1", "top1", "top-1")
 COLOURS = colours_of(name for names in OPTIONS.values() for name in names)
 
 
@@ -112,12 +114,12 @@ def test_each_panel_draws_its_own_edge_to_scale(steps):
 
 def test_candidates_are_plotted_against_the_capped_resource_with_the_chosen_one_ringed():
     search, axes = search_in("darts", 3), Figure().add_subplot()
-    handles = histories.candidates(axes, search)
+    handles = histories.candidates(axes, search, TOP1)
     assert axes.collections[0].get_offsets().tolist() == [[19_000 + 1000 * i, 69 + i] for i in range(12)]
     assert handles["chosen"].get_xydata().tolist() == [[27_000, 77]]
     assert handles["ceiling"].get_xdata()[0] == 32_000 < axes.get_xlim()[1]
 
-    unscored = histories.candidates(Figure().add_subplot(), search_in("darts", 99))
+    unscored = histories.candidates(Figure().add_subplot(), search_in("darts", 99), TOP1)
     assert list(unscored["chosen"].get_xdata()) == [5, 5]
 
 

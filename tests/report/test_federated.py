@@ -12,7 +12,6 @@ from hyperprune.report.federated_table import as_text
 from hyperprune.report.page import render
 from hyperprune.report.plots import _cost
 from hyperprune.report.results import read_results
-from hyperprune.report.summary import COLUMNS
 from hyperprune.stages.report import main
 from tracking.federated_folders import NAMES, change_rows, federated_run
 from tracking.folders import finish_all, plan_run
@@ -30,13 +29,17 @@ def test_the_stage_adds_the_clients_to_summary_and_page(run, dead_server):
     rows = json.loads((run / "summary.json").read_text())["rows"]
     with (run / "summary.csv").open() as file:
         sheet = list(csv.DictReader(file))
+    usual = ["network", "method", "budget", "seed", "member", "top1", "top5", "val_top1", "examples", "macs"]
+    usual += ["params", "latency_ms", "model", "run_id", "dense_latency_ms", "speedup"]
+    usual += ["metric", "score", "val_score"]
     added = ["client", "member_budget", "mean_client_top1", "worst_client_top1", "pooled_client_top1"]
     added += ["val_mean_client_top1", "bytes_sent", "communication_seconds"]
-    assert all(list(row) == [*COLUMNS, *added] for row in rows + sheet)
+    assert all(list(row) == [*usual, *added] for row in rows + sheet)
     assert [row["client"] for row in rows] == [None, *NAMES] * 2
     assert [row["client"] for row in sheet[1:5]] == ["'=cmd()", *NAMES[1:]]
     assert rows[5].items() >= {"member": None, "top1": 88, "mean_client_top1": 91, "macs": 1.6e6}.items()
     own = {"member": "device1", "budget": "macs=50%", "member_budget": "macs=25%", "top1": 90, "macs": 5e5}
+    own |= {"metric": "top1", "score": 90}
     assert rows[7].items() >= own.items()
 
     page = (run / "report.html").read_text()

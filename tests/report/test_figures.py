@@ -95,6 +95,9 @@ def test_rare_classes_count_and_untested_ones_are_named(defects):
         guesses = hyperprune.load(run / row["model"], network)(torch.tensor(images[:, None] / 255).float())
         expected = recall_score(labels, guesses.argmax(1), labels=[0, 1], average="macro")
         assert row["mean_class_top1"] == pytest.approx(100 * expected)
+        mirrored = connect(summary["tracking_uri"]).get_run(row["run_id"]).data.metrics
+        assert row["metric"] == "mean_class" and row["score"] == row["mean_class_top1"] == mirrored["score"]
+        assert row["val_score"] == row["val_mean_class_top1"]
     assert (summary["choice"]["metric"], summary["untested_classes"]) == ("mean_class_top1", ["2"])
     for name in ("report/table.txt", "report.html"):
         assert "The test split has no example of class 2," in (run / name).read_text()
@@ -144,6 +147,20 @@ def test_weights_that_saw_the_validation_split_get_no_recommendation(tmp_path):
     choice = choose(results, 100)
     assert choice.entry is None and "unseen validation data" in choice.reason
     assert "unseen" not in choose(run("seen", *given, "report.unseen_validation=true"), 100).reason
+
+    # The data's own validation split: one that they saw, and one that they did not.
+    alone = ("search.methods=[]", *given[-2:])
+    write(tmp_path, train=(images[:300], labels[:300]), val=(images[300:], labels[300:]), test=test)
+    assert run("own", *alone).seen == ["val"]
+    write(tmp_path, train=(images, labels), val=pictures(np.arange(100) % 2, 12, 2), test=test)
+    assert not run("honest", *alone).seen
+    easy = {
+        split: pictures(np.arange(100) % 2, 120, seed) for seed, split in enumerate(("train", "val", "test"))
+    }
+    write(tmp_path, **easy)
+    results = run("easy", *alone)
+    assert results.dense.mean("val_top1") == 100 and not results.seen
+    write(tmp_path, train=(images, labels), test=test)
 
     # Weights from a run of ours have learnt the training split by heart, but not the validation split.
     assert not run("first", "search.methods=[]", "pretrain.epochs=40", "pretrain.keep=last").seen

@@ -134,7 +134,7 @@ def test_a_guessing_network_is_named_and_never_chosen(run):
 
 def test_unequal_classes_are_judged_shown_and_plotted_by_mean_class_accuracy(run):
     changed = {
-        budget: {"val_metric": "mean_class_top1", "mean_class_top1": score - 1, "val_mean_class_top1": score}
+        budget: {"metric": "mean_class", "mean_class_top1": score - 1, "val_mean_class_top1": score}
         for budget, score in {None: 80, "macs=75%": 79, "macs=50%": 60, "macs=25%": 55}.items()
     }
     changed[None]["untested_classes"] = ["<b>dog</b>"]

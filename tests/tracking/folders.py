@@ -40,6 +40,7 @@ def plan_run(run: Path, methods=("hypernet",), budgets=("macs=50%",), seeds=(0,)
     jobs["report"] = Job("report", "report", {}, {"tolerance": tolerance}, digest(sorted(jobs)))
     config = asdict(Config(name=run.name, seeds=list(seeds)))
     del config["tracking"]
+    config["report"]["tolerance"] = tolerance
     config["model"]["name"], config["data"]["source"], config["retrain"]["epochs"] = "tiny", "digits", epochs
     plan = Plan(config, jobs, variants)
     plan.save(run)

@@ -142,8 +142,8 @@ class _Loop:
         if self.course.validate:
             values |= self.validate(done)
             metric = self.task.objective.metric
-            shown += [f"val/{name}" for name in (metric.key, *metric.beside, f"worst_{metric.key}")]
-            shown += [f"train_sample/{metric.key}"]
+            shown += [f"val/{each.key}" for each in (metric, *metric.beside)]
+            shown += [f"val/worst_{metric.key}", f"train_sample/{metric.key}"]
         self.engine.record(values, done)
         figures = (f"{name} {values[name]:.4g}" for name in (*shown, "images_per_second") if name in values)
         log.info("%s  %s", position, "  ".join(figures))

@@ -16,7 +16,7 @@ def class_counts(scores: Scores) -> dict[int, int]:
 
 @dataclass(frozen=True)
 class Accuracy(Metric):
-    form: str = ".2f"
+    percent: bool = True
     rounding: float = 1e-6
 
     @property
@@ -45,6 +45,16 @@ class Accuracy(Metric):
         scale = 100 / len(groups)
         return scale**2 * sum(p * (1 - p) / n for p, n in groups), scale / min(n for _, n in groups)
 
+    def significantly_worse(self, scores: Scores, other: Scores, level: float) -> bool:
+        """By Fisher's exact test of the mistakes."""
+        from scipy.stats import fisher_exact
+
+        hits = [(round(s["top1"] * s["examples"] / 100), round(s["examples"])) for s in (scores, other)]
+        return fisher_exact([[right, total - right] for right, total in hits], "less").pvalue < level
+
+    def has_learnt(self, scores: Scores) -> bool:
+        return MEAN_CLASS.value(scores) >= (MEAN_CLASS.guess(scores) + 100) / 2
+
     def logged(self, scores: Scores) -> dict[str, float]:
         return {
             k: v for k, v in super().logged(scores).items() if CLASS_EXAMPLES not in k and CLASS_HITS not in k
@@ -64,4 +74,4 @@ class Accuracy(Metric):
 
 
 MEAN_CLASS = Accuracy("mean_class", "mean class accuracy")
-TOP1 = Accuracy("top1", "top-1", beside=("mean_class_top1",))
+TOP1 = Accuracy("top1", "top-1", beside=(MEAN_CLASS,))

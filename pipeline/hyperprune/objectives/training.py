@@ -43,12 +43,8 @@ def steps_of(config: TrainConfig, counts: dict[str, int], given: bool = False) -
 
 class Train(Task):
     def __init__(self, model: nn.Module, objective: Objective, config: TrainConfig, steps: int) -> None:
-        self.module, self.objective, self.config, self.steps = model, objective, config, steps
+        self.module, self.objective, self.config, self.steps = model.train(), objective, config, steps
         self.optimisers = {"train": for_weights(model, config, steps)}
-        self.set_mode(training=True)
-
-    def set_mode(self, training: bool) -> None:
-        self.module.train(training)
 
     def step(self, step: Step) -> None:
         step.update("train", self.loss)
@@ -60,7 +56,6 @@ class Train(Task):
         recalibrate(self.module, batches, partial(self.objective.statistics, self.module))
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
-        self.set_mode(training=False)
-        statistics = measure(self.objective, self.module, batches)
-        self.set_mode(training=True)
+        statistics = measure(self.objective, self.module.eval(), batches)
+        self.module.train()
         return statistics

@@ -34,22 +34,26 @@ def choose(results: Results, tolerance: float) -> Choice | None:
     named = {budget.partition("=")[0] for budget in budgets}
     resource = next(name for name in ("latency", "macs", "params") if name in named)
     entry, reason = _decide(results, results.dense, pruned, resource, tolerance)
-    return Choice(entry, resource, results.metric, tolerance, reason)
+    return Choice(entry, resource, results.metric.key, tolerance, reason)
 
 
 def _decide(
     results: Results, dense: Entry, pruned: list[Entry], resource: str, tolerance: float
 ) -> tuple[Entry | None, str]:
+    metric, validated = results.metric, f"val_{results.metric.key}"
+
     def score(entry: Entry) -> float:
-        return entry.deployed_mean(f"val_{results.metric}") or 0
+        """The greater is the better."""
+        value = entry.deployed_mean(validated)
+        return -math.inf if value is None else value if metric.higher_is_better else -value
 
     def against(entry: Entry) -> str:
-        return f"{score(entry):.2f}% against {score(dense):.2f}%"
+        return " against ".join(metric.shown(each.deployed_mean(validated)) for each in (entry, dense))
 
     def speedup(entry: Entry) -> float:
         return results.speedup(entry) or 1
 
-    if not results.has(f"val_{results.metric}"):
+    if not results.has(validated):
         return None, _NO_VALIDATION
     if "val" in results.seen:
         return None, _SEEN
@@ -80,7 +84,9 @@ def _decide(
 
 
 def _within(results: Results, tolerance: float) -> str:
-    within = f"within {tolerance:g} point{'' if tolerance == 1 else 's'} of dense on the validation split"
-    if results.metric != "top1":
-        return f"{within}, in mean class accuracy"
-    return f"{within}, in mean client accuracy" if results.clients else within
+    metric = results.metric
+    unit = f" point{'' if tolerance == 1 else 's'}" * metric.percent
+    within = f"within {tolerance:g}{unit} of dense on the validation split"
+    if metric != results.metrics[0]:
+        return f"{within}, in {metric.label}"
+    return f"{within}, in mean client {metric.noun}" if results.clients else within

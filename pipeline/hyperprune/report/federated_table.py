@@ -1,26 +1,28 @@
 """The tables of a federated run: a line for each variant, and one for each client."""
 
 from collections.abc import Callable
+from functools import partial
 
 from hyperprune.config.budget import short
 from hyperprune.report import table
 from hyperprune.report.choice import Choice
+from hyperprune.report.metric import Metric, capital
 from hyperprune.report.results import Client, Entry, Results
 from hyperprune.report.table import Cell, share_cell, spread_cell
 
 WIDTH = 120
 # Figures in the order in which they lose their asides, when a terminal's line is too long.
-_SPARED = ("params", "shared_macs", "top1", "by_class", "pooled", "latency", "worst", "macs")
+_SPARED = ("params", "shared_macs", "shared", "by_class", "pooled", "latency", "worst", "macs")
 _ALIKE = 1.1  # devices whose costs lie within this ratio are shown by their mean
 
 
 def groups(results: Results) -> dict[str, dict[str, str]]:
     """The headings by figure, under the heading that they share."""
-    by_class = {"by_class": "By class"} if results.has("mean_class_top1") else {}
+    metric, by_class = results.metrics[0], {"by_class": "By class"} if results.beside else {}
     return {
-        "Clients' top-1 %": {"mean": "Mean", "worst": "Worst", "pooled": "Pooled", **by_class},
+        metric.heading("clients'"): {"mean": "Mean", "worst": "Worst", "pooled": "Pooled", **by_class},
         "Devices' networks": {"macs": "MACs", "params": "Params", "latency": "Latency ms"},
-        "Shared net": {"top1": "Top-1", "shared_macs": "MACs"},
+        "Shared net": {"shared": capital(metric.label), "shared_macs": "MACs"},
         "Communication": {"sent": "Sent", "time": "Time"},
     }
 
@@ -37,15 +39,16 @@ def _headings(results: Results) -> dict[str, str]:
 
 def _cells(results: Results, entry: Entry) -> dict[str, Cell]:
     whole = {figure: results.dense.mean(figure) if results.dense else None for figure in ("macs", "params")}
+    key, cell = results.metrics[0].key, partial(spread_cell, decimals=results.metric.decimals)
     return {
-        **{kind: spread_cell(entry.spread(f"{kind}_client_top1")) for kind in ("mean", "worst", "pooled")},
-        "by_class": spread_cell(entry.deployed("mean_class_top1")),
+        **{kind: cell(entry.spread(f"{kind}_client_{key}")) for kind in ("mean", "worst", "pooled")},
+        "by_class": cell(entry.deployed(results.metrics[-1].key)),
         **{
             figure: _range(entry, figure, short) or share_cell(entry.deployed_mean(figure), cost)
             for figure, cost in whole.items()
         },
         "latency": _latency(entry, results.speedup(entry)),
-        "top1": spread_cell(entry.spread("top1")),
+        "shared": cell(entry.spread(key)),
         "shared_macs": share_cell(entry.mean("macs"), whole["macs"]),
         "sent": Cell(_bytes(entry.mean("bytes_sent"))),
         "time": Cell(_duration(entry.mean("communication_seconds"))),
@@ -55,10 +58,10 @@ def _cells(results: Results, entry: Entry) -> dict[str, Cell]:
 def caption(results: Results) -> str:
     """What the figures are."""
     count = len(results.clients)
-    by_class = ", and by class is the mean of that over the classes" if results.has("mean_class_top1") else ""
+    by_class = ", and by class is the mean of that over the classes" if results.beside else ""
     return (
         f"{count:,} client{'s' * (count > 1)}, each with its own network and test share; "
-        f"{table.over_seeds(results)}. Pooled is all correct over all examples{by_class}. "
+        f"{table.over_seeds(results)}. Pooled is over all their examples{by_class}. "
         f"The shared network is scored on all {results.rows[0][1]['examples']:,} test examples. "
         "Devices' costs are their mean, or their "
         f"range where they differ by over {_ALIKE - 1:.0%}. Communication covers every stage of a variant."
@@ -85,17 +88,18 @@ def as_text(results: Results, choice: Choice | None) -> str:
 
 def client_lines(results: Results) -> list[tuple[Client, list[Cell]]]:
     """Each client, with a cell for each variant that has devices."""
-    entries = [entry for entry in results.entries if entry.devices]
-    return [(client, [_device(e.devices[client.member]) for e in entries]) for client in results.clients]
+    entries, metric = [entry for entry in results.entries if entry.devices], results.metrics[0]
+    return [(each, [_device(e.devices[each.member], metric) for e in entries]) for each in results.clients]
 
 
 def _banner(group: str, span: int) -> str:
     return f" {group} ".center(span, "-") if span >= len(group) + 4 else group[:span].center(span)
 
 
-def _device(device: Entry) -> Cell:
+def _device(device: Entry, metric: Metric) -> Cell:
     cost, budget = share_cell(device.mean("macs"), None), device.rows[0].get("member_budget")
-    return Cell(str(spread_cell(device.spread("top1"))), f"{cost} ({budget})" if budget else str(cost))
+    score = spread_cell(device.spread(metric.key), metric.decimals)
+    return Cell(str(score), f"{cost} ({budget})" if budget else str(cost))
 
 
 def _range(entry: Entry, figure: str, form: Callable[[float], str]) -> Cell | None:

@@ -40,14 +40,18 @@ def label_mix(results: Results) -> Axes:
 
 
 def client_accuracy(results: Results) -> Axes:
-    entries = [entry for entry in results.entries if entry.devices]
-    scores = [[entry.devices[client.member].mean("top1") for client in results.clients] for entry in entries]
-    top1 = np.array(scores, dtype=float)
-    lowest = min(10 * math.floor(np.nanmin(top1, initial=100) / 10), 90)
-    rows = [shorten(entry.label, 30) for entry in entries]
-    title = "Test top-1 of each client (%)"
+    entries, metric = [entry for entry in results.entries if entry.devices], results.metrics[0]
+    scores = np.array(
+        [[e.devices[c.member].mean(metric.key) for c in results.clients] for e in entries], float
+    )
+    limits, decimals = (min(10 * math.floor(np.nanmin(scores, initial=100) / 10), 90), 100), 1
+    if not metric.percent:
+        limits = (np.nanmin(scores, initial=0), np.nanmax(scores, initial=0) or 1)
+        decimals = metric.decimals(limits[1])
+    rows, unit = [shorten(entry.label, 30) for entry in entries], "%" * metric.percent
+    title = f"Test {metric.label} of each client{' (%)' * metric.percent}"
     return _heat_map(
-        title, rows, _clients(results), top1, top1, "Greens", (lowest, 100), math.inf, decimals=1
+        title, rows, _clients(results), scores, scores, "Greens", limits, math.inf, decimals, unit
     )
 
 
@@ -56,7 +60,7 @@ def confusion(results: Results, entry: Entry) -> Axes:
     for cell, count in entry.confusion.items():
         counts[cell] = count
     shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    mean = entry.mean("mean_class_top1")
+    mean = shares.diagonal()[counts.any(1)].mean()
     title = f"{shorten(entry.label, 30)}: mean class accuracy {mean:.2f}%"
     names = [shorten(str(name), 24) for name in results.classes]
     return _heat_map(title, names, names, shares, shares, "Blues", (0, 100), _TALLEST)
@@ -87,8 +91,9 @@ def _heat_map(
     limits: tuple[float, float],
     tallest: float,
     decimals: int = 0,
+    unit: str = "%",
 ) -> Axes:
-    """`shades` are percentages, which colour the cells. `numbers` are written in them where they fit."""
+    """`shades` are in the `unit`, and colour the cells. `numbers` are written in them where they fit."""
     body = min(max(len(rows) * (0.34 if len(rows) <= 12 else 0.2), 0.7), tallest)
     down, across = math.ceil(_LINE * len(rows) / body), math.ceil(len(columns) / 50)
     left, below = 0.3 + 0.08 * max(map(len, rows[::down])), 0.3 + 0.056 * max(map(len, columns[::across]))
@@ -111,5 +116,5 @@ def _heat_map(
             axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=ink, size=8)
     scale = figure.add_axes((1 - 0.75 / _WIDTH, below / height, 0.12 / _WIDTH, body / height))
     ticks = [low, (low + high) / 2, high]
-    figure.colorbar(mesh, scale, ticks=ticks, format="%.3g%%").outline.set_linewidth(0)
+    figure.colorbar(mesh, scale, ticks=ticks, format="{x:.3g}" + unit).outline.set_linewidth(0)
     return axes

@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from hyperprune.config.budget import short
 from hyperprune.report.canvas import INK, RULE, SOFT, WIDTH, sheet
+from hyperprune.report.metric import Metric
 from hyperprune.report.searches import Search
 from hyperprune.report.table import shorten
 
@@ -69,11 +70,11 @@ def resource_of(search: Search) -> str:
     return search.ceiling["resource"] if search.ceiling else "macs"
 
 
-def candidates(axes: Axes, search: Search) -> dict[str, Any]:
-    """Accuracy against the resource that is capped. Returns the legend's handles."""
+def candidates(axes: Axes, search: Search, metric: Metric) -> dict[str, Any]:
+    """The score against the resource that is capped. Returns the legend's handles."""
     resource = resource_of(search)
     costs = [candidate[resource] for candidate in search.candidates]
-    scores = np.array([candidate["top1"] for candidate in search.candidates], dtype=float)
+    scores = np.array([candidate[metric.key] for candidate in search.candidates], dtype=float)
     order = np.linspace(1, 0.3, len(costs))[::-1]  # a lone candidate is dark
     axes.scatter(costs, scores, s=14, c=order, cmap="Blues", vmin=0, vmax=1, linewidths=0)
     handles: dict[str, Any] = {"candidate": Line2D([], [], color="#3787c0", marker="o", ms=4, ls="")}
@@ -86,6 +87,7 @@ def candidates(axes: Axes, search: Search) -> dict[str, Any]:
     else:  # it has a cost but no score
         handles["chosen"] = axes.axvline(search.cost[resource], color="#e07b00", linewidth=1.2)
     axes.margins(0.08, 0.12)
-    axes.set_ylim(top=min(axes.get_ylim()[1], 101.5))
+    if metric.percent:
+        axes.set_ylim(top=min(axes.get_ylim()[1], 101.5))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
     return handles

@@ -41,6 +41,7 @@ def render(config: dict[str, Any], results: Results, choice: Choice | None, plot
         choice=choice,
         plots=plots,
         headings=table.headings(results),
+        top5=results.has("top5"),
         groups=federated_table.groups(results),
         remarks=remarks(results),
         caption=layout.caption(results),

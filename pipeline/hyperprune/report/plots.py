@@ -45,41 +45,6 @@ _UNPRUNED = {"dense": "#1f2933", "control": "#8794a3"}
 _MARKERS = "osD^vPX"
 _DASHES = ("-", "--", ":", "-.")
 _COSTS = {"macs": "MACs", "params": "Parameters", "latency_ms": "Latency (ms)"}
-# A title, then the metrics that can fill the plot, best first, each with its axis label.
-_TRAINING = (
-    ("loss", {"train/loss": "Training loss"}),
-    (
-        "accuracy",
-        {
-            "val/mean_top1": "Mean client validation top-1 (%)",
-            "val/top1": "Validation top-1 (%)",
-            "train/top1": "Training top-1 (%)",
-        },
-    ),
-    ("worst client", {"val/worst_top1": "Validation top-1 (%)"}),
-    ("averaging", {"federated/averaging_share": "Share of the time"}),
-)
-_CURVES = {
-    "pretrain": _TRAINING,
-    "search": (
-        ("loss", {"search/loss": "Loss"}),
-        ("accuracy", {"search/top1": "Top-1 (%)"}),
-        ("cost", {"search/cost_ratio": "Share of the dense cost"}),
-        ("devices' cost", {"search/device_cost_ratio": "Share of the dense cost"}),
-    ),
-    "retrain": _TRAINING,
-}
-_ARCHITECTURE_CURVES = _CURVES | {
-    "search": (
-        ("supernet loss", {"train/loss": "Training loss"}),
-        ("supernet accuracy", {"val/top1": "Validation top-1 (%)"}),
-        ("loss", {"search/loss": "Loss"}),
-        ("accuracy", {"search/top1": "Top-1 (%)"}),
-        ("best candidate", {"search/best_top1": "Validation top-1 (%)"}),
-        ("cost", {"search/cost_ratio": "Share of the costliest network"}),
-        ("skips", {"search/skips": "Skip connections"}),
-    )
-}
 Owner = tuple[str, int]  # an entry's label, and a seed
 
 
@@ -106,7 +71,7 @@ def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plo
 
 def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axes]]:
     for figure in _COSTS:
-        if any(entry.deployed(figure) and entry.deployed("top1") for entry in results.entries):
+        if any(entry.deployed(figure) and entry.deployed(results.metric.key) for entry in results.entries):
             yield "cost", f"accuracy-{figure.removesuffix('_ms')}", _cost(results, figure, chosen)
     if results.widths:
         yield "widths", "kept-widths", heatmaps.kept_widths(results)
@@ -118,12 +83,40 @@ def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axe
     for number, entry in enumerate((entry for entry in results.entries if entry.confusion), 1):
         yield "confusion", f"confusion-{number}", heatmaps.confusion(results, entry)
     logged = {key for entry in results.entries for key in entry.curves}
-    for stage, panels in (_ARCHITECTURE_CURVES if results.space else _CURVES).items():
-        for title, metrics in panels:
+    for stage, panels in _panels(results).items():
+        for title, metrics in panels.items():
             if metric := next((name for name in metrics if (stage, name) in logged), None):
                 axes = _axes(f"{stage.capitalize()}: {title}", "Step", metrics[metric])
                 _curves(axes, results, (stage, metric))
                 yield "search" if stage == "search" else "training", f"{stage}-{_slug(title)}", axes
+
+
+def _panels(results: Results) -> dict[str, dict[str, dict[str, str]]]:
+    """By stage and title: the curves that can fill a plot, best first, each with its axis label."""
+    metric = results.metrics[0]
+    key, noun, validated = metric.key, metric.noun, metric.axis("validation")
+    training = {
+        "loss": {"train/loss": "Training loss"},
+        noun: {
+            f"val/mean_{key}": metric.axis("mean client validation"),
+            f"val/{key}": validated,
+            f"train/{key}": metric.axis("training"),
+        },
+        "worst client": {f"val/worst_{key}": validated},
+        "averaging": {"federated/averaging_share": "Share of the time"},
+    }
+    whole = "the costliest network" if results.space else "the dense cost"
+    supernet = {"supernet loss": training["loss"], f"supernet {noun}": {f"val/{key}": validated}}
+    search = {
+        **(supernet if results.space else {}),
+        "loss": {"search/loss": "Loss"},
+        noun: {f"search/{key}": metric.axis()},
+        "best candidate": {f"search/best_{key}": validated},
+        "cost": {"search/cost_ratio": f"Share of {whole}"},
+        "devices' cost": {"search/device_cost_ratio": f"Share of {whole}"},
+        "skips": {"search/skips": "Skip connections"},
+    }
+    return {"pretrain": training, "search": search, "retrain": training}
 
 
 def _architectures(results: Results) -> Iterator[tuple[str, str, Axes, Owner]]:
@@ -141,8 +134,9 @@ def _architectures(results: Results) -> Iterator[tuple[str, str, Axes, Owner]]:
             if search.weights:
                 yield "weights", f"weights-{name}", histories.operation_weights(title, search, colours), owner
             if search.candidates:
-                axes = _axes(title, _COSTS[histories.resource_of(search)], "Validation top-1 (%)")
-                _legend(axes, histories.candidates(axes, search))
+                metric = results.metrics[0]
+                axes = _axes(title, _COSTS[histories.resource_of(search)], metric.axis("validation"))
+                _legend(axes, histories.candidates(axes, search, metric))
                 yield "candidates", f"candidates-{name}", axes, owner
 
 
@@ -196,11 +190,10 @@ def _looks(results: Results) -> dict[str, tuple[str, str]]:
 
 def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
     name, metric = _COSTS[figure], results.metric
-    top1_label = "Mean client test top-1 (%)" if results.clients else "Test top-1 (%)"
     axes = _axes(
         name.removesuffix(" (ms)"),
         f"{name}, mean over the devices" if results.clients else name,
-        top1_label if metric == "top1" else "Test mean class accuracy (%)",
+        metric.axis("mean client test" if results.clients and metric == results.metrics[0] else "test"),
     )
     handles: dict[str, Any] = {}
     looks = _looks(results)
@@ -210,7 +203,7 @@ def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
             for entry in results.entries
             if entry.method == method
             and (cost := entry.deployed(figure))
-            and (score := entry.deployed(metric))
+            and (score := entry.deployed(metric.key))
         )
         if points:
             x, y, error, cost_error = zip(*points, strict=True)
@@ -219,16 +212,17 @@ def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
             (handles[method],) = axes.plot(x, y, color=colour, marker=marker, markersize=size, linewidth=1.3)
             across = cost_error if results.space else None  # its seeds find networks of unlike cost
             axes.errorbar(x, y, error, across, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5)
-    if results.dense and (level := results.dense.deployed_mean(metric)) is not None:
+    if results.dense and (level := results.dense.deployed_mean(metric.key)) is not None:
         axes.axhline(level, color=_UNPRUNED["dense"], linewidth=0.7, linestyle=":")
     if results.costliest and (most := results.costliest.mean(figure)):
         handles["(costliest)"] = axes.axvline(most, color=_UNPRUNED["dense"], linewidth=0.7, linestyle=":")
-    if chosen and (cost := chosen.deployed(figure)) and (score := chosen.deployed(metric)):
+    if chosen and (cost := chosen.deployed(figure)) and (score := chosen.deployed(metric.key)):
         ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "color": "#0b7a55"}
         (handles["(chosen)"],) = axes.plot(cost.mean, score.mean, "o", **ring)
     axes.margins(0.08, 0.12)
     axes.set_xlim(0, axes.dataLim.x1 * 1.08 or 1)
-    axes.set_ylim(top=min(axes.get_ylim()[1], 100.5))
+    if metric.percent:
+        axes.set_ylim(top=min(axes.get_ylim()[1], 100.5))
     if figure != "latency_ms":
         axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
     _legend(axes, handles)

@@ -23,8 +23,8 @@ def remarks(results: Results) -> list[str]:
         )
     if results.seen:
         found.append(
-            f"The given weights may have been trained on the {_splits(results.seen)}, held out of the "
-            "training data, as they score no worse there than on the rest. So those figures may be too high."
+            f"The given weights may have been trained on the {_splits(results.seen)}, as they score no "
+            "worse there than on the training data. So those figures may be too good."
         )
     return found
 

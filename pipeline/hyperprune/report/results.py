@@ -12,18 +12,13 @@ from hyperprune.config.federated import member_name
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
 from hyperprune.plan.jobs import CONFUSION, EVENTS, PREPARE, Plan
+from hyperprune.report.metric import Metric
 from hyperprune.report.searches import Search, read_search
 from hyperprune.tracking.events import read_events
-from hyperprune.tracking.sources import is_client, rows_of
+from hyperprune.tracking.sources import is_client, metrics_of, rows_of
 
 Row = dict[str, Any]
 Curve = dict[int, float]  # step → value
-_OVER_CLIENTS = {
-    "top1": "mean_client_top1",
-    "val_top1": "val_mean_client_top1",
-    "mean_class_top1": "client_mean_class_top1",
-    "val_mean_class_top1": "val_client_mean_class_top1",
-}
 
 
 @dataclass(frozen=True)
@@ -76,8 +71,10 @@ class Entry:
         """The figure of the networks that are put to use: the mean over the devices, if there are any."""
         if not self.devices:
             return self.spread(figure)
-        if figure in _OVER_CLIENTS:
-            return self.spread(_OVER_CLIENTS[figure])
+        split = "val_" * figure.startswith("val_")
+        for kind in ("mean_client", "client"):
+            if (name := f"{split}{kind}_{figure.removeprefix(split)}") in self.rows[0]:
+                return self.spread(name)
         seeds = zip(*(device.rows for device in self.devices.values()), strict=True)
         means = (Spread.of(row.get(figure) for row in rows) for rows in seeds)
         return Spread.of(spread.mean for spread in means if spread)
@@ -87,7 +84,7 @@ class Entry:
         return spread.mean if spread else None
 
     def guesses(self, split: str) -> bool:
-        """Whether, with any seed, it is no better than always guessing the commonest class."""
+        """Whether, with any seed, it is no better than a constant answer."""
         name = "val_beats_guessing" if split == "val" else "beats_guessing"
         return any(row.get(name) is False for row in self.rows)
 
@@ -96,6 +93,7 @@ class Entry:
 class Results:
     rows: list[tuple[str, Row]] = field(default_factory=list)  # each with its variant's folder
     entries: list[Entry] = field(default_factory=list)
+    metrics: list[Metric] = field(default_factory=list)  # the objective's own comes first
     widths: dict[str, int] = field(default_factory=dict)  # the dense network's, by channel group
     clients: list[Client] = field(default_factory=list)  # only a federated run has them
     classes: list[str] = field(default_factory=list)  # of the clients' labels, or of confusion matrices
@@ -110,9 +108,13 @@ class Results:
         )
 
     @property
-    def metric(self) -> str:
-        """What variants are judged by: "top1", or "mean_class_top1" where classes differ much in size."""
-        return self.rows[0][1].get("val_metric", "top1")
+    def metric(self) -> Metric:
+        """What variants are judged by, which may be one of those `beside` the objective's own."""
+        return next(each for each in self.metrics if each.name == self.rows[0][1]["metric"])
+
+    @property
+    def beside(self) -> list[Metric]:
+        return [each for each in self.metrics[1:] if self.has(each.key)]
 
     def lacking(self, split: str) -> list[str]:
         """The classes of which the split has no example."""
@@ -136,8 +138,12 @@ def read_results(run: Path, plan: Plan) -> Results:
         identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
         own: list[Entry] = []
         rows = rows_of(run, variant)
+        results.metrics = [Metric(**each) for each in metrics_of(rows)]
         for measured in rows:
             row = identity | {name: _finite(value) for name, value in measured.items()}
+            if "metric" not in row:  # of release 0.1
+                name = results.metrics[0].name
+                row |= {"metric": name, "score": row.get(name), "val_score": row.get(f"val_{name}")}
             results.rows.append((variant.folder, row))
             if row["member"] is None and len(rows) > 1 and not is_client(rows[1]):
                 continue  # it is the full width, which has a line of its own

@@ -10,25 +10,33 @@ from hyperprune.files import inert, write_json, write_text
 from hyperprune.report.choice import Choice
 from hyperprune.report.remarks import remarks
 from hyperprune.report.results import Results
-from hyperprune.tracking.sources import FEDERATED_FIGURES
 
 FORMAT = 1
-COLUMNS = (
-    *("network", "method", "budget", "seed", "member", "top1", "top5", "val_top1", "examples"),
-    *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms", "speedup"),
-)
-# These follow, each only in a run that has it.
-_OPTIONAL = (
-    *("mean_class_top1", "val_mean_class_top1", "beats_guessing", "val_beats_guessing"),
-    *("client", "member_budget", *FEDERATED_FIGURES, "client_mean_class_top1", "val_client_mean_class_top1"),
-)
+
+
+def _columns(results: Results) -> list[str]:
+    key, *beside = (metric.key for metric in results.metrics)
+
+    def found(*names: str) -> list[str]:
+        return [name for name in names if any(name in row for _, row in results.rows)]
+
+    return [
+        *("network", "method", "budget", "seed", "member", key, *found("top5"), f"val_{key}", "examples"),
+        *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms", "speedup"),
+        *("metric", "score", "val_score"),
+        *found(*beside, *(f"val_{each}" for each in beside), "beats_guessing", "val_beats_guessing"),
+        *found("client", "member_budget"),
+        *found(*(f"{kind}_client_{key}" for kind in ("mean", "worst", "pooled", "val_mean"))),
+        *found("bytes_sent", "communication_seconds"),
+        *found(*(f"{kind}_{each}" for kind in ("client", "val_client") for each in beside)),
+    ]
 
 
 def write_summary(
     run: Path, results: Results, choice: Choice | None, run_ids: Mapping[str, str], store: str
 ) -> None:
     """`run_ids` is by variant folder, and `store` is the tracking URI without its credentials."""
-    columns = [*COLUMNS, *(name for name in _OPTIONAL if any(name in row for _, row in results.rows))]
+    columns = _columns(results)
     rows = [
         {name: row.get(name) for name in columns} | {"run_id": run_ids.get(folder)}
         for folder, row in results.rows

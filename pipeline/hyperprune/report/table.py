@@ -7,20 +7,12 @@ from dataclasses import dataclass
 
 from hyperprune.config.budget import short
 from hyperprune.report.choice import Choice
+from hyperprune.report.metric import capital
 from hyperprune.report.remarks import remarks
 from hyperprune.report.results import Entry, Results, Spread
 
 WIDTH = 120
-HEADINGS = {
-    "top1": "Top-1 %",
-    "mean_class_top1": "Mean class %",
-    "val_top1": "Val top-1 %",
-    "val_mean_class_top1": "Val mean class %",
-    "macs": "MACs",
-    "params": "Params",
-    "latency_ms": "Latency ms",
-    "speedup": "Speed-up",
-}
+_COSTS = {"macs": "MACs", "params": "Params", "latency_ms": "Latency ms"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +25,7 @@ class Cell:
 
 
 def headings(results: Results) -> tuple[str, ...]:
-    return ("Variant", *(HEADINGS[figure] for figure in _figures(results)))
+    return ("Variant", *_figures(results).values())
 
 
 def body(results: Results) -> list[list[Cell]]:
@@ -42,10 +34,11 @@ def body(results: Results) -> list[list[Cell]]:
     return [[_cell(results, entry, figure) for figure in figures] for entry in results.entries]
 
 
-def _figures(results: Results) -> list[str]:
-    """An architecture search has no dense network to be faster than."""
-    accuracies = ["top1", *filter(results.has, ["mean_class_top1"]), f"val_{results.metric}"]
-    return [*accuracies, "macs", "params", "latency_ms", *([] if results.space else ["speedup"])]
+def _figures(results: Results) -> dict[str, str]:
+    """With their headings. An architecture search has no dense network to be faster than."""
+    scores = {each.key: each.heading() for each in (results.metrics[0], *results.beside)}
+    scores[f"val_{results.metric.key}"] = results.metric.heading("val")
+    return scores | _COSTS | ({} if results.space else {"speedup": "Speed-up"})
 
 
 def _cell(results: Results, entry: Entry, figure: str) -> Cell:
@@ -55,10 +48,10 @@ def _cell(results: Results, entry: Entry, figure: str) -> Cell:
         return cost_cell(entry, results.dense or results.costliest, figure)
     if figure == "latency_ms":
         return spread_cell(entry.spread(figure), milliseconds)
-    return spread_cell(entry.spread(figure))
+    return spread_cell(entry.spread(figure), results.metric.decimals)
 
 
-def spread_cell(spread: Spread | None, decimals: Callable[[float], int] = lambda mean: 2) -> Cell:
+def spread_cell(spread: Spread | None, decimals: Callable[[float], int]) -> Cell:
     if spread is None:
         return Cell("-")
     places = decimals(spread.mean)
@@ -75,7 +68,8 @@ def caption(results: Results) -> str:
             f" Cost shares are of the {results.space} space's costliest network ({macs} MACs, {params} "
             "parameters). There is no dense network, so no speed-up."
         )
-    return f"Top-1 on {results.rows[0][1]['examples']:,} test examples; {over_seeds(results)}.{against}"
+    label, examples = capital(results.metrics[0].label), results.rows[0][1]["examples"]
+    return f"{label} on {examples:,} test examples; {over_seeds(results)}.{against}"
 
 
 def over_seeds(results: Results) -> str:

@@ -1,40 +1,67 @@
-"""From a network's scores on each split to the accuracy figures of its row."""
+"""From a network's scores on each split to the figures of its row."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hyperprune.errors import HyperpruneError
-from hyperprune.objectives.accuracy import TOP1, class_counts
-from hyperprune.protocols import Scores
+from hyperprune.objectives.accuracy import class_counts
+from hyperprune.protocols import Metric, Scores
+
+_DESCRIBED = ("name", "key", "label", "higher_is_better", "percent")
 
 
-def accuracy(scores: Mapping[str, Scores]) -> dict[str, Any]:
+def accuracy(metric: Metric, scores: Mapping[str, Scores], whole: Mapping[str, Scores]) -> dict[str, Any]:
+    """The scores on the `whole` splits settle which metric the row is judged by."""
     for split, each in scores.items():
-        if each["nonfinite"]:
+        if not metric.is_finite(each):
+            share = f"{each['nonfinite']:.3g}%" if "nonfinite" in each else "some"
             raise HyperpruneError(
-                f"the network's outputs are NaN or infinite for {each['nonfinite']:.3g}% of the {split} "
+                f"the network's outputs are NaN or infinite for {share} of the {split} "
                 "split, so it has no score. Check those inputs and the weights, or train at a lower `lr`."
             )
-    test, val = scores.get("test", {}), scores.get("val", {})
+    test, val, judged = (
+        scores.get("test", {}),
+        scores.get("val", {}),
+        metric.on(whole.get("val") or whole.get("test", {})),
+    )
+    keys = [each.key for each in (metric, *metric.beside)]
     return {
-        **{name: test.get(name) for name in ("top1", "top5", "mean_class_top1")},
-        **{f"val_{name}": val.get(name) for name in ("top1", "mean_class_top1")},
+        **{"metric": judged.name, "score": test.get(judged.key), "val_score": val.get(judged.key)},
+        **{key: test.get(key) for key in (*keys, "top5")},
+        **{f"val_{key}": val.get(key) for key in keys},
         "examples": int(test.get("examples", 0)),
     }
 
 
-def standing(scores: Mapping[str, Scores], classes: Sequence[str]) -> dict[str, Any]:
-    """What the figures are worth: whether they beat guessing, and which classes they leave out."""
+def standing(metric: Metric, scores: Mapping[str, Scores], classes: Sequence[str]) -> dict[str, Any]:
+    """What the figures mean, whether they beat guessing, and which classes they leave out."""
     test, val = scores.get("test"), scores.get("val")
     return {
-        "beats_guessing": TOP1.beats_guessing(test) if test else None,
-        "val_beats_guessing": TOP1.beats_guessing(val) if val else None,
-        "val_metric": TOP1.on(val or test or {}).key,
-        "untested_classes": _lacking(test, classes),
-        "unvalidated_classes": _lacking(val, classes),
+        "metrics": [{name: getattr(each, name) for name in _DESCRIBED} for each in (metric, *metric.beside)],
+        "beats_guessing": metric.beats_guessing(test) if test else None,
+        "val_beats_guessing": metric.beats_guessing(val) if val else None,
+        "untested_classes": _lacking(test or {}, classes),
+        "unvalidated_classes": _lacking(val or {}, classes),
     }
 
 
-def _lacking(scores: Scores | None, classes: Sequence[str]) -> list[str]:
-    present = class_counts(scores) if scores else range(len(classes))
+def of_clients(metric: Metric, scores: Mapping[str, Scores]) -> dict[str, Any]:
+    """From what `over_clients` gives for each split."""
+    test, val, key = scores["test"], scores.get("val", {}), metric.key
+    return {
+        **{f"{kind}_client_{key}": test[f"{kind}_{key}"] for kind in ("mean", "worst")},
+        f"pooled_client_{key}": test[key],
+        f"val_mean_client_{key}": val.get(f"mean_{key}"),
+        **{f"client_{each.key}": test[each.key] for each in metric.beside},
+        **{f"val_client_{each.key}": val.get(each.key) for each in metric.beside},
+    }
+
+
+def told(metric: Metric, scores: Mapping[str, Scores]) -> str:
+    test = scores.get("test")
+    return f"{metric.label} {metric.shown(test[metric.key]) if test else 'unknown without labels'}"
+
+
+def _lacking(scores: Scores, classes: Sequence[str]) -> list[str]:
+    present = class_counts(scores) or range(len(classes))
     return [name for index, name in enumerate(classes) if index not in present]

@@ -14,9 +14,10 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.plan.jobs import FORMAT, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Evaluate
 from hyperprune.protocols import Metrics
-from hyperprune.stages.accuracy import accuracy, standing
+from hyperprune.stages.accuracy import accuracy, of_clients, standing, told
 from hyperprune.stages.checks import scores_on
 from hyperprune.stages.context import Context
+from hyperprune.stages.exposure import seen_splits
 from hyperprune.stages.timing import Baseline
 from hyperprune.store.members import Member, read_members
 from hyperprune.structure import count_cost
@@ -62,7 +63,7 @@ def rows_of(
     for member in members:
         if member.client is not None:
             scores[member.name] = {split: scored(objective, [sums[member.client][split]]) for split in splits}
-    rows = [_row(context, member, scores[member.name]) for member in members]
+    rows = [_row(context, member, scores[member.name], scores[members[0].name]) for member in members]
     costs = _costs(context, latency, members)
     rows = [row | costs[digest(member.cut)] for row, member in zip(rows, members, strict=True)]
     rows[0] |= {"seen_splits": seen} if seen else {}
@@ -70,27 +71,22 @@ def rows_of(
         joint = {split: over_clients(objective, [each[split] for each in sums.values()]) for split in splits}
         _add_federation(context, rows, joint)
     for row in rows[:1] if sums else rows[1:] or rows:
-        top1 = "unknown without labels" if row["top1"] is None else f"{row['top1']:.2f}"
-        log.info(
-            "%stop-1 %s, %.3g ms", f"{row['member']}: " if row["member"] else "", top1, row["latency_ms"]
-        )
+        member = f"{row['member']}: " if row["member"] else ""
+        log.info("%s%s, %.3g ms", member, told(objective.metric, scores[row["member"]]), row["latency_ms"])
     return rows
 
 
 def _seen_splits(context: Context) -> list[str]:
     """The dense network's evaluation finds this out for all variants."""
     inputs = context.job.inputs
-    if inputs.get("dense") != inputs["model"] or not (context.weights_given and context.data.info.drawn):
-        return []
-    from hyperprune.stages.exposure import seen_splits
-
-    return seen_splits(context)
+    return seen_splits(context) if inputs.get("dense") == inputs["model"] and context.weights_given else []
 
 
-def _row(context: Context, member: Member, scores: Scores) -> dict[str, Any]:
-    row = {"member": member.name, **accuracy(scores), "model": str(_folder(context, member.name))}
+def _row(context: Context, member: Member, scores: Scores, whole: Scores) -> dict[str, Any]:
+    metric, folder = context.objective().metric, _folder(context, member.name)
+    row = {"member": member.name, **accuracy(metric, scores, whole), "model": str(folder)}
     if member.client is None:
-        row |= standing(scores, context.data.info.classes)
+        row |= standing(metric, scores, context.data.info.classes)
     if context.data.info.clients:
         row["member_budget"] = member.budget
     return row | ({"widths": member.widths} if member.widths else {})
@@ -118,23 +114,18 @@ def _costs(context: Context, latency: LatencyConfig, members: list[Member]) -> d
 
 
 def _add_federation(context: Context, rows: list[dict[str, Any]], scores: Scores) -> None:
-    shared, *devices = rows
+    (shared, *devices), metric = rows, context.objective().metric
     paths = [Path(folder, TRAFFIC) for folder in _ancestors(context.plan, context.job)]
     traffic = [read_json(path, FORMAT) for path in paths if path.exists()]
     for i, (row, client) in enumerate(zip(devices, context.data.info.clients, strict=True)):
         row |= {"client": client.name, "bytes_sent": sum(each["bytes"][i] for each in traffic)}
-    shared |= standing(scores, context.data.info.classes)  # the devices are what is put to use
-    shared |= {
-        "mean_client_top1": scores["test"]["mean_top1"],
-        "worst_client_top1": scores["test"]["worst_top1"],
-        "pooled_client_top1": scores["test"]["top1"],
-        "val_mean_client_top1": scores["val"]["mean_top1"] if "val" in scores else None,
-        "client_mean_class_top1": scores["test"]["mean_class_top1"],
-        "val_client_mean_class_top1": scores["val"]["mean_class_top1"] if "val" in scores else None,
+    shared |= standing(metric, scores, context.data.info.classes)  # the devices are what is put to use
+    shared |= of_clients(metric, scores) | {
         "bytes_sent": sum(row["bytes_sent"] for row in devices),
         "communication_seconds": sum(each["seconds"] for each in traffic),
     }
-    log.info("clients' top-1: mean %.2f, worst %.2f", shared["mean_client_top1"], shared["worst_client_top1"])
+    mean, worst = (metric.shown(scores["test"][f"{kind}_{metric.key}"]) for kind in ("mean", "worst"))
+    log.info("clients' %s: mean %s, worst %s", metric.label, mean, worst)
 
 
 def _ancestors(plan: Plan, job: Job) -> set[str]:

@@ -14,11 +14,10 @@ from hyperprune.plan.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.tracking.events import Event, read_events
 from hyperprune.tracking.sharing import without_paths
 
-FEDERATED_FIGURES = (
-    *("mean_client_top1", "worst_client_top1", "pooled_client_top1", "val_mean_client_top1"),
-    *("bytes_sent", "communication_seconds"),
+_ACCURACIES = (  # what the rows of release 0.1 hold, which do not say
+    {"name": "top1", "key": "top1", "label": "top-1"},
+    {"name": "mean_class", "key": "mean_class_top1", "label": "mean class accuracy"},
 )
-_CLIENT_FIGURES = ("top1", "macs")  # few, as there may be hundreds of clients
 _FAN_OUT = ("name", "output", "seeds", "search.methods", "search.budgets")
 
 
@@ -76,17 +75,22 @@ def rows_of(run: Path, variant: Variant) -> list[dict[str, Any]]:
     return read_json(run / variant.jobs[-1] / "metrics.json", 1)["rows"]
 
 
+def metrics_of(rows: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """Descriptions of the objective's metric, and of those that are shown beside it."""
+    return rows[0].get("metrics", _ACCURACIES)
+
+
 def is_client(row: Mapping[str, Any]) -> bool:
     """Whether the row is of a client's own network, scored on that client's share."""
     return row.get("client") is not None
 
 
 def figures_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """An evaluation as metrics: every number of its rows. A member's are named like `device3/top1`."""
+    """An evaluation as metrics: every number of its rows. A member's are named like `device3/macs`."""
     figures: dict[str, float] = {}
     for row in rows:
         prefix = f"{row['member']}/" if row["member"] else ""
-        names = _CLIENT_FIGURES if is_client(row) else row
+        names = (metrics_of(rows)[0]["key"], "macs") if is_client(row) else row  # there may be hundreds
         figures |= {prefix + name: row[name] for name in names if type(row.get(name)) in (int, float)}
     if costs := [row["macs"] for row in rows if is_client(row)]:
         figures["mean_client_macs"] = statistics.fmean(costs)

@@ -5,7 +5,7 @@ import logging
 from hyperprune.objectives.videos import combined
 from hyperprune.plan.settings import Ensemble
 from hyperprune.runtimes.measure import timed_call
-from hyperprune.stages.accuracy import accuracy, standing
+from hyperprune.stages.accuracy import accuracy, standing, told
 from hyperprune.stages.context import Context
 from hyperprune.stages.evaluate import save_rows
 from hyperprune.stages.timing import Baseline
@@ -24,12 +24,14 @@ def ensemble(context: Context, settings: Ensemble) -> None:
         scores[split] = recorded(context, split, combined(verdicts, settings.weights, settings.softmax))
     if not context.leads:
         return
-    row = {"member": None, **accuracy(scores), "model": None, **standing(scores, context.data.info.classes)}
+    metric = context.objective().metric
+    row = {"member": None, **accuracy(metric, scores, scores), "model": None}
+    row |= standing(metric, scores, context.data.info.classes)
     costs, baseline = (
         [count_cost(model, model.example()) for model in models],
         Baseline(context, settings.latency),
     )
     ms = sum(baseline.time([timed_call(model, model.example(), baseline.config) for model in models]))
-    log.info("top-1 %.2f, %.3g ms", row["top1"], ms)
+    log.info("%s, %.3g ms", told(metric, scores), ms)
     row |= {"macs": sum(cost.macs for cost in costs), "params": sum(cost.params for cost in costs)}
     save_rows(context, [row | baseline.figures(ms)])

@@ -1,0 +1,37 @@
+"""A metric as an evaluation describes it, and its wording."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    key: str  # in rows and curves
+    label: str
+    higher_is_better: bool = True
+    percent: bool = True
+
+    @property
+    def noun(self) -> str:
+        return "accuracy" if self.percent else "score"
+
+    def heading(self, before: str = "") -> str:
+        """Of a column."""
+        return capital(f"{before} {self.label.removesuffix(' accuracy')}{' %' * self.percent}")
+
+    def axis(self, before: str = "") -> str:
+        return capital(f"{before} {self.label}{' (%)' * self.percent}")
+
+    def decimals(self, value: float) -> int:
+        """What is no percentage may have any size, and gets four digits."""
+        return 2 if self.percent or not value else max(0, 3 - math.floor(math.log10(abs(value))))
+
+    def shown(self, value: float | None) -> str:
+        return "-" if value is None else f"{value:.{self.decimals(value)}f}{'%' * self.percent}"
+
+
+def capital(text: str) -> str:
+    """A word like mIoU keeps its own case."""
+    word = (text := text.strip()).partition(" ")[0]
+    return text[0].upper() + text[1:] if word.islower() else text
