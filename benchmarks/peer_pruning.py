@@ -15,14 +15,16 @@ from hyperprune.config.training import FEATURES, RetrainConfig
 from hyperprune.data import Data
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.optimisers import typical_size
+from hyperprune.engine.scores import measure
 from hyperprune.files import write_text
 from hyperprune.models.builtin import CifarBlock
 from hyperprune.models.classifier import Classifier
-from hyperprune.objectives.classification import score, steps_of
-from hyperprune.objectives.feature_distillation import feature_distillation_for
-from hyperprune.objectives.regularised import Regularised
+from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.training import steps_of
+from hyperprune.pruning.finetune import distilled, finetune
 from hyperprune.search.repair import Ranking, choose
 from hyperprune.search.targets import target_for
+from hyperprune.stages.channels.retrain import maps_of
 from hyperprune.store.folder import save_model
 from hyperprune.structure import trace
 from hyperprune.structure.copying import duplicate
@@ -38,7 +40,7 @@ CPU, BATCH, TAYLOR_BATCHES = torch.device("cpu"), 128, 10
 
 
 def top1(model: Classifier, data: Data, split: str) -> float:
-    sums = score(model.place(CPU).eval(), data.batches(split, BATCH))
+    sums = measure(Classification(), model.place(CPU).eval(), data.batches(split, BATCH))
     return float(sums["top1"] / sums["examples"])
 
 
@@ -85,13 +87,11 @@ class Peer:
         for candidate in (each for each in CANDIDATES if each not in scores):
             model = self.pruned(candidate, macs, 0)
             config = replace(self.retrain, epochs=1).resolved(counts["train"], typical_size(model))
-            course = steps_of(config, counts)
-            hint = feature_distillation_for(model, self.dense)
-            assert hint is not None
-            task = Regularised(
-                model, config, course.total, (self.dense, config.distill), (hint, self.features)
-            )
-            Engine(0).fit(task, self.data, course)
+            maps = maps_of(model, self.dense)
+            assert maps is not None
+            labels = Classification(config.label_smoothing)
+            objective = distilled(labels, self.dense, config.distill, maps, self.features)
+            finetune(model, objective, self.data, Engine(0), config, steps_of(config, counts))
             scores[candidate] = top1(model, self.data, "val")
             print(f"{candidate}: validation top-1 {scores[candidate]:.2f} after one epoch", flush=True)
             write_text(record, json.dumps(scores))

@@ -15,7 +15,8 @@ from hyperprune.config.reference import reference
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.models.widths import Widths
-from hyperprune.objectives.classification import Classify
+from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.training import Train
 from hyperprune.plan.jobs import Plan
 from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
@@ -76,7 +77,7 @@ def test_a_run_folder_gives_its_summary_and_report_again(tmp_path, family, secti
 def test_a_resume_state_is_taken_up(tmp_path):
     shutil.copy(SAMPLES / "state-0000000004.pt", tmp_path)
     model, engine = convnet(), Engine(0, config=EngineConfig(precision="fp32"), resume=tmp_path)
-    engine.fit(Classify(model, TrainConfig(2, 22).resolved(88), 8), Blobs(), StepRange(8, 4))
+    engine.fit(Train(model, Classification(), TrainConfig(2, 22).resolved(88), 8), Blobs(), StepRange(8, 4))
     expected = json.loads((SAMPLES / "families.json").read_text())["resumed"]
     torch.testing.assert_close(model.eval()(IMAGES), torch.tensor(expected), atol=1e-3, rtol=1e-3)
 

@@ -22,6 +22,7 @@ from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.operations import DropPath
 from hyperprune.nas.learnt import Darts, GenerateOperations, unrolled_gradient
 from hyperprune.nas.supernet import TrainPaths, fair_choices
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.regularised import Regularised, cutout
 from hyperprune.objectives.teacher import Teacher
 from hyperprune.protocols import Batch
@@ -210,7 +211,7 @@ def test_drop_path_keeps_the_mean_and_its_rate_grows_with_the_run():
     assert len(paths) == 6 + 5 + 5  # no identity drops
     paths[0].register_forward_hook(lambda module, *_: rates.append(module.rate))
     config = RetrainConfig(1, 8, drop_path=0.4).resolved(88)
-    jobs.engine().fit(Regularised(model, config, 4, None), Blobs(), StepRange(4, 4))
+    jobs.engine().fit(Regularised(model, Classification(), config, 4), Blobs(), StepRange(4, 4))
     assert rates == pytest.approx([0, 0.1, 0.2, 0.3])
     dropped = paths[0](torch.ones(5000, 2, 1, 1))
     assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.7]) and dropped.mean() == pytest.approx(
@@ -222,7 +223,7 @@ def test_drop_path_keeps_the_mean_and_its_rate_grows_with_the_run():
 def test_the_auxiliary_loss_is_added_and_its_head_stays_out_of_the_model(name, genotype):
     model, batch = jobs.network(jobs.card(name, genotype=genotype)), next(Blobs().feed(8, 0))
     keys = model.state_dict().keys()
-    metrics = Regularised(model, RetrainConfig(auxiliary=0.4).resolved(88), 1, None).loss(batch)
+    metrics = Regularised(model, Classification(), RetrainConfig(auxiliary=0.4).resolved(88), 1).loss(batch)
     main = F.cross_entropy(model(batch.inputs), batch.labels)
     torch.testing.assert_close(metrics["loss"], main + 0.4 * metrics["auxiliary_loss"])
     metrics["auxiliary_loss"].backward()

@@ -6,14 +6,17 @@ import torch
 from torch import nn
 
 import hyperprune
-from hyperprune.config.training import DistillConfig, RetrainConfig
+from hyperprune.config.training import DistillConfig
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
-from hyperprune.objectives.feature_distillation import feature_distillation_for, imitation
-from hyperprune.objectives.regularised import Regularised
+from hyperprune.objectives.classification import Classification
 from hyperprune.protocols import Batch
+from hyperprune.pruning.finetune import distilled
+from hyperprune.pruning.search import _gated_loss, imitating
+from hyperprune.stages.channels.retrain import maps_of
 from hyperprune.structure import Structure
 from hyperprune.structure.copying import duplicate
+from hyperprune.structure.parts import Parts
 
 OPTIONS = {"channels": 3, "norm": "batch"}
 
@@ -37,7 +40,7 @@ def cut(model, choose):
 
 
 def error(student, teacher, images):
-    hint = feature_distillation_for(student, teacher)
+    hint = maps_of(student, teacher)
     with hint.recording() as maps:
         student(images), teacher(images)
     return hint.error(maps).item()
@@ -52,7 +55,7 @@ def test_channels_are_followed_through_two_cuts():
     small = dense
     for _ in range(2):
         small = cut(small, lambda group: odd(group) if group.name == "2" else range(group.units))
-    assert feature_distillation_for(small, dense).kept.tolist() == [3, 7]
+    assert maps_of(small, dense).kept.tolist() == [3, 7]
     assert error(small, dense, dense.example()) == pytest.approx(0, abs=1e-10)
 
 
@@ -62,11 +65,10 @@ def test_retraining_adds_the_weighted_error_of_each_example():
     ours, theirs = (model.net[:4](model.normalise(batch.inputs)) for model in (small, dense))
     pairs = zip(ours, theirs[:, 1::2], strict=True)
     expected = sum((a - b).norm() ** 2 / b.norm() ** 2 for a, b in pairs) / 5
-    config, teacher = RetrainConfig().resolved(88), (dense, DistillConfig())
-    without = Regularised(small, config, 1, teacher).loss(batch)["loss"]
-    hinted = Regularised(small, config, 1, teacher, (feature_distillation_for(small, dense), 7)).loss(batch)[
-        "loss"
-    ]
+    without, hinted = (
+        distilled(Classification(), dense, DistillConfig(), maps, 7).loss(small, batch)["loss"]
+        for maps in (None, maps_of(small, dense))
+    )
     assert expected > 0.1
     torch.testing.assert_close(hinted, without + 7 * expected)
 
@@ -74,9 +76,7 @@ def test_retraining_adds_the_weighted_error_of_each_example():
 def test_a_far_teacher_counts_by_the_logarithm():
     dense = flat()
     maps = {"ours": torch.tensor([2.0, 101.0]).view(2, 1, 1, 1), "theirs": torch.ones(2, 1, 1, 1)}
-    assert feature_distillation_for(dense, dense).error(maps).item() == pytest.approx(
-        (1 + 2 + 2 * math.log(5000)) / 2
-    )
+    assert maps_of(dense, dense).error(maps).item() == pytest.approx((1 + 2 + 2 * math.log(5000)) / 2)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_far_teacher_counts_by_the_logarithm():
 )
 def test_the_last_map_is_found(name, size, path, kept):
     dense = classifier(build_network(name, 3, OPTIONS if name == "resnet20" else {}), size)
-    hint = feature_distillation_for(cut(dense, odd), dense)
+    hint = maps_of(cut(dense, odd), dense)
     assert hint.theirs is dense.net.get_submodule(path)
     assert hint.final == ("mobilenet" not in name)
     assert hint.kept is None if kept is None else hint.kept.tolist() == list(range(1, 2 * kept, 2))
@@ -100,9 +100,9 @@ def test_only_a_cut_of_the_teacher_with_a_map_gets_a_hint():
     dense = flat()
     small, other = cut(dense, odd), Classifier(dense.net, replace(dense.card, name="other"))
     perceptron = classifier(nn.Sequential(nn.Flatten(), nn.Linear(192, 8), nn.ReLU(), nn.Linear(8, 3)))
-    assert feature_distillation_for(dense, small) is None
-    assert feature_distillation_for(small, other) is None
-    assert feature_distillation_for(cut(perceptron, odd), perceptron) is None
+    assert maps_of(dense, small) is None
+    assert maps_of(small, other) is None
+    assert maps_of(cut(perceptron, odd), perceptron) is None
 
 
 def pooled():
@@ -117,12 +117,13 @@ def test_a_search_pays_for_closing_a_gate_and_not_for_an_idle_one(build):
     with torch.no_grad():
         dense.net[2].weight[:, 0] = 0
     space = hyperprune.trace(duplicate(dense.net), dense.normalise(dense.example()))
-    hint, images = feature_distillation_for(Classifier(space.model, dense.card), dense), dense.example(4)
+    model, images = Classifier(space.model, dense.card), dense.example(4)
+    loss = _gated_loss(model, Parts("net"), imitating(Classification(), dense, maps_of(model, dense)))
 
     def closing(group, unit):
         gates = [torch.ones(each.units) for each in space.groups]
         gates[group][unit] = 0
-        return imitation(dense, hint, space.gated(gates), Batch(images, torch.zeros(4).long(), 4))
+        return loss(space.gated(gates), Batch(images, torch.zeros(4).long(), 4))
 
     assert closing(0, 0)["loss"].item() == pytest.approx(0, abs=1e-6)
     assert closing(0, 1)["loss"] > 1e-2

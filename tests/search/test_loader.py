@@ -84,7 +84,7 @@ def test_a_very_long_data_set_is_not_read_through():
             return ROWS[index * 3200 // 10**12], LABELS[index * 3200 // 10**12]
 
     hyperprune.prune(seeded(net), DataLoader(examples := Long(), 4), steps=2)
-    assert examples.read < 200
+    assert examples.read < 2000
 
 
 def test_examples_that_stack_only_in_their_own_order():

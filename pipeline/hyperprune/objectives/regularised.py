@@ -1,20 +1,22 @@
-"""Classification with retraining's aids: a feature hint, and DARTS's auxiliary head, drop-path and cutout.
+"""Training with DARTS's aids: an auxiliary head, drop-path and cutout.
 
 Cutout: DeVries and Taylor, 2017. Drop-path: Larsson, Maire and Shakhnarovich, ICLR 2017.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hyperprune.config.training import DistillConfig, RetrainConfig
+from hyperprune.config.training import RetrainConfig
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.operations import DropPath, conv_norm
 from hyperprune.models.supernets import Searchable
-from hyperprune.objectives.classification import Classify, supervised
-from hyperprune.objectives.feature_distillation import FeatureDistillation
-from hyperprune.protocols import Batch, Metrics, Step
+from hyperprune.objectives.classification import supervised
+from hyperprune.objectives.training import Train
+from hyperprune.protocols import Batch, Forward, Metrics, Objective, Step
 from hyperprune.structure.copying import in_mode
 
 
@@ -37,61 +39,51 @@ def auxiliary_head(features: torch.Size, classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(768, classes))
 
 
+@contextmanager
+def _tapping(model: Classifier) -> Iterator[list[Tensor]]:
+    """Collects the features that the auxiliary head reads."""
+    net, outputs = model.net, list[Tensor]()
+    assert isinstance(net, Searchable)
+    with net.layers[net.tap].register_forward_hook(lambda _, __, output: outputs.append(output)):
+        yield outputs
+
+
 class _WithHead(nn.Module):
     """The head is trained and resumed with the model, and left behind when that is saved."""
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
         self.model = model
-        with torch.no_grad(), in_mode(model, False):
-            _, features = self.tapped(model.example())
-        self.head = auxiliary_head(features.shape, len(model.card.classes)).to(features.device)
-
-    def tapped(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        net, outputs = self.model.net, []
-        assert isinstance(net, Searchable)
-        with net.layers[net.tap].register_forward_hook(lambda _, __, output: outputs.append(output)):
-            return self.model(images), outputs[0]
+        with torch.no_grad(), in_mode(model, False), _tapping(model) as features:
+            model(model.example())
+        self.head = auxiliary_head(features[0].shape, len(model.card.classes)).to(features[0].device)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
 
 
-class Regularised(Classify):
-    def __init__(
-        self,
-        model: Classifier,
-        config: RetrainConfig,
-        steps: int,
-        teacher: tuple[nn.Module, DistillConfig] | None,
-        hint: tuple[FeatureDistillation, float] | None = None,  # with its weight
-    ) -> None:
-        super().__init__(_WithHead(model) if config.auxiliary else model, config, steps, teacher)
-        self.aids, self.hint = config, hint
+class Regularised(Train):
+    """Cutout and the auxiliary head need a `Classifier`."""
+
+    def __init__(self, model: Any, objective: Objective, config: RetrainConfig, steps: int) -> None:
+        super().__init__(_WithHead(model) if config.auxiliary else model, objective, config, steps)
+        self.aids = config
         self._paths = [module for module in model.modules() if isinstance(module, DropPath)]
-        grey = model.card.input_shape[0] == 1
-        self._fill = model.mean.mean() if grey else model.mean  # zero, once it is normalised
+        if config.cutout:
+            grey = model.card.input_shape[0] == 1
+            self._fill = model.mean.mean() if grey else model.mean  # zero, once it is normalised
 
     def step(self, step: Step) -> None:
         for path in self._paths:
             path.rate = self.aids.drop_path * step.progress
         super().step(step)
 
-    def loss(self, batch: Batch, stand_in: Callable[[Tensor], Tensor] | None = None) -> Metrics:
-        if self.hint is None:
-            return self._aided(batch, stand_in)
-        hint, weight = self.hint
-        with hint.recording() as maps:
-            metrics = self._aided(batch, stand_in)
-        error = hint.error(maps)
-        return metrics | {"loss": metrics["loss"] + weight * error, "feature_error": error}
-
-    def _aided(self, batch: Batch, stand_in: Callable[[Tensor], Tensor] | None) -> Metrics:
+    def loss(self, batch: Batch, stand_in: Forward | None = None) -> Metrics:
         if self.aids.cutout:
             batch = batch._replace(inputs=cutout(batch.inputs, self.aids.cutout, self._fill))
         if not isinstance(self.module, _WithHead):
             return super().loss(batch, stand_in)
-        logits, features = self.module.tapped(batch.inputs)
-        metrics = super().loss(batch, lambda _: logits)
-        extra = supervised(self.module.head(features), batch.labels, self.config.label_smoothing)["loss"]
+        with _tapping(self.module.model) as features:
+            metrics = super().loss(batch, stand_in)
+        extra = supervised(self.module.head(features[0]), batch.labels, self.config.label_smoothing)["loss"]
         return metrics | {"loss": metrics["loss"] + self.aids.auxiliary * extra, "auxiliary_loss": extra}

@@ -1,15 +1,90 @@
-"""BatchNorm statistics from batches that are each unlike the whole: of one class, or of one example."""
+"""How a user's batches reach a network that is being recovered."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hyperprune.protocols import Batch
-from hyperprune.structure.hooks import watching
+from hyperprune.objectives.feature_distillation import Run
+from hyperprune.objectives.user_loss import blamed, require_finite
+from hyperprune.protocols import Batch, Objective
+from hyperprune.pruning.loader import Endless
+from hyperprune.structure.calls import Call
+from hyperprune.structure.copying import in_mode
+from hyperprune.structure.hooks import calls_to, watching
+from hyperprune.structure.recalibration import recalibrate
+from hyperprune.structure.reconstruction import examples_for
+
+
+@dataclass(frozen=True)
+class FromLoader:
+    """A `Calibration` of a `UserModel`. Without an `objective`, that takes a batch's inputs as they are."""
+
+    data: Endless
+    objective: Objective | None
+    paths: Sequence[str]  # of the pruned parts
+    recalibration: int = 0  # batches
+
+    def batches(self, count: int) -> Iterable[Batch]:
+        return islice(self.data.epoch(), count)
+
+    def run(self, model: nn.Module, batch: Batch) -> None:
+        with in_mode(model, False):
+            self._feed(model, batch)
+
+    def _feed(self, model: nn.Module, batch: Batch) -> None:
+        with blamed("The loss fails during recovery"):
+            loss = self.objective.loss(model, batch)["loss"] if self.objective else model(batch.inputs)
+        if not (self.objective and loss.isfinite()):
+            require_finite(batch)
+
+    @torch.no_grad()
+    def calls(self, dense: nn.Module, batch: Batch) -> dict[str, Call]:
+        """What each part is given. The loss may draw noise, so it is these that two networks can share."""
+        with calls_to(dense, self.paths) as calls:
+            self.run(dense, batch)
+        return {path: each[0] for path, each in calls.items()}
+
+    @torch.no_grad()
+    def together(self, dense: nn.Module) -> Run:
+        batches = self.data.epoch()
+        first = self.calls(dense, next(batches))
+        size = min((call.batch for call in first.values()), default=1)
+        count = math.ceil(examples_for(dense, partial(replay, first, dense), size) / size)
+        more = [self.calls(dense, batch) for batch in islice(batches, count - 1)]
+
+        def joined(others: list[dict[str, Call]]) -> dict[str, Call]:
+            return {
+                path: first[path].extended(each[path] for each in others if path in each) for path in first
+            }
+
+        try:
+            replay(joined(more[:1]), dense)
+        except Exception:  # its examples are not along the first axis
+            more = []
+        return partial(replay, joined(more))
+
+    def recalibrate(self, model: Any) -> None:
+        feed = partial(self._feed, model)
+        if self.data.representative:
+            with in_mode(model, model.own_mode):
+                recalibrate(model, islice(self.data.feed(1, 0), self.recalibration), feed, keep_mode=True)
+        elif norms_of(model):
+            with in_mode(model, False):  # each batch tells less, so more are taken
+                _recalibrate_in_turn(model, partial(self.batches, 3 * self.recalibration), feed)
+
+
+def replay(calls: Mapping[str, Call], model: Any) -> None:
+    with in_mode(model.net, False):
+        for path, call in calls.items():
+            call.copy().on(model.get_submodule(path))
 
 
 class _Reached(BaseException):
@@ -25,10 +100,13 @@ def norms_of(model: nn.Module) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def recalibrate_in_turn(
+def _recalibrate_in_turn(
     model: nn.Module, batches: Callable[[], Iterable[Batch]], run: Callable[[Batch], Any]
 ) -> None:
-    """Give each norm the moments of all its inputs, once those before it are set. They run in eval mode."""
+    """For batches that are each unlike the whole: of one class, or of one example.
+
+    Each norm gets the moments of all its inputs, once those before it are set. They run in eval mode.
+    """
     norms, order = norms_of(model), list[str]()
     with watching(norms, lambda path, *_: order.append(path), before=True):
         for batch in batches():

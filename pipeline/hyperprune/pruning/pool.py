@@ -51,8 +51,11 @@ class Pool:
         columns = [column for batch in opening for column in _labels(batch)]
         in_runs = any(2 * (c[1:] == c[:-1]).sum() > len(c) - 1 > 0 for c in columns)
         mix = (in_runs or (normalises and not columns)) and all(map(_separable, opening))
+        self.read = 0  # batches
         for batch in chain(opening, batches):
+            self.read += 1
             self._add(batch, wanted, mix and _separable(batch))
+        self.needless = not (mix or in_runs) and all(size_of(batch) > 1 for batch in opening)  # for shuffling
         forms = {item.form for item in self._items}
         self.mixed = not in_runs or (len(forms) == 1 and None not in forms)
 
@@ -109,6 +112,12 @@ class Pool:
 
 def size_of(batch: Any) -> int:
     return next((len(x) for x in tensors_in(batch) if x.ndim), 0)
+
+
+def length_of(loader: Iterable[Any]) -> int | None:
+    with suppress(TypeError):  # a DataLoader has a length only if its data set has
+        return len(loader) if isinstance(loader, Sized) else None
+    return None
 
 
 def _stacked(blank: Any, rows: list[list[Tensor]]) -> Any:
@@ -174,9 +183,7 @@ class _Order:
 
 def _read(loader: Iterable[Any], wanted: int, classes: bool) -> Iterator[Any]:
     """To its end, or until more would show nothing new. With `classes`, one label alone cannot be all."""
-    orders, length = defaultdict[int, _Order](_Order), math.inf
-    with suppress(TypeError):  # a DataLoader has a length only if its data set has
-        length = len(loader) if isinstance(loader, Sized) else length
+    orders, length = defaultdict[int, _Order](_Order), length_of(loader) or math.inf
     for count, batch in enumerate(loader, 1):
         yield batch
         for place, labels in enumerate(_labels(batch)):

@@ -1,6 +1,6 @@
 """How a user's loss calls the module that is pruned, and a channel space that holds under all those calls."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.structure import ChannelSpace, count_cost
 from hyperprune.structure.calls import Call, parameters_of, tensors_in
 from hyperprune.structure.hooks import around_calls, watching
+from hyperprune.structure.parts import Parts
 from hyperprune.structure.soundness import Entangled, untouched
 from hyperprune.structure.tracing import trace_calls
 
@@ -74,10 +75,29 @@ class Rehearsal(TorchFunctionMode):
         return result
 
 
-def space_for(rehearsal: Rehearsal, example: Call | None, excluded: set[str]) -> ChannelSpace:
+def space_for(
+    traced: nn.Module, parts: Parts, rehearsals: Sequence[Rehearsal], example: Call | None, excluded: set[str]
+) -> tuple[ChannelSpace, Call]:
+    """Of the `parts`, each of which has a rehearsal, and the call that its costs are for."""
+    each = [rehearsal.calls for rehearsal in rehearsals]
+    if example is None and not all(each):
+        name = next(entry for entry, own in zip(parts.entries, each, strict=True) if not own)
+        raise InputError(
+            f"part: the loss never calls {name!r}. Leave it out."
+            if name
+            else "The loss never calls the pruned module. Call the model that `batch_loss` is given, "
+            "or give `example_input`."
+        )
+    calls = [parts.call([own[i % len(own)] for own in each]) for i in range(max(map(len, each)))]
+    lends = any(rehearsal.lends for rehearsal in rehearsals)
+    trace = partial(trace_calls, traced, excluded=excluded, original=rehearsals[0].original, lends=lends)
+    return _space(trace, traced, calls, example), example or calls[0]
+
+
+def _space(
+    trace: Callable[[list[Call]], ChannelSpace], piece: nn.Module, calls: list[Call], example: Call | None
+) -> ChannelSpace:
     """Traced on `example`, or else on the loss's own calls."""
-    piece, calls = rehearsal.piece, rehearsal.calls
-    trace = partial(trace_calls, piece, excluded=excluded, original=rehearsal.original, lends=rehearsal.lends)
     if example is not None:
         space = trace([example])
         try:
@@ -88,11 +108,6 @@ def space_for(rehearsal: Rehearsal, example: Call | None, excluded: set[str]) ->
                 "Give the same ones, or leave `example_input` out."
             ) from error
         return space
-    if not calls:
-        raise InputError(
-            "The loss never calls the pruned module. Call the model that `batch_loss` is given, "
-            "or give `example_input`."
-        )
     try:
         return trace(calls)
     except Entangled:

@@ -3,17 +3,29 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Mapping, Sequence
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hyperprune.errors import HyperpruneError, gist
+from hyperprune.structure.calls import Call, parameters_of, tensors_in
 from hyperprune.structure.copying import duplicate
 
 INPUT, OUTPUT = "input", "logits"
-TOLERANCE = 1e-3  # of the logits' scale; the runtime folds norms and orders its sums differently
+TOLERANCE = 1e-3  # of an output's scale; the runtime folds norms and orders its sums differently
+
+
+class _Ports(NamedTuple):
+    inputs: Sequence[str] = (INPUT,)
+    outputs: Sequence[str] = (OUTPUT,)
+    batched: Sequence[str] = (INPUT, OUTPUT)  # those whose first axis is free
+
+
+_CLASSIFIER = _Ports()
 
 
 def session(onnx: bytes, threads: int = 1, profile: Path | None = None) -> Any:
@@ -29,16 +41,75 @@ def session(onnx: bytes, threads: int = 1, profile: Path | None = None) -> Any:
 
 
 def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> bytes:
-    """Export with the quick tracing exporter, or with `torch.export` where that fails its check."""
-    model, example = duplicate(model).cpu().eval(), example.cpu().contiguous()
-    pair = example[:1].repeat_interleave(2, 0)
+    """For a model of one input and one output."""
+    x = example.cpu().contiguous()
+    trials = [[x[:1]], [torch.cat([x[:2], 1 - x[:1]])]] if checked else []
+    return _export(duplicate(model).cpu().eval(), [x[:1].repeat_interleave(2, 0)], trials, _CLASSIFIER)
+
+
+def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> bytes:
+    """For any model. Each tensor in `call` is an input, its other arguments are fixed, and each tensor that
+    the model returns is an output. The file is checked on other examples of `call` than it is traced on.
+    """
+    call, model = call.map(lambda x: x.cpu().contiguous()), duplicate(model).cpu().eval()
+    first, other = call.resized(1), call.map(lambda x: x.flip(0) if x.shape[:1] == (call.batch,) else x)
+    traced = first.resized(2) if free_batch else first
+    trials = [other.resized(size) for size in ((1, 3) if free_batch else (1,))]
+    try:
+        with torch.no_grad():
+            returned, again = (each.copy().on(model) for each in (traced, trials[-1]))
+    except Exception as error:
+        raise HyperpruneError(
+            f"the model cannot be exported to ONNX, as it fails in eval mode on the CPU ({gist(error)})."
+        ) from error
+    positions = chain(parameters_of(model), (f"{INPUT}_{i}" for i in count()))
+    given = _named("", {**dict(zip(positions, call.args, strict=False)), **call.kwargs})
+    inputs = given if len(given) > 1 else [INPUT]
+    outputs = [
+        f"output_{name}" if name in inputs or name.isdigit() else name for name in _named("", returned)
+    ]
+    outputs = outputs if len(outputs) > 1 else ["output"]
+    pairs = zip(tensors_in([traced, returned]), tensors_in([trials[-1], again]), strict=False)
+    free = [name for name, (a, b) in zip(inputs + outputs, pairs, strict=False) if a.shape[:1] != b.shape[:1]]
+    ports = _Ports(inputs, outputs, free)
+    return _export(_Flat(model, call).eval(), traced.tensors, [each.tensors for each in trials], ports)
+
+
+def _named(name: str, thing: Any) -> list[str]:
+    """A name for each tensor in `thing`, from its keys and positions."""
+    if isinstance(thing, Mapping):
+        return [*chain(*(_named(f"{name}_{key}".lstrip("_"), each) for key, each in thing.items()))]
+    if isinstance(thing, list | tuple):
+        places = getattr(thing, "_fields", range(len(thing)))
+        return _named(name, thing[0] if len(thing) == 1 else dict(zip(places, thing, strict=True)))
+    number = len(list(tensors_in(thing)))
+    return [name] if number == 1 else _named(name, dict(enumerate(tensors_in(thing))))
+
+
+class _Flat(nn.Module):
+    """Takes the tensors of a call, and returns a tuple of tensors."""
+
+    def __init__(self, model: nn.Module, call: Call) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        call = self.call.map(lambda _: next(given))
+        if next(given, None) is not None:
+            raise TypeError("its inputs are in an object other than a list, a tuple or a dict")
+        return tuple(tensors_in(call.on(self.model)))
+
+
+def _export(model: nn.Module, example: list[Tensor], trials: list[list[Tensor]], ports: _Ports) -> bytes:
+    """With the quick tracing exporter, or with `torch.export` where that fails its check."""
     failures = []
     for exporter in (_by_tracing, _by_export):
         try:
             with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-                onnx = exporter(model, pair)
-            if checked:
-                _check(onnx, model, [example[:1], torch.cat([example[:2], 1 - example[:1]])])
+                onnx = exporter(model, *example, ports=ports)
+            if trials:
+                _check(onnx, model, trials, ports)
         except Exception as error:
             failures.append(gist(error))
         else:
@@ -46,20 +117,20 @@ def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> bytes:
     raise HyperpruneError(f"the model cannot be exported to ONNX ({'; '.join(failures)}).")
 
 
-def _by_tracing(model: nn.Module, example: Tensor) -> bytes:
+def _by_tracing(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) -> bytes:
     file: Any = io.BytesIO()
-    axes = {INPUT: {0: "batch"}, OUTPUT: {0: "batch"}}
-    torch.onnx.export(
-        model, (example,), file, input_names=[INPUT], output_names=[OUTPUT], dynamic_axes=axes, dynamo=False
-    )
+    axes = {name: {0: "batch"} for name in ports.batched}
+    names: Any = {"input_names": ports.inputs, "output_names": ports.outputs}
+    torch.onnx.export(model, example, file, **names, dynamic_axes=axes, dynamo=False)
     return file.getvalue()
 
 
-def _by_export(model: nn.Module, example: Tensor) -> bytes:
-    shapes = ({0: torch.export.Dim("batch")},)
-    program = torch.onnx.export(
-        model, (example,), input_names=[INPUT], output_names=[OUTPUT], dynamic_shapes=shapes, verbose=False
-    )
+def _by_export(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) -> bytes:
+    batch = torch.export.Dim("batch")
+    shapes: Any = tuple({0: batch} if name in ports.batched else None for name in ports.inputs)
+    shapes = (shapes,) if isinstance(model, _Flat) else shapes
+    names: Any = {"input_names": ports.inputs, "output_names": ports.outputs}
+    program = torch.onnx.export(model, example, **names, dynamic_shapes=shapes, verbose=False)
     assert program is not None
     proto = program.model_proto
     for node in proto.graph.node:
@@ -68,9 +139,13 @@ def _by_export(model: nn.Module, example: Tensor) -> bytes:
 
 
 @torch.no_grad()
-def _check(onnx: bytes, model: nn.Module, batches: list[Tensor]) -> None:
+def _check(onnx: bytes, model: nn.Module, trials: list[list[Tensor]], ports: _Ports) -> None:
     runtime = session(onnx)
-    for batch in batches:
-        expected, found = model(batch), torch.from_numpy(runtime.run(None, {INPUT: batch.numpy()})[0])
-        scale = max(1.0, expected.abs().max().item())
-        torch.testing.assert_close(found, expected, rtol=0, atol=TOLERANCE * scale)
+    read = {each.name for each in runtime.get_inputs()}  # an unused one is left out
+    for inputs in trials:
+        feed = {name: x.numpy() for name, x in zip(ports.inputs, inputs, strict=True) if name in read}
+        outputs = runtime.run(None, feed)
+        for found, expected in zip(outputs, tensors_in(model(*map(torch.clone, inputs))), strict=True):
+            scale = expected.double().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+            tolerance = TOLERANCE * max(1.0, scale) * expected.is_floating_point()
+            torch.testing.assert_close(torch.from_numpy(found), expected, rtol=0, atol=tolerance)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.classifier import Classifier
-from hyperprune.objectives.classification import Classify
+from hyperprune.objectives.training import Train
 from hyperprune.protocols import Batch, Metrics, Step, Task
 from hyperprune.search.gates import harden
 from hyperprune.search.learnt import Gates
@@ -20,7 +20,7 @@ SHARE = 0.8  # of the steps; then the devices' structures are fixed
 class Adapt(Task):
     """`gates` are the search's, on the dense space. `inner` is the space of what `shared` left of that."""
 
-    def __init__(self, weights: Classify, gates: Gates, shared: Structure, inner: ChannelSpace) -> None:
+    def __init__(self, weights: Train, gates: Gates, shared: Structure, inner: ChannelSpace) -> None:
         assert gates.devices is not None and isinstance(weights.module, Classifier)
         self.weights, self.model, self.gates, self.shared, self.inner = (
             weights,

@@ -21,9 +21,10 @@ from hyperprune.search.gates import (
 )
 from hyperprune.search.repair import Ranking, Target
 from hyperprune.structure import ChannelSpace
+from hyperprune.structure.gating import Gated
 from hyperprune.structure.recalibration import frozen
 
-Loss = Callable[[Callable[..., Any], Batch], Metrics]  # of a stand-in for the network, on a batch
+Loss = Callable[[Gated, Batch], Metrics]  # of the network under some gates, on a batch
 
 
 class Gates(nn.Module):

@@ -18,7 +18,7 @@ from hyperprune.config.search import (
 from hyperprune.config.training import CLIENT_BATCH, TrainConfig
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.objectives.classification import epochs_of
+from hyperprune.objectives.training import epochs_of
 from hyperprune.protocols import Source
 from hyperprune.search.learnt import Cotrain, Gates, LearnGates, Loss
 from hyperprune.search.repair import Ranking, Target
@@ -34,11 +34,11 @@ class Problem:
     target: Target
     data: Source
     examples: int  # in the training split
-    loss: Callable[..., Any]  # a `Loss` that may also take `smoothing`
+    loss: Loss
     engine: Engine
     train: TrainConfig | None = None  # resolved; for a method that trains the weights
-    keep_mode: bool = False  # leave a frozen network in training mode
     devices: Sequence[Target] = ()  # for each client, where each gets a structure inside `target`'s
+    train_loss: Loss | None = None  # what the weights descend, if not `loss`
 
 
 def magnitude(problem: Problem, config: BaselineConfig) -> Ranking:
@@ -59,7 +59,7 @@ def nested(problem: Problem, config: BaselineConfig) -> Ranking:
 
 def on_frozen(generator: str, problem: Problem, config: FrozenConfig) -> Ranking:
     learning = _learning(problem, generator, config, drop_at=0.8)
-    with frozen(problem.space.model, config.batch_statistics, problem.keep_mode):
+    with frozen(problem.space.model, config.batch_statistics):
         problem.engine.fit(learning, problem.data, StepRange(config.steps, period=max(1, config.steps // 20)))
     return learning.gates.ranking()
 
@@ -71,8 +71,7 @@ def cotrain(problem: Problem, config: CotrainConfig) -> Ranking:
     course = replace(course, first=config.start_epoch * course.period)
     learning = _learning(problem, config.generator, config, drop_at=(1 + course.first / course.total) / 2)
     weights = for_weights(problem.space.model, problem.train, course.total)
-    loss: Loss = partial(problem.loss, smoothing=problem.train.label_smoothing)
-    federation = problem.engine.federation
+    loss, federation = problem.train_loss or problem.loss, problem.engine.federation
     task = Cotrain(
         learning, weights, loss, config, course, federation.config.local_steps if federation else 1
     )

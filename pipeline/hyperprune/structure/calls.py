@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
@@ -91,6 +92,22 @@ class Call:
         batch = self.batch
         rows = [i % batch for i in range(size)]
         return self.map(lambda tensor: tensor.detach()[rows] if tensor.shape[:1] == (batch,) else tensor)
+
+    def extended(self, others: Iterable["Call"]) -> "Call":
+        """With the examples of those `others` that differ from it in nothing else."""
+
+        def rows(call: Call) -> tuple[list[Tensor], str]:
+            found: list[Tensor] = []
+
+            def blank(x: Tensor) -> Any:
+                found.extend([x] * (batched := x.shape[:1] == (call.batch,)))
+                return (x.shape[1:], x.dtype) if batched else x
+
+            return found, repr(call.map(blank))
+
+        own, form = rows(self)
+        columns = zip(own, *(found for found, other in map(rows, others) if other == form), strict=True)
+        return self.map(lambda x: torch.cat(next(columns)) if x.shape[:1] == (self.batch,) else x)
 
     def on(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)

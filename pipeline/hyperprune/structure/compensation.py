@@ -33,6 +33,8 @@ def compensate(
     grams: dict[str, Tensor] = {}
 
     def gather(path: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if not inputs:  # it was called by keyword
+            return
         x = inputs[0].movedim(_CHANNEL_AXIS[type(layer)], -1)
         x = x.reshape(-1, x.shape[-1])
         grams[path] = grams.get(path, 0) + (x.T @ x).double()

@@ -78,6 +78,30 @@ class Cut:
                 tensors[name] = TensorCut(before.shape, kept)
         return Cut(tensors, self.attributes)
 
+    def then(self, later: "Cut") -> "Cut":
+        """This cut, and a `later` one of what it leaves, as one."""
+        tensors = dict(self.tensors)
+        for name, cut in later.tensors.items():
+            first = tensors.get(name, TensorCut(cut.dense, {}))
+            kept = {
+                axis: tuple(first.kept.get(axis, range(cut.dense[axis]))[i] for i in indices)
+                for axis, indices in cut.kept.items()
+            }
+            tensors[name] = TensorCut(first.dense, {**first.kept, **kept})
+        attributes = {
+            path: {**self.attributes.get(path, {}), **later.attributes.get(path, {})}
+            for path in {**self.attributes, **later.attributes}
+        }
+        return Cut(tensors, attributes, self.folded + later.folded)
+
+    def under(self, path: str) -> "Cut":
+        """The cut of a submodule, as one of the model that holds it at `path`."""
+        return Cut(
+            {joined(path, name): each for name, each in self.tensors.items()},
+            {joined(path, name): each for name, each in self.attributes.items()},
+            tuple(joined(path, name) for name in self.folded),
+        )
+
     def _misfits(self, modules: Mapping[str, nn.Module], tensors: Mapping[str, Tensor]) -> list[str]:
         misfits = []
         for name, cut in self.tensors.items():
@@ -129,6 +153,10 @@ class Cut:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"The cut is damaged ({gist(error)}). Restore it, or export again.") from None
+
+
+def joined(*paths: str) -> str:
+    return ".".join(filter(None, paths))
 
 
 def is_size(value: Any) -> bool:

@@ -67,7 +67,7 @@ class Gating:
         return None if number is None else self._spread(gates)[number]
 
     @contextmanager
-    def applied(self, model: nn.Module, gates: Sequence[Tensor]) -> Iterator[None]:
+    def applied(self, model: nn.Module, gates: Sequence[Tensor], entries: Sequence[str]) -> Iterator[None]:
         """Meanwhile `model` is under `gates`: its weights are swapped for scaled ones."""
         spread = self._spread(gates)
         swapped = []
@@ -83,8 +83,8 @@ class Gating:
                 path: model.get_submodule(path) for name in self._columns for path, _ in self._homes[name]
             }
             with no_checkpointing(), differentiated(layers), ExitStack() as stack:
-                if self._reductions:
-                    stack.enter_context(around_calls(model, self._statistics(model, spread).running))
+                for entry in map(model.get_submodule, entries if self._reductions else ()):
+                    stack.enter_context(around_calls(entry, self._statistics(model, spread).running))
                 yield
         finally:
             for store, key, weight in swapped:
@@ -117,9 +117,9 @@ class Gated:
         with self.applied_to(self.model):
             return self.model(*args, **kwargs)
 
-    def applied_to(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Put the same gates on a copy of the model, whoever calls it."""
-        return self.gating.applied(model, self.gates)
+    def applied_to(self, model: nn.Module, entries: Sequence[str] = ("",)) -> AbstractContextManager[None]:
+        """Put the same gates on a copy of the model, whoever calls its modules at `entries`."""
+        return self.gating.applied(model, self.gates, entries)
 
 
 class _Statistics(TorchFunctionMode):

@@ -1,7 +1,7 @@
 """Seeing what passes through a network's layers."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -20,6 +20,21 @@ def watching(
             register: Any = layer.register_forward_pre_hook if before else layer.register_forward_hook
             hooks.enter_context(register(partial(hook, path)))
         yield
+
+
+@contextmanager
+def calls_to(model: nn.Module, paths: Iterable[str]) -> Iterator[dict[str, list[Call]]]:
+    """Collects copies of the arguments with which each of these modules is called."""
+    calls: dict[str, list[Call]] = {}
+
+    def note(path: str, call: Call) -> AbstractContextManager[None]:
+        calls.setdefault(path, []).append(Call.of(model.get_submodule(path), call).copy())
+        return nullcontext()
+
+    with ExitStack() as stack:
+        for path in paths:
+            stack.enter_context(around_calls(model.get_submodule(path), partial(note, path)))
+        yield calls
 
 
 @contextmanager

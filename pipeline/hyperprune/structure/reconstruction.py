@@ -1,4 +1,4 @@
-"""Refitting a cut network's layers, one after another, to the dense network's outputs.
+"""Reconstruction: refitting a cut network's layers, one after another, to the dense network's outputs.
 
 The regression is that of He, Zhang and Sun, ICCV 2017. Here one forward pass does it: each layer is solved as
 its input arrives, so it also makes up for the errors of those before it.
@@ -33,13 +33,13 @@ def _fits(layer: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def examples_for(dense: nn.Module, run_one: Run) -> int:
-    """How many examples `refit` should get, given a function that feeds `dense` a single one."""
+def examples_for(dense: nn.Module, run: Run, examples: int = 1) -> int:
+    """How many examples `refit` should get, given a function that feeds `dense` a few `examples`."""
     sizes = [1]
     layers = {p: m for p, m in dense.named_modules() if isinstance(m, nn.Conv2d | nn.Conv3d | nn.Linear)}
     with watching(layers, lambda *call: sizes.append(call[-1].numel())):
-        run_one()
-    return min(1024, max(16, _ACTIVATIONS // max(sizes)))
+        run()
+    return min(1024, max(16, _ACTIVATIONS * examples // max(sizes)))
 
 
 @torch.no_grad()

@@ -7,13 +7,15 @@ from hyperprune.engine.keeping import Checkpoint, snapshot
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.replicas import all_gather
 from hyperprune.models.classifier import Classifier
-from hyperprune.objectives.classification import Classify
+from hyperprune.objectives.devices import TrainParts
+from hyperprune.objectives.regularised import Regularised
+from hyperprune.objectives.training import Train
 from hyperprune.plan.settings import Adapt, Search
 from hyperprune.search import adaptive
 from hyperprune.search.adaptive import SHARE
 from hyperprune.search.learnt import Gates
 from hyperprune.search.targets import target_for
-from hyperprune.stages.channels.retrain import in_parts, start, training
+from hyperprune.stages.channels.retrain import cuts_of, start, training
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in, cut_devices, deliver
 from hyperprune.store.folder import read_card, restore_weights
@@ -28,7 +30,8 @@ def adapt(context: Context, settings: Adapt) -> None:
     if config.epochs:
         inner = _space_of(model, settings.searched)
         model = Classifier(inner.model, model.card).place(context.replica.device)
-        task, steps = training(context, settings, model, config)
+        objective, steps = training(context, settings, model, config)
+        task = Regularised(model, objective, config, steps.total)
         members = _retrain_adaptively(context, settings.searched, task, inner, steps, members)
     deliver(context, model, members)
 
@@ -36,7 +39,7 @@ def adapt(context: Context, settings: Adapt) -> None:
 def _retrain_adaptively(
     context: Context,
     searched: Search,
-    task: Classify,
+    task: Train,
     inner: ChannelSpace,
     course: StepRange,
     members: list[Member],
@@ -44,7 +47,8 @@ def _retrain_adaptively(
     """Returns the adapted devices, or `members` if the given weights stay."""
     given = None
     if course.given:
-        untouched = in_parts(Classify(context.model("model"), task.config, course.total), members)
+        whole = Train(context.model("model"), task.objective, task.config, course.total)
+        untouched = TrainParts(whole, cuts_of(members))
         given = Checkpoint(0, context.engine.assess(untouched, context.data, course), snapshot(task.module))
     course = replace(course, first=int(SHARE * course.total))
     space = _space_of(context.model("dense"), searched)
@@ -59,7 +63,7 @@ def _retrain_adaptively(
         StepRange(course.total, course.period, stop=course.first),
     )
     adapted = cut_devices(context, space, shared, devices)
-    improved = context.engine.fit(in_parts(task, adapted), context.data, course, given) > 0
+    improved = context.engine.fit(TrainParts(task, cuts_of(adapted)), context.data, course, given) > 0
     if context.leads:
         save_structure(space, context.output, shared, devices if improved else unadapted)
     return adapted if improved else members
@@ -72,7 +76,7 @@ def _space_of(model: Classifier, searched: Search) -> ChannelSpace:
 def _adapt(
     context: Context,
     searched: Search,
-    weights: Classify,
+    weights: Train,
     space: ChannelSpace,
     shared: Chosen,
     inner: ChannelSpace,

@@ -1,6 +1,7 @@
 """Retrain an exported network, or the dense one as a control."""
 
 import logging
+from functools import reduce
 
 import torch
 from torch import nn
@@ -8,12 +9,12 @@ from torch import nn
 from hyperprune.config.training import FEATURES, DistillConfig, RetrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.models.classifier import Classifier
-from hyperprune.objectives.classification import Classify, steps_of
-from hyperprune.objectives.devices import ClassifyParts
-from hyperprune.objectives.feature_distillation import FeatureDistillation, feature_distillation_for
-from hyperprune.objectives.regularised import Regularised
+from hyperprune.objectives.feature_distillation import FeatureMaps, feature_maps
 from hyperprune.objectives.teacher import Teacher
+from hyperprune.objectives.training import steps_of
 from hyperprune.plan.settings import Retrain
+from hyperprune.protocols import Objective
+from hyperprune.pruning.finetune import distilled, finetune
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver
 from hyperprune.store.folder import apply_cuts
@@ -27,8 +28,9 @@ def retrain(context: Context, settings: Retrain) -> None:
     model, config = start(context, settings)
     members = read_members(context.input("model"))
     if config.epochs:
-        task, steps = training(context, settings, model, config)
-        context.engine.fit(in_parts(task, members) if settings.devices else task, context.data, steps)
+        objective, steps = training(context, settings, model, config)
+        devices = cuts_of(members) if settings.devices else []
+        finetune(model, objective, context.data, context.engine, config, steps, devices)
     deliver(context, model, members)
 
 
@@ -42,37 +44,40 @@ def start(context: Context, settings: Retrain) -> tuple[Classifier, RetrainConfi
 
 def training(
     context: Context, settings: Retrain, model: Classifier, config: RetrainConfig
-) -> tuple[Classify, StepRange]:
+) -> tuple[Objective, StepRange]:
     steps = steps_of(config, context.data.info.counts, given=config.mode != "scratch")
     torch.manual_seed(context.seed)  # for an auxiliary head
-    teacher = _teacher(context, config.distill)
-    hint = _hint(context, model, teacher[0], config, settings.inherited) if teacher else None
-    return Regularised(model, config, steps.total, teacher, hint), steps
-
-
-def in_parts(task: Classify, members: list[Member]) -> Classify:
-    return ClassifyParts(task, [Cut.from_json(member.cut) for member in members if member.cut])
-
-
-def _teacher(context: Context, config: DistillConfig) -> tuple[nn.Module, DistillConfig] | None:
-    if config.alpha and config.teacher:
-        path = context.file(config.teacher)
-        build = context.build if config.features else None  # an ONNX file does not give its feature maps
-        return Teacher(path, context.data.info.classes, context.replica.device, build), config
-    return (context.model("dense"), config) if config.alpha and "dense" in context.job.inputs else None
-
-
-def _hint(
-    context: Context, model: Classifier, teacher: nn.Module, config: RetrainConfig, inherited: bool
-) -> tuple[FeatureDistillation, float] | None:
-    asked = config.distill.features
-    inherited = config.mode == "finetune" and not config.distill.teacher and inherited
+    objective, asked = context.objective(config), config.distill.features
+    if (teacher := _teacher(context, config.distill)) is None:
+        return objective, steps
+    inherited = config.mode == "finetune" and not config.distill.teacher and settings.inherited
     weight = FEATURES * (inherited and context.pooled_images) if asked is None else asked
     network = teacher.model if isinstance(teacher, Teacher) else teacher
-    hint = feature_distillation_for(model, network) if weight and isinstance(network, Classifier) else None
-    if asked and hint is None:
+    maps = maps_of(model, network) if weight and isinstance(network, Classifier) else None
+    if asked and maps is None:
         log.warning("retrain.distill.features is passed over: the teacher has no feature map like this one's")
-    return None if hint is None else (hint, weight)
+    return distilled(objective, teacher, config.distill, maps, weight), steps
+
+
+def cuts_of(members: list[Member]) -> list[Cut]:
+    return [Cut.from_json(member.cut) for member in members if member.cut]
+
+
+def maps_of(student: Classifier, teacher: Classifier) -> FeatureMaps | None:
+    """None unless the cards show the student to be a cut of the teacher's architecture."""
+    ours, theirs, shared = student.card, teacher.card, len(teacher.card.cuts)
+    alike = (ours.name, ours.options, ours.input_shape) == (theirs.name, theirs.options, theirs.input_shape)
+    if not alike or ours.cuts[:shared] != theirs.cuts:
+        return None
+    cut = reduce(Cut.then, map(Cut.from_json, ours.cuts[shared:]), Cut({}, {}))
+    return feature_maps(student, teacher, cut.under("net"), lambda model: model(model.example()))
+
+
+def _teacher(context: Context, config: DistillConfig) -> nn.Module | None:
+    if config.alpha and config.teacher:
+        build = context.build if config.features else None  # an ONNX file does not give its feature maps
+        return Teacher(context.file(config.teacher), context.data.info.classes, context.replica.device, build)
+    return context.model("dense") if config.alpha and "dense" in context.job.inputs else None
 
 
 def _reinitialised(model: Classifier, context: Context) -> Classifier:

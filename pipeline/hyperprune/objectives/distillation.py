@@ -1,0 +1,133 @@
+"""Objectives that learn from a teacher: its logits (Hinton, Vinyals and Dean, 2015), or any outputs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hyperprune.protocols import Batch, Forward, Metric, Metrics, Objective
+from hyperprune.structure.calls import Call, tensors_in
+from hyperprune.structure.hooks import around_calls
+
+_FAR = 2.0
+
+
+def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """τ² · KL(teacher ‖ student), summed over classes and averaged over the batch."""
+    student, teacher = (F.log_softmax(logits.float() / temperature, 1) for logits in (student, teacher))
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * temperature**2
+
+
+def relative_error(errors: Tensor, sizes: Tensor) -> Tensor:
+    """The mean of `errors / sizes`, each of which grows only by its logarithm from 2."""
+    errors = errors / torch.where(sizes > 0, sizes, torch.inf)
+    # A teacher with stale BatchNorm statistics can be a thousandfold off, and must not blow a step up.
+    return (errors.clamp(max=_FAR) + _FAR * (errors.clamp(min=_FAR) / _FAR).log()).mean()
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """Is scored as `objective` is. A subclass changes the loss."""
+
+    objective: Objective
+
+    @property
+    def metric(self) -> Metric:
+        return self.objective.metric
+
+    def statistics(self, forward: Forward, batch: Batch) -> Metrics:
+        return self.objective.statistics(forward, batch)
+
+    def scores(self, statistics: Metrics) -> dict[str, float]:
+        return self.objective.scores(statistics)
+
+
+@dataclass(frozen=True)
+class Distillation(Wrapped):
+    """For networks that return logits."""
+
+    teacher: Forward
+    temperature: float
+    soft: float  # the weight of the teacher's logits
+    hard: float  # and of the objective's own loss
+
+    def loss(self, forward: Forward, batch: Batch) -> Metrics:
+        with torch.no_grad():
+            target = self.teacher(batch.inputs)
+        logits = forward(batch.inputs)
+        metrics = self.objective.loss(lambda _: logits, batch)
+        soft = distillation(logits, target, self.temperature)
+        return metrics | {"loss": self.soft * soft + self.hard * metrics["loss"]}
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """Needs no labels: each module at `paths` is to return what the teacher's does for the same arguments."""
+
+    teacher: nn.Module
+    paths: Sequence[str]
+    weight: float = 1.0
+    metric: Metric = Metric("fidelity", "fidelity")  # noqa: RUF009 - it is frozen
+
+    @contextmanager
+    def comparing(self, student: Any) -> Iterator[list[Tensor]]:
+        """While `student` runs, collects for each output its squared error and the teacher's squared size."""
+        sums: list[Tensor] = []
+
+        @contextmanager
+        def compared(path: str, call: Call) -> Iterator[list[Any]]:
+            with torch.no_grad():
+                targets = _values(call.copy().on(self.teacher.get_submodule(path)))
+            outputs: list[Any] = []
+            yield outputs
+            for ours in _values(outputs):  # in training mode there may be more, or fewer
+                if alike := [i for i, target in enumerate(targets) if target.shape == ours.shape]:
+                    theirs = targets.pop(alike[0])
+                    pair = torch.stack([ours - theirs, theirs]).float()
+                    sums.append(pair.masked_fill(theirs.isneginf(), 0).square().flatten(1).sum(1))
+
+        with ExitStack() as stack:
+            for path in self.paths:
+                stack.enter_context(around_calls(student.get_submodule(path), partial(compared, path)))
+            yield sums
+
+    def error(self, sums: list[Tensor]) -> Tensor:
+        return self.weight * relative_error(*torch.stack(sums).T) if sums else torch.zeros(())
+
+    def loss(self, forward: Forward, batch: Batch) -> Metrics:
+        with self.comparing(forward) as sums:
+            forward(batch.inputs)
+        return {"loss": self.error(sums)}
+
+    def statistics(self, forward: Forward, batch: Batch) -> Metrics:
+        with self.comparing(forward) as sums:
+            forward(batch.inputs)
+        return {f"output{i}": each for i, each in enumerate(sums)}
+
+    def scores(self, statistics: Metrics) -> dict[str, float]:
+        """100 × (1 − the relative squared error), as a mean over the outputs."""
+        sums = [each.tolist() for name, each in statistics.items() if name.startswith("output")]
+        return {"fidelity": 100 * (1 - fmean(error / (size or 1) for error, size in sums))}
+
+
+@dataclass(frozen=True)
+class OutputDistillation(Wrapped):
+    """Adds an imitation's error to any loss, from the same forward pass."""
+
+    imitation: Imitation
+
+    def loss(self, forward: Forward, batch: Batch) -> Metrics:
+        with self.imitation.comparing(forward) as sums:
+            metrics = self.objective.loss(forward, batch)
+        return metrics | {"loss": metrics["loss"] + self.imitation.error(sums)}
+
+
+def _values(outputs: Any) -> list[Tensor]:
+    """Those that can be imitated: no indices, and no single number such as a loss."""
+    return [x for x in tensors_in(outputs) if x.is_floating_point() and x.ndim]

@@ -1,0 +1,86 @@
+"""A user's own loss as an objective, and failures of their code that say whose they are."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyperprune.engine.scores import means
+from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.objectives.distillation import Wrapped
+from hyperprune.protocols import Batch, Forward, Metric, Metrics, Objective
+from hyperprune.structure.calls import tensors_in
+from hyperprune.structure.recording import fixed_randomness
+
+_LOSS = Metric("loss", "loss", higher_is_better=False)
+
+
+@dataclass(frozen=True)
+class UserLoss:
+    name: str  # of the argument that gave it
+    function: Callable[[Any, Batch], Any]  # of the forward pass and a batch
+    metric: Metric = _LOSS
+
+    def loss(self, forward: Forward, batch: Batch) -> Metrics:
+        value = self.function(forward, batch)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise InputError(
+                f"{self.name}: returns {found}. Return a tensor of one number, the batch's mean."
+            )
+        return {"loss": value.reshape(())}
+
+    def statistics(self, forward: Forward, batch: Batch) -> Metrics:
+        with fixed_randomness(list(tensors_in(batch))):  # a loss may draw noise, and all must get the same
+            return {"loss": self.loss(forward, batch)["loss"].double() * batch.size}
+
+    def scores(self, statistics: Metrics) -> dict[str, float]:
+        return means(statistics)
+
+
+def cross_entropy(logits: Any, target: Any) -> Tensor:
+    try:
+        return F.cross_entropy(logits, target)
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"Cross-entropy does not fit these outputs and targets ({error}). Give `loss`."
+        ) from None
+
+
+@contextmanager
+def blamed(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except HyperpruneError:
+        raise
+    except Exception as error:
+        raise InputError(f"{failure} ({gist(error)}).") from error
+
+
+@dataclass(frozen=True)
+class Checked(Wrapped):
+    """Descends `descended`, which must be finite, and is scored as `objective` is."""
+
+    descended: Objective
+    failure: str
+    advice: str = "Check the model's outputs for overflow, and the loss for a division by zero."
+
+    def loss(self, forward: Forward, batch: Batch) -> Metrics:
+        with blamed(self.failure):
+            metrics = self.descended.loss(forward, batch)
+        if metrics["loss"].isfinite():
+            return metrics
+        require_finite(batch)
+        raise InputError(f"{self.failure}: it is not finite, though the batch is. {self.advice}")
+
+    def statistics(self, forward: Forward, batch: Batch) -> Metrics:
+        with blamed(self.failure):
+            return super().statistics(forward, batch)
+
+
+def require_finite(batch: Batch) -> None:
+    if not all(x.isfinite().all() for x in tensors_in(batch)):
+        raise InputError("loader: a batch holds NaN or infinity, so its loss is not finite. Clean the data.")

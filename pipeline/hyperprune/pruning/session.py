@@ -1,0 +1,209 @@
+"""One call of `prune`: the recipe's three steps, on a user's model, loaders and loss."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+
+from hyperprune.config.search import BaselineConfig
+from hyperprune.config.training import FEATURES, EngineConfig, RetrainConfig
+from hyperprune.engine.loop import Engine, StepRange
+from hyperprune.engine.optimisers import typical_size
+from hyperprune.engine.scores import measure, scored
+from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.distillation import Imitation, OutputDistillation
+from hyperprune.objectives.feature_distillation import FeatureDistillation, FeatureMaps, feature_maps
+from hyperprune.objectives.user_loss import Checked, blamed
+from hyperprune.protocols import Batch, Objective, Replica, Scores
+from hyperprune.pruning.calibration import FromLoader, replay
+from hyperprune.pruning.finetune import distilled, finetune
+from hyperprune.pruning.loader import Endless
+from hyperprune.pruning.recover import recover
+from hyperprune.pruning.rehearsal import Rehearsal, space_for
+from hyperprune.pruning.result import takes_pictures
+from hyperprune.pruning.search import IMITATION, Limits, imitating, search
+from hyperprune.pruning.user_model import UNLABELLED, Losses, UserModel
+from hyperprune.structure import Cut, Structure
+from hyperprune.structure.calls import Call, Example, tensors_in
+from hyperprune.structure.copying import duplicate, in_mode
+from hyperprune.structure.hooks import calls_to
+from hyperprune.structure.parts import Parts
+from hyperprune.structure.soundness import untouched
+from hyperprune.structure.tracing import copy_of
+
+log = logging.getLogger("hyperprune")
+_MISFIT = (
+    "A cut model does not fit the code around it, which uses the pruned layers by a way that tracing does "
+    "not see. `exclude` those layers, or leave `part` and `example_input` out. The loss fails"
+)
+_UNLABELLED = (
+    "The batches have no targets, so each is the model's input. For any other kind, give `batch_loss`. "
+    "The model fails on them"
+)
+_LEAST_ERROR = 0.01  # of distillation, when it is weighed against the user's loss
+
+
+class Session:
+    """It works on copies of `model`, each inside a `UserModel`, from which the paths of `parts` start."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parts: Parts,
+        losses: Losses,
+        data: Endless,
+        example: Example | None,
+        excluded: set[str],
+        seed: int,
+    ) -> None:
+        self._model, self._parts, self._data = model, parts, data
+        self._wrap = partial(UserModel, losses=losses, by_batch=data.representative)
+        self._engine = Engine(seed, "search", Replica(device=data.device), EngineConfig(precision="fp32"))
+        self._whole = whole = self._wrap(copy_of(model))
+
+        unlabelled = data.samples[0].labels is UNLABELLED
+        failure = _UNLABELLED if unlabelled else "The loss fails on the model as it was given"
+        with blamed(failure), untouched(model):
+            self._labelled = labelled = losses.objective(whole, data.samples)
+        rehearsals = [Rehearsal(model, whole.net, whole.get_submodule(path)) for path in parts.paths]
+        with whole.frozen(), calls_to(whole, ["net"]) as calls, ExitStack() as stack, blamed(failure):
+            for rehearsal in rehearsals:
+                stack.enter_context(rehearsal.watching())
+            for batch in data.samples:
+                if labelled is None:
+                    whole(batch.inputs)
+                else:
+                    Checked(labelled, labelled, failure).loss(whole, batch)
+
+        traced = parts.traced(whole)
+        given = None if example is None else Call.of(traced, example).map(lambda x: x.to(data.device))
+        self.space, self.example = space_for(traced, parts, rehearsals, given, excluded)
+        self.call = _few([self.example] * (parts.paths == ["net"]) + calls.get("net", []))
+
+        self.space.cut(self.space.full()).apply(traced)  # the gates need plain weights
+        self._dense = duplicate(whole)
+        self._dense.net.eval()
+        self._imitation = Imitation(self._dense, parts.paths)
+        self._objective: Objective = labelled or self._imitation
+        self._judge = self._judge_for(losses)
+
+    def _judge_for(self, losses: Losses) -> Objective:
+        """What networks are chosen by. The validation batches may have labels though the others have none."""
+        whole, data, labelled = self._whole, self._data, self._labelled
+        with blamed("val_loader: the model fails on its batches"):
+            samples = list(islice(data.batches(), 4))
+            judge = losses.objective(whole, samples) if samples else labelled
+        if losses.loss is not None and not (judge or labelled):
+            raise InputError("loss: the batches have no targets for it. Yield (input, target), or remove it.")
+        judge = judge or self._imitation
+        with in_mode(whole, False), torch.no_grad():
+            if judge is self._imitation or labelled is None:
+                if not self._imitation.statistics(whole, data.samples[0]):
+                    raise InputError("The model returns no floats to imitate. Give targets, or `batch_loss`.")
+                Checked(judge, self._imitation, "Imitation fails").loss(whole, data.samples[0])
+            for batch in samples:
+                Checked(judge, judge, "val_loader: the loss fails on its batches").loss(whole, batch)
+        return judge
+
+    def cut_out(self, structure: Structure, retrained: bool = False) -> tuple[UserModel, Cut]:
+        """A cut copy on which the loss is known to run, and if it is to be `retrained`, in that mode too."""
+        cut = self.space.cut(structure).under(self._parts.root.removeprefix("net").lstrip("."))
+        smaller = self._wrap(cut.apply(duplicate(self._model)))
+        smaller.learning(self._parts.paths, alone=self._labelled is None)
+        with torch.no_grad():
+            for batch in self._data.samples:
+                with smaller.frozen(), blamed(_MISFIT):
+                    self._objective.loss(smaller, batch)
+            if retrained:
+                with blamed("epochs: the loss fails in training mode"):
+                    self._objective.loss(duplicate(smaller).train(), self._data.samples[0])
+        return smaller, cut
+
+    def search(self, limits: Limits, method: str, config: BaselineConfig) -> Structure:
+        whole, failure = self._whole, "The loss fails during the search"
+        own = self._labelled or replace(self._imitation, weight=IMITATION)
+        objective: Objective = Checked(own, own, failure)
+        if isinstance(own, Classification) and (maps := self._maps(whole, Cut({}, {}))) and maps.final:
+            objective = imitating(objective, self._dense, maps)
+        engine = replace(self._engine, advice="Check that the loss has finite gradients on every batch.")
+        with whole.frozen(), blamed(failure):
+            found = search(
+                whole, self._parts, self.space, objective, self._data, engine, limits, method, config
+            )
+        return found.structure
+
+    def recover(self, plain: UserModel, cut: Cut, batches: int) -> UserModel:
+        data, judge = self._data, self._judge
+
+        def assess(model: UserModel) -> Scores:
+            held_out = data.batches() if data.validates else data.feed(1, 0, "sample")
+            return _scores(judge, model, held_out)
+
+        calibration = FromLoader(data, self._labelled, self._parts.paths, batches)
+        attempt = partial(recover, self._dense, plain, cut.under("net"), calibration, assess, judge.metric)
+        try:
+            return attempt().model
+        except HyperpruneError:
+            raise
+        except Exception as error:  # memory may have run out, and the search is not to be lost
+            log.warning("only BatchNorm is recalibrated, as least squares failed (%s).", gist(error))
+            return attempt(least_squares=False).model
+
+    def finetune(self, model: UserModel, cut: Cut, config: RetrainConfig) -> None:
+        data, maps, objective = self._data, self._maps(model, cut), self._objective
+        if isinstance(objective, Classification):
+            objective = distilled(objective, self._dense, config.distill, maps, FEATURES)
+        else:
+            config = replace(config, optimizer="adamw")  # its steps do not depend on the loss's scale
+            weight = self._balance(model) if self._labelled else 1.0
+            if self._labelled:
+                objective = OutputDistillation(objective, replace(self._imitation, weight=weight))
+            objective = FeatureDistillation(objective, maps, weight) if maps else objective
+        sample = 0 if data.validates else len(data.sample)
+        period, size = data.use_all(), data.batch_size
+        config = replace(config, batch_size=size).resolved(period * size, typical_size(model))
+        steps = StepRange(config.epochs * period, period, validate=1, guarded=True, given=True)
+        advice = f"Lower `lr` (it is {config.lr:.3g})."
+        finetune(
+            model,
+            Checked(self._judge, objective, "The loss fails in retraining", advice),
+            data,
+            replace(self._engine, title="retrain", advice=advice),
+            config,
+            replace(steps, keep_best=data.validates, sample=sample),
+        )
+
+    def _balance(self, model: UserModel) -> float:
+        """The worth of imitation's error in the user's loss: what the cut added to it, or else all of it."""
+        dense = _scores(self._objective, self._dense, self._data.samples)["loss"]
+        with self._imitation.comparing(model) as sums:
+            cut = _scores(self._objective, model, self._data.samples)["loss"]
+        return max(abs(cut), (cut - dense) / max(float(self._imitation.error(sums)), _LEAST_ERROR))
+
+    def _maps(self, model: UserModel, cut: Cut) -> FeatureMaps | None:
+        """Only for pictures, as in the chain. A classifier's last map may lie behind the pruned parts."""
+        paths = ["net"] if isinstance(self._objective, Classification) else self._parts.paths
+        calls = FromLoader(self._data, self._labelled, paths).calls(self._dense, self._data.samples[0])
+        pictures = any(x.ndim == 4 for x in tensors_in(calls))
+        return (
+            feature_maps(model, self._dense, cut.under("net"), partial(replay, calls)) if pictures else None
+        )
+
+
+def _scores(objective: Objective, model: UserModel, batches: Iterable[Batch]) -> Scores:
+    with in_mode(model, False), blamed("The loss fails on the pruned model"):
+        return scored(objective, [measure(objective, model, batches)])
+
+
+def _few(calls: list[Call]) -> Call | None:
+    """The first of `calls`, on the CPU, with three examples."""
+    if not calls:
+        return None
+    call = calls[0] if takes_pictures(calls[0]) else calls[0].extended(calls[1:]).resized(3)
+    return call.map(Tensor.cpu)
