@@ -97,7 +97,8 @@ def test_the_public_api():
         "apply": "folder model weights",
         "load": "folder build",
         "prune": "model loader budget method steps loss batch_loss part example_input "
-        "exclude align latency seed",
+        "exclude align "
+        "latency seed epochs lr val_loader",
         "register_rule": "cls rule channelwise",
         "trace": "model example_input exclude",
     }

@@ -138,7 +138,7 @@ class SearchConfig(GivenConfig, DartsConfig, OneShotConfig, CotrainConfig, Froze
         40, "Batches that re-estimate BatchNorm statistics after the cut, or for a path.", least=0
     )
     compensate: bool = setting(
-        True, "After the cut, mend the layers by least squares, if that helps on validation data."
+        True, "After the cut, compensate and reconstruct the layers, if that helps on validation data."
     )
 
     def shared_with(self, method: type[MethodConfig]) -> dict[str, Any]:

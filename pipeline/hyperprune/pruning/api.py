@@ -45,9 +45,6 @@ def prune(
     method: str = "hypernet",
     steps: int = SearchConfig().steps,
     *,
-    epochs: int = 0,
-    lr: float | None = None,
-    val_loader: Iterable[Any] | None = None,
     loss: Callable[[Any, Any], Tensor] | None = None,
     batch_loss: Callable[[nn.Module, Any], Tensor] | None = None,
     part: str | Sequence[str] = "",
@@ -56,6 +53,9 @@ def prune(
     align: int | None = None,
     latency: Mapping[str, Any] | None = None,
     seed: int = 0,
+    epochs: int = 0,
+    lr: float | None = None,
+    val_loader: Iterable[Any] | None = None,
 ) -> Result:
     """Find a structure within `budget`, cut it out of a copy of `model`, and recover from the cut.
 
