@@ -11,6 +11,7 @@ from commands import ROOT, command, rows_of
 
 pytestmark = pytest.mark.slow
 DENSE_ONLY = "{extends: demo, name: run, model: {name: convnet}, search: {methods: []}, %s}"
+ON_CPU = "engine.device=cpu"  # the cluster's GPUs are pretend ones
 
 
 def start(cluster, folder, module, *words):
@@ -46,7 +47,8 @@ def test_the_demo_runs_with_each_rules_own_request_on_the_config_as_it_was(clust
     (folder := tmp_path / "my work").mkdir()
     config, before = folder / "demo.yaml", len(cluster.jobs())
     config.write_text(
-        "extends: demo\nslurm: {minutes: 50, rules: {export: {partition: short, minutes: 20, gpus: 0}}}"
+        "extends: demo\nengine: {device: cpu}\n"
+        "slurm: {minutes: 50, gpus: 1, rules: {export: {partition: short, minutes: 20, gpus: 0}}}"
     )
     profile = ROOT / "workflow/profiles/slurm"
     process = start(
@@ -97,7 +99,7 @@ def test_two_nodes_train_as_two_processes_do_through_a_warning_and_a_killed_work
     def logged(text):
         return any(text in path.read_text() for path in logs.glob("pretrain-*.log"))
 
-    first = submit(cluster, tmp_path, "run.yaml", "launch.nodes=2")
+    first = submit(cluster, tmp_path, "run.yaml", ON_CPU, "launch.nodes=2")
     cluster.wait_until(lambda: logged("epoch 1/"))
     (job,) = jobs_since(cluster, before, "pretrain")
     assert job["NumNodes"] == "2"
@@ -107,7 +109,7 @@ def test_two_nodes_train_as_two_processes_do_through_a_warning_and_a_killed_work
     first.communicate()
     assert jobs_since(cluster, before, "pretrain")[1]["JobState"] == "RUNNING"
 
-    assert "Stopping Slurm jobs" in finish(submit(cluster, tmp_path, "run.yaml", "launch.nodes=2"))
+    assert "Stopping Slurm jobs" in finish(submit(cluster, tmp_path, "run.yaml", ON_CPU, "launch.nodes=2"))
     states = [job["JobState"] for job in jobs_since(cluster, before, "pretrain")]
     assert states == ["FAILED", "CANCELLED", "COMPLETED"] and logged("resumed at step")
     torch.testing.assert_close(weights(tmp_path), weights(local), atol=0, rtol=0)
@@ -119,11 +121,21 @@ def test_a_job_saves_before_its_time_limit_and_goes_on_in_the_next(cluster, tmp_
         "slurm: {warning_seconds: 50, rules: {pretrain: {minutes: 2}}}, engine: {checkpoint_seconds: 1e6}"
     )
     (tmp_path / "run.yaml").write_text(DENSE_ONLY % f"pretrain: {{epochs: 100000}}, {limits}")
-    process, logs = submit(cluster, tmp_path, "run.yaml"), tmp_path / "results/run/seed0/dense/logs"
+    process, logs = submit(cluster, tmp_path, "run.yaml", ON_CPU), tmp_path / "results/run/seed0/dense/logs"
     cluster.wait_until(lambda: any("resumed at step" in path.read_text() for path in logs.glob("*.log")), 600)
     process.terminate()
     assert "Traceback" not in process.communicate()[0]
     assert not cluster.ask("squeue", "-h")
+
+
+def test_a_job_that_cannot_use_the_gpu_that_it_was_granted_stops(cluster, tmp_path):
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a real GPU")
+    (tmp_path / "run.yaml").write_text(DENSE_ONLY % "pretrain: {epochs: 1}")
+    process = start(
+        cluster, tmp_path, "hyperprune", "run", "run.yaml", "--profile", "slurm", "--", "--retries", 0
+    )
+    assert "this job was granted GPUs" in finish(process, status=2)
 
 
 @pytest.mark.parametrize(
