@@ -43,8 +43,9 @@ from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.packing import Packed
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
-from hyperprune.objectives.classification import Classify
-from hyperprune.objectives.devices import ClassifyParts
+from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.devices import TrainParts
+from hyperprune.objectives.training import Train
 from hyperprune.protocols import Clients, Replica
 from hyperprune.structure import Cut, trace
 
@@ -70,7 +71,7 @@ class Result(NamedTuple):
     start_up: float = 0.0  # seconds
 
 
-def task_for(info: DataInfo, batch: int) -> Classify:
+def task_for(info: DataInfo, batch: int) -> Train:
     """The same first weights and the same steady rate, for every job."""
     torch.manual_seed(SEED)
     options = {"channels": info.shape[0], "norm": "batch"}
@@ -79,10 +80,10 @@ def task_for(info: DataInfo, batch: int) -> Classify:
     config = TrainConfig(
         batch_size=batch, optimizer="sgd", lr=0.02, schedule="step", milestones=[], warmup_epochs=0
     )
-    return Classify(model, config.resolved(info.counts["train"]), 1)
+    return Train(model, Classification(), config.resolved(info.counts["train"]), 1)
 
 
-def own_bytes(task: Classify) -> int:
+def own_bytes(task: Train) -> int:
     """A client's BatchNorm statistics, and in device mode the index of its entries in the shared network."""
     holding = task.holding(0)
     packed = Packed(task if holding is None else holding.task)
@@ -97,7 +98,7 @@ def train(job: Job, rounds: int, threads: int, replica: Replica, meeting: Path) 
     data = Data(job.folder, replica)
     task, federation = task_for(data.info, job.batch), None
     if job.cuts:
-        task = ClassifyParts(task, job.cuts)
+        task = TrainParts(task, job.cuts)
     if sizes := [client.counts["train"] for client in data.info.clients]:
         federation = Federation(RoundConfig(local_steps=LOCAL_STEPS), Clients(sizes, data.client))
     warm, timed = (

@@ -25,7 +25,8 @@ from hyperprune.engine.step import Stepper
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
 from hyperprune.nas.supernet import Supernet, TrainPaths
-from hyperprune.objectives.classification import Classification, Classify
+from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.training import Train
 from hyperprune.protocols import Batch, Replica, Task
 
 SIZES = {"darts": SpaceConfig(16, 8), "nb201": SpaceConfig(), "mobile": SpaceConfig()}
@@ -60,7 +61,9 @@ def compare(name: str, batch: int, paths: int, turns: int) -> tuple[float, float
     whole, totals = stepper(task), [0.0, 0.0]
     for index in range(paths):
         choice: Choice = task._choices(index)[0]  # a step's number decides its path
-        alone = stepper(Classify(network(name, genotype=supernet.space.genotype(choice)), config, 1000))
+        alone = stepper(
+            Train(network(name, genotype=supernet.space.genotype(choice)), Classification(), config, 1000)
+        )
         times = [(seconds(whole, index), seconds(alone, index)) for _ in range(1 + turns)][1:]
         totals = [
             total + statistics.median(own)

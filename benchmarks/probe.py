@@ -23,9 +23,9 @@ from hyperprune.engine.loop import Engine
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.widths import Widths
 from hyperprune.models.zoo import build_network
-from hyperprune.objectives.classification import steps_of
 from hyperprune.objectives.features import Backbones, Cached, Encoded
 from hyperprune.objectives.probe import Probe
+from hyperprune.objectives.training import steps_of
 from hyperprune.protocols import Replica
 
 

@@ -31,7 +31,8 @@ from hyperprune.engine.hardware import compute_dtype, tune
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
-from hyperprune.objectives.classification import Classify
+from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.training import Train
 from hyperprune.protocols import Replica
 
 BATCH = 128
@@ -79,7 +80,7 @@ def ours(folder: Path, precision: str, steps: int) -> float:
     engine = Engine(
         0, config=EngineConfig(precision=precision), record=lambda values, _: reports.append(values)
     )
-    task = Classify(model, TrainConfig(batch_size=BATCH).resolved(50_000), 2 * steps)
+    task = Train(model, Classification(), TrainConfig(batch_size=BATCH).resolved(50_000), 2 * steps)
     engine.fit(task, Data(folder, Replica()), StepRange(2 * steps, period=steps))
     return reports[1]["images_per_second"]
 

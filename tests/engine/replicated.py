@@ -8,8 +8,7 @@ from torch import nn
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import join
 from hyperprune.engine.loop import Engine, StepRange
-from hyperprune.objectives.classification import Classify
-from toys import Blobs, convnet, seeded
+from toys import Blobs, classify, convnet, seeded
 
 
 def train(replica, norm, accumulate):
@@ -18,7 +17,7 @@ def train(replica, norm, accumulate):
     config = TrainConfig(2, 11, lr=0.05, accumulate=accumulate, clip=0.5).resolved(88)
     numerics = EngineConfig(precision="fp32", sync_bn=True)
     engine = Engine(0, "", replica, numerics, record=lambda values, step: curves.append(values))
-    engine.fit(Classify(model, config, 16), Blobs(replica=replica), StepRange(16, 8, validate=7))
+    engine.fit(classify(model, config, 16), Blobs(replica=replica), StepRange(16, 8, validate=7))
     return {"weights": model.state_dict(), "curves": curves}
 
 
@@ -27,7 +26,7 @@ def train_on_single_examples(replica):
     model, curves = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(192), seeded(nn.Linear, 192, 4)), []
     config = TrainConfig(1, 3, lr=0.01).resolved(88)
     engine = Engine(0, "", replica, EngineConfig(precision="fp32"), record=lambda v, _: curves.append(v))
-    engine.fit(Classify(model, config, 8), Blobs(replica=replica), StepRange(8, 4, validate=7))
+    engine.fit(classify(model, config, 8), Blobs(replica=replica), StepRange(8, 4, validate=7))
     return {"weights": model.state_dict(), "curves": curves}
 
 

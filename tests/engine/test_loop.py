@@ -9,20 +9,24 @@ import torch
 import torch.nn.functional as F
 
 from commands import in_two_processes
-from hyperprune.config.training import DistillConfig, EngineConfig, TrainConfig
+from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import compute_dtype
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import schedule_for
 from hyperprune.errors import HyperpruneError, Interrupted
-from hyperprune.objectives.classification import Classify, distillation
-from toys import Blobs, convnet, scores_of, seeded, statistics_of
+from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.distillation import Distillation, distillation
+from hyperprune.objectives.training import Train
+from toys import Blobs, classify, convnet, scores_of, seeded, statistics_of
 
 FP32 = EngineConfig(precision="fp32")
 
 
-def fit(model, engine=None, task=Classify, course=None, **settings):
+def fit(model, engine=None, task=Train, course=None, **settings):
     config = TrainConfig(**{"epochs": 3, "batch_size": 22, "lr": 0.05} | settings).resolved(88)
-    (engine or Engine(0, config=FP32)).fit(task(model, config, 12), Blobs(), course or StepRange(12, 4))
+    (engine or Engine(0, config=FP32)).fit(
+        classify(model, config, 12, task), Blobs(), course or StepRange(12, 4)
+    )
     return model.state_dict()
 
 
@@ -53,7 +57,7 @@ def test_training_equals_a_plain_loop(optimizer):
 
 def test_two_fits_follow_one_rate_schedule():
     model, config = seeded(convnet), TrainConfig(epochs=3, batch_size=22, lr=0.05).resolved(88)
-    task = Classify(model, config, 12)
+    task = classify(model, config, 12)
     for course in (StepRange(12, 4, stop=8), StepRange(12, 4, first=8)):
         Engine(0, config=FP32).fit(task, Blobs(), course)
     last = task.optimisers["train"].core.param_groups[0]["lr"]
@@ -86,7 +90,7 @@ def test_two_processes_train_and_score_as_one(tmp_path):
             )
 
 
-class Signalled(Classify):
+class Signalled(Train):
     def step(self, step):
         super().step(step)
         if step.index == 6:
@@ -126,7 +130,7 @@ def test_the_seed_decides_the_result():
 def test_the_best_epoch_is_kept():
     seen = []
 
-    class Scripted(Classify):
+    class Scripted(Train):
         def validate(self, batches):
             seen.append(self.module[0].weight.clone())
             labels = torch.arange(10)
@@ -168,6 +172,8 @@ def test_distillation_follows_its_formula():
     p, q = (teacher(batch.inputs) / 3).softmax(1), (student(batch.inputs) / 3).softmax(1)
     soft = 9 * (p * (p / q).log()).sum(1).mean()
     torch.testing.assert_close(distillation(student(batch.inputs), teacher(batch.inputs), 3), soft)
-    task = Classify(student, TrainConfig().resolved(88), 1, (teacher, DistillConfig(0.25, 3)))
+    task = Train(
+        student, Distillation(Classification(), teacher, 3, 0.25, 0.75), TrainConfig().resolved(88), 1
+    )
     hard = F.cross_entropy(student(batch.inputs), batch.labels)
     torch.testing.assert_close(task.loss(batch)["loss"], 0.25 * soft + 0.75 * hard)

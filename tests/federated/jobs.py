@@ -12,13 +12,13 @@ from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import join
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.models.classifier import Card, Classifier
-from hyperprune.objectives.classification import Classify, supervised
-from hyperprune.objectives.devices import ClassifyParts
+from hyperprune.objectives.classification import supervised
+from hyperprune.objectives.devices import TrainParts
 from hyperprune.search.adaptive import Adapt
 from hyperprune.search.learnt import Gates
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.targets import target_for
-from toys import Blobs, convnet, federation, seeded
+from toys import Blobs, classify, convnet, federation, seeded
 
 SIZES = [12, 30, 21]
 IMAGES = Blobs().images[:2]
@@ -49,16 +49,16 @@ def loss(net, batch, smoothing=0.0):
 
 def dense(engine):
     model = seeded(convnet, dropout=0.2)
-    engine.fit(Classify(model, training(), 10), None, StepRange(10, 5, validate=7, keep_best=True))
+    engine.fit(classify(model, training(), 10), None, StepRange(10, 5, validate=7, keep_best=True))
     return model.state_dict()
 
 
 def devices(engine):
     model = classifier(seeded(convnet))
     space = hyperprune.trace(model.net, IMAGES)
-    task = Classify(model, training(optimizer="adamw", lr=0.01), 10)
+    task = classify(model, training(optimizer="adamw", lr=0.01), 10)
     cuts = [space.cut(space.sample(0.5, seed)) for seed in range(3)]
-    engine.fit(ClassifyParts(task, cuts), None, StepRange(10, 5, validate=7))
+    engine.fit(TrainParts(task, cuts), None, StepRange(10, 5, validate=7))
     return model.state_dict()
 
 
@@ -74,7 +74,7 @@ def adaptive(engine):
     space = hyperprune.trace(seeded(convnet), IMAGES)
     shared, own = space.sample(0.8), targets(space, 50, 30, 50)
     inner = hyperprune.trace(space.extract(shared), IMAGES)
-    weights = Classify(classifier(inner.model), training(), 10)
+    weights = classify(classifier(inner.model), training(), 10)
     task = Adapt(weights, seeded(Gates, space, "hypernet", FrozenConfig(), own[0], own), shared, inner)
     engine.fit(task, None, StepRange(10, 5))
     return nn.ModuleList([inner.model, task.generator]).state_dict()

@@ -12,10 +12,9 @@ from federated import jobs
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.errors import Interrupted
-from hyperprune.objectives.classification import Classify
-from hyperprune.objectives.devices import ClassifyParts
+from hyperprune.objectives.devices import TrainParts
 from hyperprune.protocols import Batch, Replica
-from toys import convnet, seeded
+from toys import classify, convnet, seeded
 
 
 def test_one_local_step_on_equal_clients_is_pooled_sgd():
@@ -31,7 +30,7 @@ def test_one_local_step_on_equal_clients_is_pooled_sgd():
     for model, engine in zip(
         models, (federated, Engine(0, config=EngineConfig(precision="fp32"))), strict=True
     ):
-        engine.fit(Classify(model, jobs.training(batch_size=12), 10), Pooled(), StepRange(10, 5))
+        engine.fit(classify(model, jobs.training(batch_size=12), 10), Pooled(), StepRange(10, 5))
     torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), atol=1e-6, rtol=1e-5)
     assert not torch.allclose(models[0][0].weight, seeded(convnet, norm=False)[0].weight, atol=1e-3)
 
@@ -107,10 +106,8 @@ def test_aggregation_equals_a_plain_loop(monkeypatch, keep, optimizer, rounds):
     space = hyperprune.trace(model.net, jobs.IMAGES)
     structures = [space.sample(keep, seed) for seed in range(3)]
     steady = {"schedule": "step", "milestones": [], "warmup_epochs": 0}
-    task = Classify(model, jobs.training(optimizer=optimizer, lr=0.02, weight_decay=0.1, **steady), 8)
-    engine.fit(
-        ClassifyParts(task, [*map(space.cut, structures)]) if keep < 1 else task, None, StepRange(8, 5)
-    )
+    task = classify(model, jobs.training(optimizer=optimizer, lr=0.02, weight_decay=0.1, **steady), 8)
+    engine.fit(TrainParts(task, [*map(space.cut, structures)]) if keep < 1 else task, None, StepRange(8, 5))
 
     expected = plain_federation(engine.federation, optimizer, [each.kept for each in structures])
     found = {name: model.net.state_dict()[name] for name in expected}

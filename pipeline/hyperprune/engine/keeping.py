@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hyperprune.engine.scores import clearly_worse, collapsed, merit
 from hyperprune.protocols import Metric, Scores
 
 log = logging.getLogger("hyperprune")
@@ -23,13 +22,6 @@ def snapshot(module: nn.Module) -> dict[str, Any]:
     for name, value in state.items():
         state[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
     return state
-
-
-def is_worse(trained: Scores, given: Scores, strictly: bool) -> bool:
-    """Unless `strictly`, a loss that the few examples could explain does not count."""
-    if strictly:
-        return merit(trained) < merit(given)
-    return clearly_worse(trained, given) or collapsed(trained, given)
 
 
 class Keeper:

@@ -1,17 +1,13 @@
-"""Supervised classification, with distillation after Hinton, Vinyals and Dean (2015)."""
+"""Supervised classification."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from hyperprune.config.training import DistillConfig, TrainConfig
-from hyperprune.engine.scores import means, measure
+from hyperprune.engine.scores import means
 from hyperprune.objectives.accuracy import CLASS_EXAMPLES, CLASS_HITS, TOP1
-from hyperprune.objectives.training import Train, epochs_of, steps_of  # noqa: F401
 from hyperprune.protocols import Batch, Forward, Metric, Metrics
 
 
@@ -21,12 +17,6 @@ def hits(logits: Tensor, labels: Tensor) -> Metrics:
 
 def supervised(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Metrics:
     return {"loss": F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)} | hits(logits, labels)
-
-
-def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """τ² · KL(teacher ‖ student), summed over classes and averaged over the batch."""
-    student, teacher = (F.log_softmax(logits.float() / temperature, 1) for logits in (student, teacher))
-    return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * temperature**2
 
 
 @dataclass(frozen=True)
@@ -62,31 +52,3 @@ class Classification:
             scores |= {f"{name}/{k}": right[k] for k in counts}
             scores[f"{prefix}mean_class_top1"] = fmean(100 * right[k] / count for k, count in counts.items())
         return scores | {"commonest_share": 100 * max(counts.values()) / sum(counts.values())}
-
-
-def score(model: Forward, batches: Iterable[Batch]) -> Metrics:
-    return measure(Classification(), model, batches)
-
-
-class Classify(Train):
-    def __init__(
-        self,
-        model: nn.Module,
-        config: TrainConfig,
-        steps: int,
-        teacher: tuple[nn.Module, DistillConfig] | None = None,
-    ) -> None:
-        super().__init__(model, Classification(config.label_smoothing), config, steps)
-        self.teacher = teacher
-
-    def loss(self, batch: Batch, stand_in: Forward | None = None) -> Metrics:
-        model = self.module if stand_in is None else stand_in
-        if self.teacher is None:
-            return supervised(model(batch.inputs), batch.labels, self.config.label_smoothing)
-        teacher, distill = self.teacher
-        with torch.no_grad():
-            target = teacher(batch.inputs)
-        logits = model(batch.inputs)
-        metrics = supervised(logits, batch.labels, self.config.label_smoothing)
-        soft = distillation(logits, target, distill.temperature)
-        return metrics | {"loss": distill.alpha * soft + (1 - distill.alpha) * metrics["loss"]}

@@ -17,7 +17,8 @@ from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.engine.scores import measure
 from hyperprune.models.widths import Widths
-from hyperprune.objectives.classification import distillation, hits
+from hyperprune.objectives.classification import hits
+from hyperprune.objectives.distillation import distillation
 from hyperprune.objectives.similarities import Heads, SimClr
 from hyperprune.objectives.widths import SlimmableTask, by_width
 from hyperprune.protocols import Batch, Metrics, Step

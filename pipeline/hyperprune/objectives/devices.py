@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import nn
-
 from hyperprune.files import digest
-from hyperprune.objectives.classification import Classify
 from hyperprune.objectives.training import Train
 from hyperprune.protocols import ClientSubnet
 from hyperprune.structure import Cut
@@ -24,16 +21,8 @@ class TrainParts(Train):
         if (key := digest(cut.to_json())) not in self._holdings:
             small = duplicate(self.module, share_weights=True)
             cut.apply(small.get_submodule("net"))
-            task = self._on(small)
+            task = Train(small, self.objective, self.config, self.steps)
             self._holdings[key] = ClientSubnet(
                 task, {f"net.{name}": each.apply for name, each in cut.tensors.items()}
             )
         return self._holdings[key]
-
-    def _on(self, small: nn.Module) -> Train:
-        return Train(small, self.objective, self.config, self.steps)
-
-
-class ClassifyParts(TrainParts, Classify):
-    def _on(self, small: nn.Module) -> Train:
-        return Classify(small, self.config, self.steps, self.teacher)

@@ -71,8 +71,8 @@ def rows_of(
         joint = {split: over_clients(objective, [each[split] for each in sums.values()]) for split in splits}
         _add_federation(context, rows, joint)
     for row in rows[:1] if sums else rows[1:] or rows:
-        member = f"{row['member']}: " if row["member"] else ""
-        log.info("%s%s, %.3g ms", member, told(objective.metric, scores[row["member"]]), row["latency_ms"])
+        whose = f"{row['member']}: " if row["member"] else ""
+        log.info("%s%s, %.3g ms", whose, told(objective.metric, scores[row["member"]]), row["latency_ms"])
     return rows
 
 
