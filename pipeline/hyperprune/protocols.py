@@ -107,6 +107,11 @@ class Metric:
         """Its place among the scores."""
         return self.name
 
+    @property
+    def form(self) -> str:
+        """In which a value is printed."""
+        return ".2f" if self.percent else ".4g"
+
     def on(self, scores: Scores) -> "Metric":
         """The metric that suits the examples that were scored."""
         return self
@@ -170,13 +175,10 @@ class Metric:
             return self.merit(trained) < self.merit(given)
         return self.clearly_worse(trained, given) or self.collapsed(trained, given)
 
-    def shown(self, value: float) -> str:
-        return f"{value:.2f}" if self.percent else f"{value:.4g}"
-
     def described(self, scores: Scores) -> str:
         if not self.is_finite(scores):
             return "outputs that are NaN or infinite"
-        return f"{self.on(scores).label} {self.shown(self.value(scores))}"
+        return f"{self.on(scores).label} {self.value(scores):{self.form}}"
 
 
 class Objective(Protocol):

@@ -165,14 +165,14 @@ class _Loop:
     def finish(self, stop: int) -> int:
         module = self.task.module
         self.stepper.finish()
-        if not all(parameter.isfinite().all() for parameter in module.parameters()):
+        if not all(each.isfinite().all() for each in module.parameters() if each.requires_grad):
             raise self.diverged("the weights", stop)
         if self.keeper is None:
             return stop
         last, metric = Checkpoint(stop, self.latest or self.scores(), {}), self.keeper.metric
         if not any(metric.is_finite(c.scores) for c in (last, self.keeper.best, self.keeper.given) if c):
             raise self.diverged("the network's outputs", stop)
-        kept = self.keeper.choose(last, self.validation.name, self.stepper.advice())
+        kept = self.keeper.choose(last, self.validation.name, self.advice())
         if kept.step and self.course.stop is None and metric.only_guesses(kept.scores):
             log.warning(
                 "on %s, the network is no better than always guessing the same answer. "
@@ -186,10 +186,12 @@ class _Loop:
                 self.engine.record({f"best_val_{metric.key}": kept.scores[metric.key]}, stop)
         return kept.step
 
+    def advice(self) -> str:
+        return self.engine.advice or self.stepper.advice()
+
     def diverged(self, what: str, step: int) -> HyperpruneError:
-        advice = self.engine.advice or self.stepper.advice()
         return HyperpruneError(
-            f"{what} became NaN or infinite by step {step}, so no model was written.\n{advice}"
+            f"{what} became NaN or infinite by step {step}, so no model was written.\n{self.advice()}"
         )
 
     def save(self, done: int) -> None:

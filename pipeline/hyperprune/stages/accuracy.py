@@ -59,7 +59,7 @@ def of_clients(metric: Metric, scores: Mapping[str, Scores]) -> dict[str, Any]:
 
 def told(metric: Metric, scores: Mapping[str, Scores]) -> str:
     test = scores.get("test")
-    return f"{metric.label} {metric.shown(test[metric.key]) if test else 'unknown without labels'}"
+    return f"{metric.label} {format(test[metric.key], metric.form) if test else 'unknown without labels'}"
 
 
 def _lacking(scores: Scores, classes: Sequence[str]) -> list[str]:

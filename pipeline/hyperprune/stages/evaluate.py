@@ -124,7 +124,7 @@ def _add_federation(context: Context, rows: list[dict[str, Any]], scores: Scores
         "bytes_sent": sum(row["bytes_sent"] for row in devices),
         "communication_seconds": sum(each["seconds"] for each in traffic),
     }
-    mean, worst = (metric.shown(scores["test"][f"{kind}_{metric.key}"]) for kind in ("mean", "worst"))
+    mean, worst = (format(scores["test"][f"{kind}_{metric.key}"], metric.form) for kind in ("mean", "worst"))
     log.info("clients' %s: mean %s, worst %s", metric.label, mean, worst)
 
 
