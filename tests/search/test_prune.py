@@ -128,6 +128,8 @@ def test_the_backbone_of_a_torchvision_detector_is_pruned_under_the_detectors_lo
     again = hyperprune.apply(tmp_path, build()).eval()
     assert torch.equal(again.backbone(x), result.model.backbone(x))
     assert again(list(x))[0].keys() == {"boxes", "scores", "labels"}
+    assert result.dense_model_cost.macs == macs(build(), list(x))
+    assert result.model_cost.macs == macs(again, list(x))
 
 
 @pytest.mark.parametrize(

@@ -203,6 +203,18 @@ def test_export_names_several_inputs_and_outputs_and_frees_the_batch(tmp_path):
     torch.testing.assert_close(hyperprune.load(tmp_path, build=Towers)(*HELD, 2.0), expected)
 
 
+def test_a_model_whose_first_axis_is_no_batch_is_retrained_and_exported(tmp_path):
+    class Timed(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x + torch.arange(5.0).view(5, 1, 1))
+
+    batches = list(ROWS[:60].view(3, 5, 4, 6))
+    result = hyperprune.prune(Timed(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2)), batches, steps=2, epochs=1)
+    result.export(tmp_path)
+    (found,) = session((tmp_path / "model.onnx").read_bytes()).run(None, {"input": batches[1].numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), result.model(batches[1]))
+
+
 def test_an_onnx_file_never_outlives_its_weights(tmp_path):
     result = hyperprune.prune(trained(), TRAIN[:2], method="magnitude")
     for bias in (0, 100):

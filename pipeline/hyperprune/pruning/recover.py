@@ -72,11 +72,12 @@ def recover(
     assess: Callable[[Any], Scores],
     metric: Metric,
     least_squares: bool = True,
+    shown: bool = True,  # its progress
 ) -> Recovered:
     """The best of `plain`, which `cut` made of `dense`, and of its compensated and reconstructed copies."""
     models = {"plain": plain}
     scores: dict[str, Scores] = {}
-    with progress_bar("recover", 5 if least_squares else 1) as bar:
+    with progress_bar("recover", 5 if least_squares else 1, shown=shown) as bar:
         if least_squares:
             compensated = models["compensated"] = duplicate(plain)
             batches = calibration.batches(_COMPENSATION_BATCHES)

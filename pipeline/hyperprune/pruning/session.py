@@ -202,8 +202,8 @@ def _scores(objective: Objective, model: UserModel, batches: Iterable[Batch]) ->
 
 
 def _few(calls: list[Call]) -> Call | None:
-    """The first of `calls`, on the CPU, with three examples."""
+    """The first of `calls`, on the CPU. If it has a single example, it gains those of the others."""
     if not calls:
         return None
-    call = calls[0] if takes_pictures(calls[0]) else calls[0].extended(calls[1:]).resized(3)
-    return call.map(Tensor.cpu)
+    first, *others = calls
+    return first.extended(others if first.batch == 1 and not takes_pictures(first) else []).map(Tensor.cpu)

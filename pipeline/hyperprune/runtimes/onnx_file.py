@@ -52,13 +52,15 @@ def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> bytes
     the model returns is an output. The file is checked on other examples of `call` than it is traced on.
     """
     call, model = call.map(lambda x: x.cpu().contiguous()), duplicate(model).cpu().eval()
-    first, other = call.resized(1), call.map(lambda x: x.flip(0) if x.shape[:1] == (call.batch,) else x)
-    traced = first.resized(2) if free_batch else first
-    trials = [other.resized(size) for size in ((1, 3) if free_batch else (1,))]
+    other = call.map(lambda x: x.flip(0) if x.shape[:1] == (call.batch,) else x)
+    traced = call.resized(1).resized(2) if free_batch else call
+    trials = [other.resized(1), other.resized(3)] if free_batch else [other]
     try:
         with torch.no_grad():
             returned, again = (each.copy().on(model) for each in (traced, trials[-1]))
     except Exception as error:
+        if free_batch:  # its first axis has one length only
+            return call_to_onnx(model, call, free_batch=False)
         raise HyperpruneError(
             f"the model cannot be exported to ONNX, as it fails in eval mode on the CPU ({gist(error)})."
         ) from error

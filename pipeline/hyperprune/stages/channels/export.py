@@ -44,9 +44,8 @@ def export(context: Context, settings: Export) -> None:
     calibration = FromSource(
         data, examples, dense.example(1), context.inference_batch, context.seed, settings.recalibrate
     )
-    best = recover(
-        dense, plain, cut.under("net"), calibration, partial(assess, context), metric, settings.compensate
-    )
+    scores, within = partial(assess, context), cut.under("net")
+    best = recover(dense, plain, within, calibration, scores, metric, settings.compensate, context.leads)
     _report(context, best)
     deliver(context, best.model, [Member()], onnx=False)
     if "video" in card.options:
