@@ -54,7 +54,7 @@ def require_type(name: str, value: Any, kind: Any, wanted: str) -> None:
 
 def whole_cost(model: nn.Module, call: Call | None) -> Cost[int] | None:
     try:
-        return call and count_cost(*_batched(model, call))
+        return count_cost(*_batched(model, call)) if call else None
     except InputError:  # it takes this call in training mode only
         return None
 

@@ -1,7 +1,7 @@
 """The recipe's first step: choose which channels stay."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -41,7 +41,7 @@ class Found:
     structure: Structure
     budget: Budget
     devices: list[tuple[Structure, Budget]]
-    generator: dict[str, Tensor] | None  # of the devices' gates
+    generator: Mapping[str, Tensor] | None  # of the devices' gates
 
 
 def imitating(objective: Objective, dense: nn.Module, maps: FeatureMaps) -> Objective:

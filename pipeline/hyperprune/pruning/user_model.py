@@ -19,7 +19,7 @@ from hyperprune.structure.calls import Call
 from hyperprune.structure.copying import in_mode
 from hyperprune.structure.recalibration import frozen
 
-UNLABELLED = object()  # in place of the labels; a user's own loss may be given None
+UNLABELLED: Any = object()  # in place of the labels; a user's own loss may be given None
 
 
 @dataclass(frozen=True)

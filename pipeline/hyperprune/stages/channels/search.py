@@ -48,7 +48,7 @@ def search(context: Context, settings: Search) -> None:
         settings.method,
         settings.config,
         info.counts["train"],
-        train and (context.objective(train), train),
+        (context.objective(train), train) if train else None,
     )
 
     if context.leads:
