@@ -4,6 +4,7 @@ import pytest
 
 from hyperprune.config.data import DataConfig
 from hyperprune.data import Data, named
+from hyperprune.data.geometry import Intake
 from hyperprune.data.prepare import prepare_data
 
 
@@ -21,8 +22,8 @@ def prepare(tmp_path_factory):
     base, numbers = tmp_path_factory.mktemp("prepared"), itertools.count()
 
     def run(source, model_size=224, fixed_size=False, partition=None, **settings):
-        folder = base / str(next(numbers))
-        prepare_data(DataConfig(source=str(source), **settings), folder, model_size, fixed_size, partition)
+        folder, intake = base / str(next(numbers)), Intake((model_size, model_size), fixed_size)
+        prepare_data(DataConfig(source=str(source), **settings), folder, intake, partition)
         return Data(folder.rename(folder.with_suffix(".moved")))
 
     return run

@@ -107,8 +107,8 @@ def test_shifts_and_flips_match_torchvision_and_all_occur():
     crops = [vision.crop(padded, top, left, 6, 5) for top, left in product(range(3), range(3))]
     expected = torch.stack([*crops, *map(vision.horizontal_flip, crops)])
     draws = torch.rand(900, 5, generator=torch.Generator().manual_seed(0))
-    images = torch.tensor(image).expand(900, -1, -1, -1)
-    inputs = augmented(images, draws, Augmentation(True, 1), {"crop": (6, 5)}, (3, 6, 5))
+    images, sizes = torch.tensor(image).expand(900, -1, -1, -1), torch.tensor([[6, 5]])
+    inputs = augmented(images, draws, Augmentation(True, 1), {"crop": (6, 5)}, (3, 6, 5), sizes)
     matches = (inputs[:, None] == expected).flatten(2).all(2)
     assert (matches.sum(1) == 1).all()
     assert matches.sum(0).min() > 25
@@ -118,7 +118,9 @@ def test_resized_crop_matches_torchvision():
     images = noise(2, 80, 80, 3)
     draws = torch.tensor([[0.9, 0.25, 0.75, 0, 0.5], [0.1, 0.25, 0.75, 0, 0.5]])
     how = Augmentation(True, min_area=0.25)
-    inputs = augmented(torch.tensor(images), draws, how, {"crop": (70, 70)}, (3, 70, 70))
+    inputs = augmented(
+        torch.tensor(images), draws, how, {"crop": (70, 70)}, (3, 70, 70), torch.tensor([[80, 80]])
+    )
     expected = vision.resized_crop(as_inputs(images), 10, 30, 40, 40, [70, 70], antialias=False)
     expected[1] = vision.horizontal_flip(expected[1])
     inner = (..., slice(1, -1), slice(1, -1))  # at the edge, torchvision cannot see past its crop

@@ -166,6 +166,6 @@ def test_the_command_says_what_it_understood(tmp_path):
         "Classes with no test example: eel.",
         "val (held out of the source's train by content), 20 test (from the source's val).",
         "Values: 8 bits, 0 to 255.",
-        "resized and cut to 20×20, as inputs of 3×20×20. Augmentation: shifts of up to 2 px, no flips",
+        "cropped to the middle 20×20, as inputs of 3×20×20. Augmentation: shifts of up to 2 px, no flips",
     ):
         assert words in printed

@@ -11,6 +11,7 @@ import torch
 from commands import quick, unmanaged
 from data.samples import arrays, as_inputs, noise, save_image, save_npz, whole
 from hyperprune.config.data import DataConfig
+from hyperprune.data.geometry import Intake
 from hyperprune.data.images import load_input
 from hyperprune.data.prepare import prepare_data
 from hyperprune.errors import InputError
@@ -204,10 +205,10 @@ def test_channels_in_different_units_are_not_lost(prepare, tmp_path):
 
 def test_given_weights_keep_their_range_or_the_run_asks(folder, tmp_path):
     config = DataConfig(str(folder(GREY.astype(np.uint16) * 4)))
-    info = prepare_data(config, tmp_path / "out", 32, trained_with={"range": [0, 4095]})
+    info = prepare_data(config, tmp_path / "out", Intake((32, 32), trained_with={"range": [0, 4095]}))
     assert info.preprocess["range"] == [0, 4095]
     with pytest.raises(InputError, match="from 0 to 1020, and the model takes 0 to 255"):
-        prepare_data(config, tmp_path / "out", 32, trained_with={"range": [0, 255]})
+        prepare_data(config, tmp_path / "out", Intake((32, 32), trained_with={"range": [0, 255]}))
 
 
 def test_a_model_without_a_range_reads_deep_files_as_it_did(tmp_path):

@@ -109,7 +109,7 @@ def test_a_transformer_is_built_for_the_size_of_its_weights():
     with torch.device("meta"):
         published = torchvision.models.vit_h_14(image_size=518).state_dict()
         assert build_network(name, 1000, options_for(name, published)).image_size == 518
-        assert build_network(name, 1000, {}).image_size == pretrained_config(name).size
+        assert build_network(name, 1000, {}).image_size == pretrained_config(name).size[0]
 
 
 def test_mnasnet_is_trained_stored_and_loaded(home):

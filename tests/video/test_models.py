@@ -254,7 +254,7 @@ def test_three_d_weights():
     net = video(name, "3d", 32, 8).net
     found = video_weights(build_network(name, 400, {}).state_dict(), net, "pretrained")
     assert net.state_dict().keys() - found.keys() == {"head.weight", "head.bias"}
-    assert pretrained_config("torchvision:r3d_18").size == 112
+    assert pretrained_config("torchvision:r3d_18").size == (112, 112)
 
 
 def test_raft_needs_trained_weights(tmp_path, monkeypatch):

@@ -32,7 +32,7 @@ def subject(model: str, shapes: list[str] | None, classes: int | None) -> Subjec
     if parts := split_function(model):
         model = f"{Path(parts[0]).absolute()}:{parts[1]}"
     size = pretrained_config(model).size
-    inputs = inputs or (torch.rand(2, 3, size, size),)
+    inputs = inputs or (torch.rand(2, 3, *size),)
     classes = classes or (10 if parts or model in SMALL_IMAGE_MODELS else 1000)
     net = build_network(model, classes, {"channels": inputs[0].shape[1], "norm": "batch"})
     return Subject(short_name(model), net.eval(), inputs)

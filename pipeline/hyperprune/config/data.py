@@ -46,8 +46,11 @@ class DataConfig:
         None, "A folder of further images, at any depth, which contrastive pretraining uses without labels."
     )
     root: str = setting("data", "Where named data sets are found, or downloaded to.")
-    image_size: int | None = setting(
-        None, "Side of the network's input. Default: the data's own, or the model's.", least=1, most=MAX_SIDE
+    image_size: int | list[int] | None = setting(
+        None,
+        "Side of the network's input, or `[HEIGHT, WIDTH]`. Default: the data's own, or the model's.",
+        least=1,
+        most=MAX_SIDE,
     )
     channels: int | None = setting(
         None, "1 or 3 channels in the network's input. Default: the data's own.", least=1, most=3
@@ -86,7 +89,8 @@ class DataConfig:
     min_area: float = setting(0.35, "Least share of a photo that `crop` keeps.", above=0, most=1)
     centre_crop: float | None = setting(
         None,
-        "Share of an image file's shorter side that evaluation sees. Default: 0.875 for photos, else 1.",
+        "Share of an image file's shorter side that evaluation sees. Default: the weights' own, or 0.875, "
+        "for photos; else 1.",
         least=0.5,
         most=1,
     )
@@ -101,6 +105,16 @@ class DataConfig:
     def __post_init__(self) -> None:
         if (span := self.value_range) is not None and not (len(span) == 2 and span[0] < span[1]):
             raise SettingError("data.value_range", f"{span} is no range. Give [LOW,HIGH], as in [0,4095].")
+        if isinstance(self.image_size, list) and len(self.image_size) != 2:
+            raise SettingError(
+                "data.image_size", f"{self.image_size} is no size. Give a side, or [HEIGHT,WIDTH]."
+            )
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """`image_size` as height and width."""
+        size = self.image_size
+        return (size[0], size[1]) if isinstance(size, list) else (size, size) if size else None
 
     @property
     def columns(self) -> Columns:

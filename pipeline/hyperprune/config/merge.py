@@ -35,7 +35,9 @@ def _fit(value: Any, kind: Any, key: str) -> Any:
     if isinstance(kind, UnionType):
         # Python's None, as Snakemake passes it on. For a column, it is the word `none`.
         unset = value is None or (value == "None" and not key.endswith("_column"))
-        return None if unset else _fit(value, get_args(kind)[0], key)
+        lists = [each for each in get_args(kind) if get_origin(each) is list]
+        several = isinstance(value, list) or "," in str(value)
+        return None if unset else _fit(value, (lists if lists and several else get_args(kind))[0], key)
     if is_dataclass(kind):
         return _fit_section({} if value is None else value, kind, key)
     if get_origin(kind) is list:

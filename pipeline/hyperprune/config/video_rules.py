@@ -25,6 +25,7 @@ def check_video(config: Config, video: VideoConfig) -> None:
         "slimmable": config.slimmable,
         "pretrain.task": config.pretrain.task != "supervised",
         "model.name": name in SPACE_NAMES,
+        "data.image_size": isinstance(config.data.image_size, list),
         "retrain.mode": retrain.mode == "probe",
         "retrain.cutout": retrain.cutout,
     }

@@ -7,7 +7,7 @@ import numpy as np
 
 from hyperprune.config.data import MAX_SIDE, DataConfig
 from hyperprune.data.examples import Collection, Examples
-from hyperprune.data.info import SPLITS, Shape
+from hyperprune.data.info import SPLITS
 from hyperprune.data.labels import checked_labels
 from hyperprune.data.looks import gathered, look
 from hyperprune.data.rows import RowFile
@@ -98,9 +98,9 @@ def array_examples(
         rows = images[indices].reshape(-1, *own).transpose(0, *(axis + 1 for axis in axes))
         return rows.astype(rows.dtype.newbyteorder("="), copy=False)
 
-    def read(indices: np.ndarray, stored: Shape, tones: Tones) -> np.ndarray:
+    def read(indices: np.ndarray, depth: int, tones: Tones, side: int) -> np.ndarray:
         rows = eight_bits(values(indices), tones.range)
-        return rows if stored[2] == size[2] else ((rows @ _LUMA + 2**15) >> 16).astype(np.uint8)[..., None]
+        return rows if depth == size[2] else ((rows @ _LUMA + 2**15) >> 16).astype(np.uint8)[..., None]
 
     every, step = np.arange(len(labels)), max(_CHUNK_VALUES // int(np.prod(own)), 1)
     looks = gathered(look(image) for start in every[::step] for image in values(every[start : start + step]))

@@ -124,9 +124,8 @@ def decoded(image: Image.Image) -> np.ndarray:
 def _values(image: Image.Image) -> np.ndarray:
     padded = undeclared(image) and image.mode == "RGB"
     image.load()
-    with suppress(Exception):  # malformed metadata says nothing about the pixels
-        if (turn := _TURNS.get(image.getexif().get(Tag.Orientation, 1))) is not None:
-            image = image.transpose(turn)
+    if (orientation := _orientation(image)) in _TURNS:
+        image = image.transpose(_TURNS[orientation])
     if padded:
         return np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(image.height, image.width, 4)
     if not image.mode.startswith(("I", "F")):
@@ -134,6 +133,18 @@ def _values(image: Image.Image) -> np.ndarray:
         image = image if image.mode == mode else image.convert(mode)
     values = np.atleast_3d(np.asarray(image))
     return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def turned(image: Image.Image) -> bool:
+    """Whether the upright picture has its height and width exchanged."""
+    return _orientation(image) >= 5
+
+
+def _orientation(image: Image.Image) -> int:
+    with suppress(Exception):  # malformed metadata says nothing about the pixels
+        if (orientation := image.getexif().get(Tag.Orientation)) in _TURNS:
+            return orientation
+    return 1
 
 
 def _tags(image: Image.Image) -> Any:

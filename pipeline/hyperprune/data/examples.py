@@ -1,11 +1,11 @@
 """What every kind of source is read into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
-from hyperprune.data.info import Shape
 from hyperprune.data.tones import Tones
 
 
@@ -15,9 +15,10 @@ class Examples:
 
     place: str  # for messages
     labels: np.ndarray  # whole numbers or names
-    sizes: np.ndarray  # each image's H, W and C
+    sizes: np.ndarray  # each image's H, W and C, upright
     looks: np.ndarray  # each image's `Look`
-    read: Callable[[np.ndarray, Shape, Tones], np.ndarray]  # indices and an H×W×C → bytes of that shape
+    # Indices, channels, tones and a shorter side → each image's bytes. Arrays of one size keep it.
+    read: Callable[[np.ndarray, int, Tones, int], Iterable[np.ndarray]]
     clients: np.ndarray | None = None  # each image's client by name, where the data's own are used
     files: list[str] | None = None  # each image's path, for folders and tables
     name: str = ""  # what the source calls the split
@@ -38,4 +39,5 @@ class Collection:
     flip: bool = False  # a mirror image is known to keep its class
     labelled: bool = True  # if not, there is only "train", of one class
     fixed: bool = False  # a published set, to which no image is ever added
+    files: list[Path] = field(default_factory=list)  # the pictures, where they alone decide the pixels
     reading: list[str] = field(default_factory=list)  # for the user: what was understood, or left out

@@ -1,28 +1,40 @@
-"""Choosing the size at which images are stored, cropped and given to the network, and their augmentation."""
+"""Choosing the input's size, how a model's inputs are made of the stored images, and their augmentation."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyperprune.config.data import DataConfig
+from hyperprune.config.data import MAX_SIDE, DataConfig
 from hyperprune.data.examples import Collection
+from hyperprune.data.framing import Framing, Size, Transform
 from hyperprune.data.info import Augmentation, Shape
 from hyperprune.data.tones import Tones
 from hyperprune.errors import InputError
 
 SMALL = 64  # up to this side, images are shifted as CIFAR's are; above it, they are cropped as photos
 PHOTO_CROP = 0.875
+STORED_SIDE = 320
+STRIP = 2  # pictures that are this many times as long as they are wide are never cut to a square
+
+
+class Intake(NamedTuple):
+    """What the model asks of its inputs."""
+
+    size: Size  # that it was made for
+    fixed: bool = False  # it takes no other
+    published: Transform | None = None  # of its weights
+    trained_with: dict[str, Any] | None = None  # the `preprocess` of the model folder that gives its weights
 
 
 class Geometry(NamedTuple):
-    stored: Shape  # H×W×C
-    crop: tuple[int, int]
+    framing: Framing
+    depth: int  # the channels that are stored
     shape: Shape  # C×H×W
+    strips: bool = False
 
 
-def choose_geometry(
-    source: Collection, config: DataConfig, tones: Tones, model_size: int, fixed_size: bool
-) -> Geometry:
+def choose_geometry(source: Collection, config: DataConfig, tones: Tones, intake: Intake) -> Geometry:
     sizes = source.splits["train"].sizes
     own = int(sizes[:, 2].max()) + (tones.alpha == "channel")
     if config.channels not in (None, own) and not {own, config.channels} <= {1, 3}:
@@ -30,32 +42,93 @@ def choose_geometry(
             f"data.channels: {own}-channel images cannot be given {config.channels} channels. "
             "Only grey (1) and colour (3) convert; remove the setting."
         )
-    channels = config.channels or own
-    depth = min(own, channels)
-    side = config.image_size or (model_size if fixed_size else None)
+    channels, sizes = config.channels or own, sizes[:, :2]
+    depth, size = min(own, channels), config.size or (intake.size if intake.fixed else None)
     if source.arrays:
-        height, width = sizes[0, :2].tolist()
-        return Geometry((height, width, depth), (height, width), (channels, side or height, side or width))
-    if side is None:
-        median = int(np.median(sizes[:, :2].min(1)))
-        side = min(model_size, (median + 16) // 32 * 32 if median > SMALL else median)
-    first = int(sizes[0, 0])
-    if first <= side and (sizes[:, :2] == first).all() and config.centre_crop is None:
-        # These were cut to size already, so they are taken whole, like arrays.
-        return Geometry((first, first, depth), (first, first), (channels, side, side))
-    stored = round(side / (config.centre_crop or (PHOTO_CROP if side > SMALL else 1)))
-    return Geometry((stored, stored, depth), (side, side), (channels, side, side))
+        height, width = sizes[0].tolist()
+        side = max(min(height, width), STORED_SIDE)  # for `data.unlabelled`
+        framing = Framing((height, width), (height, width), side=side)
+        return Geometry(framing, depth, (channels, *(size or (height, width))))
+    strips = bool(np.median(sizes.max(1) / sizes.min(1)) >= STRIP)
+    natural = _natural_size(sizes, intake.size, strips)
+    size = size or natural
+    framing = _framing(sizes, size, config, intake, natural if strips else None)
+    side = framing.side or _stored_side(sizes, framing, config)
+    return Geometry(framing._replace(side=side), depth, (channels, *size), strips)
+
+
+def natural_side(median: int, most: int) -> int:
+    return min(most, (median + 16) // 32 * 32 if median > SMALL else median)
+
+
+def _natural_size(sizes: np.ndarray, usual: Size, strips: bool) -> Size:
+    """The median shorter side, up to the model's, with the strips' aspect or else the model's."""
+    side = natural_side(int(np.median(sizes.min(1))), min(usual))
+    aspect = math.exp(np.median(np.log(sizes[:, 1] / sizes[:, 0]))) if strips else usual[1] / usual[0]
+    length = min(round(side * max(aspect, 1 / aspect)), MAX_SIDE)
+    return (side, length) if aspect > 1 else (length, side)
+
+
+def fallback_sizes(own: Size, usual: Size) -> list[Size]:
+    """To try in turn if the model fails on the data's own size. A strip is widened before it is squeezed."""
+    sizes = [usual]
+    if max(own) >= STRIP * min(own):
+        sizes = [(max(own[0], 32), max(own[1], 32)), *sizes * (max(own) <= 4 * max(usual))]
+    return [size for size in dict.fromkeys(sizes) if size != tuple(own)]
+
+
+def _framing(
+    sizes: np.ndarray, size: Size, config: DataConfig, intake: Intake, strip: Size | None
+) -> Framing:
+    """`strip` is the size that would suit the pictures, if they are strips."""
+    transform = intake.published or Transform((0, 0), PHOTO_CROP)
+    if "stored" in (intake.trained_with or {}):
+        earlier = Framing.of(intake.trained_with or {})
+        if size == intake.size and not config.centre_crop and not (strip and config.size):
+            if strip and earlier.mode == "center" and max(earlier.crop) < STRIP * min(earlier.crop):
+                raise InputError(
+                    "data.image_size: the pictures are strips, of which the given model would see only the "
+                    f"middle. Set it to [{strip[0]},{strip[1]}] to have them seen whole, or set "
+                    f"data.centre_crop={earlier.crop[0] / earlier.resize[0]:.3g} to keep to the middle."
+                )
+            return earlier
+        transform = Transform((0, 0), earlier.crop[0] / earlier.resize[0], *earlier[2:5])
+    _, share, mode, interpolation, fill = transform
+    if config.centre_crop:
+        resize = round(size[0] / config.centre_crop), round(size[1] / config.centre_crop)
+        return Framing(resize, size, "center", interpolation)
+    height, width = sizes[0].tolist()
+    # Pictures that were cut to size already are taken whole, and enlarged on the device, like arrays.
+    cut = (sizes == sizes[0]).all() and height <= size[0] and height * size[1] == width * size[0]
+    whole = (height, width) if cut else size
+    if strip:
+        return Framing(whole, whole, "squash", interpolation)
+    if size != transform.size and (cut or min(size) <= SMALL):
+        return Framing(whole, whole, mode, interpolation, fill)
+    down = math.floor if intake.published else round
+    return Framing((down(size[0] / share), down(size[1] / share)), size, mode, interpolation, fill)
+
+
+def _stored_side(sizes: np.ndarray, framing: Framing, config: DataConfig) -> int:
+    """It follows from the data settings, and grows in steps only where the model needs more."""
+    stated = min(2 * min(config.size or (MAX_SIDE,)), STORED_SIDE)
+    needed = round(np.median(sizes.min(1) * (framing.resize / sizes).max(1)))
+    return stated if needed <= stated else math.ceil(2 * needed / STORED_SIDE) * STORED_SIDE // 2
 
 
 def choose_augmentation(source: Collection, config: DataConfig, geometry: Geometry) -> Augmentation:
-    side = min(geometry.stored[:2])
+    side = min(geometry.framing.resize)
     if config.augment is not None:
         crop, flip = "crop" in config.augment, "flip" in config.augment
     else:
         crop, flip = True, source.flip
     if not crop:
         return Augmentation(flip)
-    if config.padding is None and not source.arrays and min(geometry.crop) > SMALL:
+    if (
+        config.padding is None
+        and not (source.arrays or geometry.strips)
+        and min(geometry.framing.crop) > SMALL
+    ):
         return Augmentation(flip, min_area=config.min_area)
     if config.padding is not None and config.padding >= side:
         raise InputError(

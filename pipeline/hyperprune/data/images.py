@@ -8,7 +8,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from hyperprune.data.decoding import BrokenImageError, decoded, opened
+from hyperprune.data.decoding import BrokenImageError, decoded, opened, turned
+from hyperprune.data.framing import Framing, Size, resized, stored_sizes
 from hyperprune.data.info import Shape
 from hyperprune.data.looks import look
 from hyperprune.data.tones import UNSET, Range, Tones, eight_bits, far_above, fitting_range, flattened
@@ -24,27 +25,61 @@ def load_input(path: Path, preprocess: dict[str, Any], shape: Shape) -> Tensor:
     stored, tones = tuple(preprocess["stored"]), Tones.of(preprocess)
     if stored[2] > 4:
         raise InputError(f"{path}: an image file cannot give the model's {stored[2]} channels. Use Python.")
+    framing = Framing.of(preprocess)
     with opened(path) as image:
-        values = _drafted(image, stored)
+        values, own = drafted(image, framing.side or max(stored[:2]))
     if stored[2] in (2, 4) and values.shape[2] in (1, 3) and tones.alpha == "channel":
         raise InputError(f"{path}: lacks the extra band that the model takes. Give an image that has it.")
     if values.dtype != np.uint8 and "range" in preprocess:
         tones = tones._replace(range=_checked_range(path, values, tones))
-    return plain(torch.tensor(fitted(values, stored, tones))[None], preprocess, shape)[0]
+    if "framing" in preprocess:
+        pixels = framing(scaled_down(values, own, stored[2], tones, framing.side), own)
+    else:
+        pixels = fitted(values, stored, tones)
+    return plain(torch.tensor(pixels)[None], preprocess, shape)[0]
+
+
+def scaled_down(values: np.ndarray, own: Size, depth: int, tones: Tones, side: int) -> np.ndarray:
+    """The whole picture as it is stored. Lanczos keeps the detail that the model's own resize would meet."""
+    height, width = stored_sizes(np.array(own), side).tolist()
+    return resized(_bytes(values, depth, tones), (height, width), "lanczos")
+
+
+def drafted(image: Image.Image, side: int) -> tuple[np.ndarray, Size]:
+    """The values of a picture that is wanted with this shorter side, and its full size when upright."""
+    stated = image.size
+    image.draft(None, (2 * side,) * 2)  # a large JPEG decodes much faster at a smaller scale
+    smaller, values = image.size != stated, decoded(image)
+    if not smaller:
+        return values, (values.shape[0], values.shape[1])
+    return values, stated if turned(image) else stated[::-1]
 
 
 def fitted(image: Image.Image | np.ndarray, stored: Shape, tones: Tones = UNSET) -> np.ndarray:
     """The image upright, scaled to cover H×W and cut to it, as H×W×C bytes."""
-    values = image if isinstance(image, np.ndarray) else _drafted(image, stored)
-    height, width, channels = stored
-    if channels in (1, 3):
-        return _covering(flattened(values, tones), stored)
-    # Apart from the others, or Pillow would weigh them by it.
+    values = image if isinstance(image, np.ndarray) else drafted(image, max(stored[:2]))[0]
+    pixels = _bytes(values, stored[2], tones)
+    if pixels.shape == stored:
+        return pixels
+    parts = [pixels] if stored[2] == 3 else np.dsplit(pixels, stored[2])  # Pillow would take a band for alpha
+    images = (Image.fromarray(part[..., 0] if part.shape[2] == 1 else part) for part in parts)
+    return np.dstack([ImageOps.fit(image, stored[1::-1], Image.Resampling.BILINEAR) for image in images])
+
+
+def _bytes(values: np.ndarray, depth: int, tones: Tones) -> np.ndarray:
+    """Grey or colour, and with a `depth` of 2 or 4 the extra band."""
+    if depth in (1, 3):
+        return _converted(flattened(values, tones), depth)
     values = eight_bits(values, tones.range)
     banded = values.shape[2] in (2, 4)
     band = values[..., -1:] if banded else np.full_like(values[..., :1], 255)
-    colours = _covering(values[..., :-1] if banded else values, (height, width, channels - 1))
-    return np.dstack([colours, _covering(band, (height, width, 1))])
+    return np.dstack([_converted(values[..., :-1] if banded else values, depth - 1), band])
+
+
+def _converted(pixels: np.ndarray, depth: int) -> np.ndarray:
+    if pixels.shape[2] == depth:
+        return pixels
+    return pixels.repeat(3, 2) if depth == 3 else np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
 
 
 def _checked_range(path: Path, values: np.ndarray, tones: Tones) -> Range:
@@ -59,18 +94,3 @@ def _checked_range(path: Path, values: np.ndarray, tones: Tones) -> Range:
             f"{high:g}. Scale it as the training images were."
         )
     return low, high
-
-
-def _drafted(image: Image.Image, stored: Shape) -> np.ndarray:
-    image.draft(None, (2 * max(stored[:2]),) * 2)  # a large JPEG decodes much faster at a smaller scale
-    return decoded(image)
-
-
-def _covering(pixels: np.ndarray, stored: Shape) -> np.ndarray:
-    if pixels.shape == stored:
-        return pixels
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    image = image.convert("L" if stored[2] == 1 else "RGB")
-    if image.size != (size := (stored[1], stored[0])):
-        image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(stored)

@@ -9,6 +9,7 @@ from hyperprune.files import read_json, write_json
 FORMAT = 1
 SPLITS = ("train", "val", "test")
 UNLABELLED = "unlabelled"  # the name under which the images of `data.unlabelled` are stored
+SURVEY = "survey.npz"  # if the source is picture files: what a look at each told
 
 Shape = tuple[int, int, int]
 
@@ -34,8 +35,8 @@ class DataInfo:
     mean: list[float]
     std: list[float]
     counts: dict[str, int]
-    # An image is scaled to cover "stored" (H, W, C), its middle "crop" (H, W) is resized to `shape`.
-    # "range" and "alpha" are the set's `Tones`.
+    # An image is scaled to cover "stored" (H, W, C), and its middle "crop" (H, W) is resized to `shape`.
+    # For pictures, "framing" says exactly how. "range" and "alpha" are the set's `Tones`.
     preprocess: dict[str, Any]
     augmentation: Augmentation
     cache_mb: int
@@ -62,8 +63,13 @@ class DataInfo:
 
 
 def images_path(folder: Path, split: str) -> Path:
-    """N×H×W×C bytes, with no header."""
+    """Each image's H×W×C bytes, with no header."""
     return folder / f"{split}-images.bin"
+
+
+def sizes_path(folder: Path, split: str) -> Path:
+    """For whole pictures: each one's height and width in its file, and its H, W and C as stored."""
+    return folder / f"{split}-sizes.npy"
 
 
 def labels_path(folder: Path, split: str) -> Path:

@@ -7,20 +7,29 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hyperprune.data.info import UNLABELLED, Augmentation, DataInfo, images_path, labels_path
+from hyperprune.data.framing import Framing
+from hyperprune.data.info import UNLABELLED, Augmentation, DataInfo, images_path, labels_path, sizes_path
 from hyperprune.data.rows import RowFile
 from hyperprune.data.stores import Cached, Direct, Joined, Store, Streamed, to_device
 from hyperprune.data.transforms import DRAWS, augmented, plain
 from hyperprune.data.views import VIEW_DRAWS, Views, two_views
+from hyperprune.data.whole import Pictures, Resized, covering, framed, stretched, typical_size
 from hyperprune.protocols import Batch, Replica, Source
 
 _ORDER, _AUGMENTATION = 0, 1
 _ALONE = Replica()
+
+
+class _Held(NamedTuple):
+    store: Store
+    labels: np.ndarray
+    sizes: np.ndarray  # each row's height and width, as its augmentation needs them
 
 
 class _Rows:
@@ -39,11 +48,11 @@ class _Rows:
         self.folder, self.info, self.replica = folder, info, replica
         self._rows, self._client = rows, client
         self._among: dict[str, np.ndarray] = {}  # the training rows of streams that do not draw from all
-        self._opened: dict[str, tuple[Store, np.ndarray]] = {}
+        self._opened: dict[tuple[str, str], _Held] = {}
 
     def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
         """This process's share of endless, full, augmented batches, from batch number `start`."""
-        store, labels = self._pool()
+        store, labels, sizes = self._pool()
         if self._client is not None:
             stream = f"{stream}/client{self._client}"
         among = self._among.get(stream)
@@ -53,47 +62,74 @@ class _Rows:
         wanted, ahead = itertools.tee(map(self._share, order))
         for number, indices, images in zip(itertools.count(start), wanted, store.fetch(ahead)):
             draws = batch_draws(seed, stream, number, (batch_size, *self._draws))
-            inputs = self._augmented(images, self._share(draws))
+            inputs = self._augmented(images, self._share(draws), sizes[indices])
             yield Batch(inputs, to_device(labels[indices], self.replica.device), batch_size)
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
         """Each example once over all processes, which take whole batches in turn."""
         if not (wanted := turns(len(self._rows[split]), batch_size, self.replica)):
             return
-        store, labels = self._open(split)
+        store, labels, _ = self._open(split)
         for indices, images in zip(wanted, store.fetch(wanted), strict=True):
             inputs = plain(images, self.info.preprocess, self.info.shape)
             yield Batch(inputs, to_device(labels[indices], self.replica.device), len(indices))
 
-    def _pool(self) -> tuple[Store, np.ndarray]:
-        """The images and labels that `feed` draws from."""
-        return self._open("train")
+    def _pool(self) -> _Held:
+        """What `feed` draws from."""
+        how = self.info.augmentation
+        return self._open("train", "stretched" if how.min_area else "covering" if how.padding else "framed")
 
-    def _augmented(self, images: Tensor, draws: np.ndarray) -> Tensor:
+    def _augmented(self, images: Tensor, draws: np.ndarray, sizes: np.ndarray) -> Tensor:
         info, device = self.info, self.replica.device
         if not len(images):
             return torch.empty(0, *info.shape, device=device)
-        return augmented(images, to_device(draws, device), info.augmentation, info.preprocess, info.shape)
+        drawn, own = to_device(draws, device), to_device(sizes, device)
+        return augmented(images, drawn, info.augmentation, info.preprocess, info.shape, own)
 
     def _share(self, rows: np.ndarray) -> np.ndarray:
         rank, count, _ = self.replica
         return rows if count == 1 else np.array_split(rows, count)[rank]
 
-    def _open(self, split: str) -> tuple[Store, np.ndarray]:
-        if split not in self._opened:
-            counts, rows = self.info.counts, self._rows[split]
-            file = self._file(split, counts[split]).part(rows.start, len(rows))
-            store = self._store(file, sum(counts.values()))
-            labels = np.load(labels_path(self.folder, split), mmap_mode="r")
-            self._opened[split] = store, np.array(labels[rows.start : rows.stop])
-        return self._opened[split]
+    def _open(self, split: str, form: str = "framed") -> _Held:
+        if not sizes_path(self.folder, split).exists():
+            form = "arrays"
+        if (split, form) not in self._opened:
+            labels = self._labels(split)
+            file = self._file(split, form).part(self._rows.get(split, range(0)).start, len(labels))
+            total = sum(self.info.counts.values()) + (split == UNLABELLED) * len(labels)
+            sizes = file.sizes if isinstance(file, Resized) else None
+            sizes = np.broadcast_to(file.shape[1:3], (len(labels), 2)) if sizes is None else sizes
+            self._opened[split, form] = _Held(self._store(file, total), labels, sizes)
+        return self._opened[split, form]
 
-    def _file(self, name: str, count: int) -> RowFile:
-        file = RowFile(images_path(self.folder, name), (count, *self.info.preprocess["stored"]))
-        file.check()
-        return file
+    def _labels(self, split: str) -> np.ndarray:
+        if split == UNLABELLED:
+            return np.full(self.info.unlabelled, -1, np.int64)
+        rows = self._rows[split]
+        return np.array(np.load(labels_path(self.folder, split), mmap_mode="r")[rows.start : rows.stop])
 
-    def _store(self, file: RowFile, total: int) -> Store:
+    def _file(self, split: str, form: str) -> RowFile | Resized:
+        """The split as rows of one size. `form` names the function that makes those of whole pictures."""
+        preprocess = self.info.preprocess
+        if form == "arrays":
+            file = RowFile(images_path(self.folder, split), (self.info.counts[split], *preprocess["stored"]))
+            file.check()
+            return file
+        pictures, framing = Pictures.open(self.folder, split), Framing.of(preprocess)
+        if form == "stretched":
+            size = framing.resize  # beside arrays
+            if "framing" in preprocess:
+                size = typical_size(Pictures.open(self.folder, "train"), framing)
+            rows = stretched(pictures, size)
+        elif form == "covering" and framing.mode == "center" and framing.resize >= framing.crop:
+            rows = covering(pictures, framing)
+        else:
+            rows = framed(pictures, framing)
+        as_stored = (pictures.own == rows.shape[1:3]).all() and (pictures.shapes == rows.shape[1:]).all()
+        unchanged = as_stored and (form == "stretched" or framing.resize == framing.crop)
+        return RowFile(pictures.path, rows.shape) if unchanged else rows
+
+    def _store(self, file: RowFile | Resized, total: int) -> Store:
         """The file is kept on the device if `total` images would fit in the cache."""
         info, device = self.info, self.replica.device
         if total * math.prod(file.shape[1:]) <= info.cache_mb * 2**20:
@@ -110,18 +146,19 @@ class _TwoViews(_Rows):
         super().__init__(data.folder, data.info, data.replica, data._rows)
         self._opened, self._views = data._opened, views
 
-    def _pool(self) -> tuple[Store, np.ndarray]:
-        store, labels = self._open("train")
-        if not (count := self.info.unlabelled):
-            return store, labels
-        if UNLABELLED not in self._opened:
-            extra = self._store(self._file(UNLABELLED, count), count + sum(self.info.counts.values()))
-            self._opened[UNLABELLED] = extra, np.full(count, -1, np.int64)
-        extra, unknown = self._opened[UNLABELLED]
-        return Joined(store, len(labels), extra), np.concatenate([labels, unknown])
+    def _pool(self) -> _Held:
+        train = self._open("train", "stretched")
+        if not self.info.unlabelled:
+            return train
+        extra = self._open(UNLABELLED, "stretched")
+        labels, sizes = (np.concatenate(pair) for pair in zip(train[1:], extra[1:], strict=True))
+        return _Held(Joined(train.store, len(train.labels), extra.store), labels, sizes)
 
-    def _augmented(self, images: Tensor, draws: np.ndarray) -> Tensor:
-        return two_views(images, draws, self._views, self.info.shape)
+    def _augmented(self, images: Tensor, draws: np.ndarray, sizes: np.ndarray) -> Tensor:
+        shape, stretch = self.info.shape, sizes[:, 1] * images.shape[1] / (sizes[:, 0] * images.shape[2])
+        if "framing" in self.info.preprocess:  # a view of a strip is a strip
+            stretch *= shape[1] / shape[2]
+        return two_views(images, draws, self._views, shape, stretch)
 
 
 class Data(_Rows):
@@ -139,7 +176,7 @@ class Data(_Rows):
     def halves(self) -> Source:
         """The streams "train" and "search" each get a fixed half of the training split, alike in classes."""
         halved = copy.copy(self)
-        labels = self._open("train")[1]
+        labels = self._labels("train")
         order = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
         halved._among = {"train": order[::2], "search": order[1::2]}
         return halved

@@ -4,17 +4,20 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 from tqdm import tqdm
 
 from hyperprune.data.decoding import BrokenImageError, LargeImageError, decoded, opened, size_of, undeclared
 from hyperprune.data.examples import Collection, Examples
-from hyperprune.data.images import fitted
+from hyperprune.data.images import drafted, scaled_down
 from hyperprune.data.info import Shape
 from hyperprune.data.looks import Look, gathered, look
+from hyperprune.data.shared import shared
 from hyperprune.data.tones import Tones
 from hyperprune.datasets.listing import Listing
 from hyperprune.errors import InputError, some
@@ -25,56 +28,70 @@ _MOST_NAMED = 1000
 log = logging.getLogger("hyperprune")
 
 
-def read_listing(listing: Listing, place: str, numbers: bool) -> Collection:
-    """With `numbers`, labels that are all digits are class numbers. Otherwise they sort as names."""
+def read_listing(
+    listing: Listing, place: str, numbers: bool, survey: Path, output: Path | None
+) -> Collection:
+    """With `numbers`, labels that are all digits are class numbers. Otherwise they sort as names.
+
+    What a look at each picture tells is kept in the file `survey`, which the runs of an `output` share.
+    """
     for notice in listing.notices:
         log.warning("%s", notice)
-    entries = [entry for split in listing.splits.values() for entry in split]
+    entries = [entry for _, split in sorted(listing.splits.items()) for entry in split]
     numbers = numbers and all(label.isdecimal() for _, label in entries)
-    everything = [path for path, _ in entries]
+    everything = [Path(path) for path, _ in entries]
 
-    def read(paths: list[str], indices: np.ndarray, stored: Shape, tones: Tones) -> np.ndarray:
-        pixels = partial(_pixels, stored=stored, tones=tones)
-        return np.stack(list(_each(pixels, [paths[index] for index in indices])))
+    def read(
+        paths: list[str], indices: np.ndarray, depth: int, tones: Tones, side: int
+    ) -> Iterator[np.ndarray]:
+        pixels = partial(stored_picture, depth=depth, tones=tones, side=side)
+        return _each(pixels, [paths[index] for index in indices])
 
+    shared(output, everything, survey.name, [survey], lambda: _survey(place, [*map(str, everything)], survey))
     files = {name: [path for path, _ in split] for name, split in listing.splits.items()}
-    try:  # all headers come first, so that an image over the limit is refused at once
-        sizes = {name: np.array(list(_each(_size, paths))) for name, paths in files.items()}
-        looks = {
-            name: gathered(_shown(_each(_look, paths), len(paths), f"reading {name}"))
-            for name, paths in files.items()
-        }
-    except LargeImageError:
-        raise
-    except BrokenImageError as error:
-        _refuse(place, everything, error)
+    names = sorted(files)
+    with np.load(survey) as seen:
+        ends = np.cumsum([len(files[name]) for name in names])[:-1]
+        sizes, looks = (
+            dict(zip(names, np.split(seen[key], ends), strict=True)) for key in ("sizes", "looks")
+        )
     splits = {}
     for name, paths in files.items():
         labels = np.array([int(label) if numbers else label for _, label in listing.splits[name]])
         clients = np.array([listing.clients[path] for path in paths]) if listing.clients else None
         splits[name] = Examples(place, labels, sizes[name], looks[name], partial(read, paths), clients, paths)
     reading = [listing.reading] if listing.reading else []
-    return Collection(splits, arrays=False, labelled=listing.labelled, reading=reading)
+    return Collection(splits, arrays=False, labelled=listing.labelled, files=everything, reading=reading)
 
 
-def _size(path: str) -> Shape:
+def stored_picture(path: str | Path, depth: int, tones: Tones, side: int) -> np.ndarray:
     with opened(path) as image:
-        return size_of(image)
+        return scaled_down(*drafted(image, side), depth, tones, side)
 
 
-def _look(path: str) -> Look:
-    with opened(path) as image:
-        return look(decoded(image), undeclared(image))
+def surveyed(image: Image.Image) -> tuple[Shape, Look]:
+    channels, values = size_of(image)[2], decoded(image)
+    return (values.shape[0], values.shape[1], channels), look(values, undeclared(image))
 
 
-def _pixels(path: str, stored: Shape, tones: Tones) -> np.ndarray:
-    with opened(path) as image:
-        return fitted(image, stored, tones)
+def _survey(place: str, paths: list[str], survey: Path) -> None:
+    def seen(function: Callable[[Image.Image], T], path: str) -> T:
+        with opened(path) as image:
+            return function(image)
+
+    try:  # all headers come first, so that an image over the limit is refused at once
+        list(_each(partial(seen, size_of), paths))
+        found = list(_shown(_each(partial(seen, surveyed), paths), len(paths), "reading"))
+    except LargeImageError:
+        raise
+    except BrokenImageError as error:
+        _refuse(place, paths, error)
+    np.savez(survey, sizes=[size for size, _ in found], looks=gathered(each for _, each in found))
 
 
 def _problem(path: str) -> str | None:
     try:
-        _pixels(path, (8, 8, 3), Tones())
+        stored_picture(path, 3, Tones(), 8)
     except BrokenImageError as error:
         return error.summary
     return None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from hyperprune.data.examples import Collection
+from hyperprune.data.framing import Framing
 from hyperprune.data.info import DataInfo
 from hyperprune.data.splits import Part
 from hyperprune.data.tones import BACKGROUNDS, Tones
@@ -55,14 +56,16 @@ def value_line(source: Collection, tones: Tones) -> str:
 
 def preprocessing_line(info: DataInfo, sizes: np.ndarray) -> str:
     """`sizes` are the source's own."""
-    stored, crop, how = (
-        tuple(info.preprocess["stored"][:2]),
-        tuple(info.preprocess["crop"]),
-        info.augmentation,
+    framing, how = Framing.of(info.preprocess), info.augmentation
+    verb = {"center": "scaled to cover", "squash": "scaled whole to", "border": "scaled to fit into"}
+    steps = [f"stored with a shorter side of {framing.side}"] * bool(
+        0 < framing.side < sizes[:, :2].min(1).max()
     )
-    steps = [f"resized and cut to {_by(stored)}"] * bool((sizes[:, :2] != stored).any())
-    steps += [f"cropped to the middle {_by(crop)}"] * (crop != stored)
-    steps += [f"resized to {_by(info.shape[1:])}"] * (crop != tuple(info.shape[1:]))
+    if (sizes[:, :2] != framing.resize).any():
+        steps.append(f"{verb[framing.mode]} {_by(framing.resize)} ({framing.interpolation})")
+    if framing.crop != framing.resize or (framing.mode == "center" and (sizes[:, :2] != framing.crop).any()):
+        steps.append(f"cropped to the middle {_by(framing.crop)}")
+    steps += [f"resized to {_by(info.shape[1:])}"] * (framing.crop != tuple(info.shape[1:]))
     changes = [f"random crops of {how.min_area:.0%} or more"] if how.min_area is not None else []
     changes += [f"shifts of up to {how.padding} px"] * bool(how.padding)
     return (

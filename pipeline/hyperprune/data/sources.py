@@ -7,6 +7,7 @@ from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.paths import split_function
 from hyperprune.data.examples import Collection
+from hyperprune.data.info import SURVEY
 from hyperprune.data.named import NAMED
 from hyperprune.data.npz import read_npz
 from hyperprune.data.pictures import read_listing
@@ -17,10 +18,14 @@ from hyperprune.errors import InputError
 
 
 def read_source(
-    config: DataConfig, scratch: Path, partition: PartitionConfig | None = None, labels_optional: bool = False
+    config: DataConfig,
+    scratch: Path,
+    partition: PartitionConfig | None,
+    labels_optional: bool,
+    output: Path | None,
 ) -> Collection:
-    """Read and check the source. What is returned may rely on files left in `scratch`."""
-    source = _read(config, scratch, partition, labels_optional)
+    """Read and check the source. What is returned may rely on files left in `scratch`, or beside it."""
+    source = _read(config, scratch, partition, labels_optional, output)
     for split, examples in source.splits.items():
         examples.name = examples.name or "the source" + f"'s {split}" * (len(source.splits) > 1)
     if "val" in source.splits and "test" not in source.splits:
@@ -30,9 +35,13 @@ def read_source(
 
 
 def _read(
-    config: DataConfig, scratch: Path, partition: PartitionConfig | None, labels_optional: bool
+    config: DataConfig,
+    scratch: Path,
+    partition: PartitionConfig | None,
+    labels_optional: bool,
+    output: Path | None,
 ) -> Collection:
-    name, path = config.source, Path(config.source)
+    name, path, survey = config.source, Path(config.source), scratch.parent / SURVEY
     unlisted = name in NAMED or split_function(name) or path.suffix.lower() == ".npz"
     if unlisted and partition and partition.partition == "own":
         raise no_clients(name)
@@ -42,12 +51,12 @@ def _read(
         return read_function(config)
     if path.is_dir():
         return read_listing(
-            list_source(path, partition, labels_optional, config.split_folders), name, numbers=False
+            list_source(path, partition, labels_optional, config.split_folders), name, False, survey, output
         )
     if path.suffix.lower() == ".npz":
         return read_npz(path, scratch, config)
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return read_listing(list_table(path, partition, config.columns), name, numbers=True)
+        return read_listing(list_table(path, partition, config.columns), name, True, survey, output)
     problem = "is of a kind that is not read" if path.exists() else "does not exist"
     raise InputError(
         f"data.source: {path} {problem}. Give a folder of class folders, FILE.npz, FILE.csv, "

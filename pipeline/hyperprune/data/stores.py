@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from hyperprune.data.rows import RowFile
+from hyperprune.data.whole import Resized
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -18,7 +19,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Cached:
-    def __init__(self, file: RowFile, device: torch.device) -> None:
+    def __init__(self, file: RowFile | Resized, device: torch.device) -> None:
         self.images = torch.from_numpy(file.whole()).to(device)
 
     def fetch(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:

@@ -1,6 +1,5 @@
 """Turning a batch of stored bytes, N×H×W×C, into network inputs, with a few tensor operations."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch.nn import functional
 from hyperprune.data.info import Augmentation, Shape
 
 DRAWS = 5  # uniform numbers for each image: flip, top, left, area, aspect
-_LOG_ASPECT = math.log(4 / 3)
+_ASPECT = 4 / 3
 
 
 def plain(images: Tensor, preprocess: dict[str, Any], shape: Shape) -> Tensor:
@@ -21,14 +20,18 @@ def plain(images: Tensor, preprocess: dict[str, Any], shape: Shape) -> Tensor:
 
 
 def augmented(
-    images: Tensor, draws: Tensor, how: Augmentation, preprocess: dict[str, Any], shape: Shape
+    images: Tensor, draws: Tensor, how: Augmentation, preprocess: dict[str, Any], shape: Shape, sizes: Tensor
 ) -> Tensor:
-    """What training sees. An image's result depends only on its own row of `draws`."""
+    """What training sees. An image's result depends only on its own rows of `draws` and `sizes`.
+
+    `sizes` are heights and widths: for resized crops each picture's own, and for shifts what it fills.
+    """
     mirrored = draws[:, 0] < (0.5 if how.flip else 0)
     if how.min_area is not None:
-        return _resized(_zoomed(_floats(images), draws, mirrored, how.min_area, shape), shape)
+        stretch = sizes[:, 1] / sizes[:, 0] * shape[1] / shape[2]
+        return _resized(_zoomed(_floats(images), draws, mirrored, how.min_area, shape, stretch), shape)
     if how.padding:
-        images = _shifted(images, draws, how.padding)
+        images = _shifted(images, draws, how.padding, preprocess["crop"], sizes)
     inputs = plain(images, preprocess, shape)
     return _flipped(inputs, mirrored) if how.flip else inputs
 
@@ -48,21 +51,28 @@ def _flipped(inputs: Tensor, mirrored: Tensor) -> Tensor:
     return torch.where(mirrored.view(-1, 1, 1, 1), images.flip(2), images).permute(0, 3, 1, 2)
 
 
-def _shifted(images: Tensor, draws: Tensor, padding: int) -> Tensor:
+def _shifted(images: Tensor, draws: Tensor, padding: int, window: list[int], sizes: Tensor) -> Tensor:
     """Pad with black, and take each image's own window from a view of all of them."""
-    count, height, width, channels = images.shape
+    (count, _, _, channels), (height, width) = images.shape, window
     padded = functional.pad(images, (0, 0, padding, padding, padding, padding)).flatten(2)
     windows = padded.unfold(1, height, 1).unfold(2, width * channels, channels)
-    top, left = (draws[:, 1:3] * (2 * padding + 1)).long().clamp_(max=2 * padding).unbind(1)
-    return windows[torch.arange(count, device=images.device), top, left].reshape(images.shape)
+    room = torch.stack([sizes[:, 0] - height, sizes[:, 1] - width], 1) + 2 * padding
+    top, left = (draws[:, 1:3] * (room + 1)).long().minimum(room).unbind(1)
+    return windows[torch.arange(count, device=images.device), top, left].reshape(count, *window, channels)
 
 
-def _zoomed(inputs: Tensor, draws: Tensor, mirrored: Tensor, min_area: float, shape: Shape) -> Tensor:
-    """A random resized crop and the flip, as one resampling in coordinates from −1 to 1."""
+def _zoomed(
+    inputs: Tensor, draws: Tensor, mirrored: Tensor, min_area: float, shape: Shape, stretch: Tensor
+) -> Tensor:
+    """A random resized crop and the flip, as one resampling in coordinates from −1 to 1.
+
+    `stretch` is each picture's own aspect over the input's.
+    """
     _, top, left, area, aspect = draws.unbind(1)
     area = min_area + (1 - min_area) * area
-    aspect = torch.exp((2 * aspect - 1) * _LOG_ASPECT)
+    aspect = _ASPECT ** (2 * aspect - 1) / stretch
     height, width = (area / aspect).sqrt().clamp(max=1), (area * aspect).sqrt().clamp(max=1)
+    height, width = height.minimum(width * stretch * _ASPECT), width.minimum(height / stretch * _ASPECT)
     rows = _samples((1 - height) * (2 * top - 1), height, shape[1])
     columns = _samples((1 - width) * (2 * left - 1), torch.where(mirrored, -width, width), shape[2])
     grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), dim=3)

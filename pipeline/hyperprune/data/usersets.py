@@ -17,12 +17,13 @@ from tqdm import tqdm
 
 from hyperprune.config.data import DataConfig
 from hyperprune.data.arrays import axes_of, check_values
-from hyperprune.data.decoding import decoded, opened, size_of, undeclared
+from hyperprune.data.decoding import decoded, opened
 from hyperprune.data.examples import Collection, Examples
-from hyperprune.data.images import fitted
+from hyperprune.data.images import scaled_down
 from hyperprune.data.info import Shape
 from hyperprune.data.labels import checked_labels
 from hyperprune.data.looks import Look, gathered, look
+from hyperprune.data.pictures import stored_picture, surveyed
 from hyperprune.data.returned import class_names, datasets_of
 from hyperprune.data.tones import Tones, eight_bits
 from hyperprune.datasets.listing import MAX_IMAGES
@@ -51,8 +52,8 @@ def read_function(config: DataConfig) -> Collection:
             f"{source}: images that are neither grey nor colour must have one size. Resize them."
         )
     if not arrays:
-        for split in splits.values():
-            split.sizes[:, 2] = split.sizes[:, 2].clip(max=3)
+        for reader in readers.values():
+            reader.arrays, reader.examples.sizes[:, 2] = False, reader.examples.sizes[:, 2].clip(max=3)
     return Collection(splits, arrays, _classes(datasets, splits, source))
 
 
@@ -125,29 +126,29 @@ class _Reader:
                 )
                 return
 
-    def _read(self, indices: np.ndarray, stored: Shape, tones: Tones) -> np.ndarray:
+    def _read(self, indices: np.ndarray, depth: int, tones: Tones, side: int) -> list[np.ndarray]:
         with _own_randomness(), blame(_KEY, self.config.source):
-            return np.stack([self._pixels(index, stored, tones) for index in indices.tolist()])
+            return [self._pixels(index, depth, tones, side) for index in indices.tolist()]
 
-    def _pixels(self, index: int, stored: Shape, tones: Tones) -> np.ndarray:
+    def _pixels(self, index: int, depth: int, tones: Tones, side: int) -> np.ndarray:
         image, label = self._fetch(index, seed=index)
         if not np.array_equal(label, self.labels[index]):
             raise InputError(
                 f"{self.place}[{index}]: has another label each time it is read. Make [i] a fixed example."
             )
-        if isinstance(image, np.ndarray) and image.shape == stored:
-            return eight_bits(image, tones.range).copy()  # the dataset may fill the same buffer again
-        if isinstance(image, np.ndarray | Image.Image):
-            return fitted(image, stored, tones)
-        with opened(image) as file:
-            return fitted(file, stored, tones)
+        if not isinstance(image, np.ndarray | Image.Image):
+            return stored_picture(image, depth, tones, side)
+        values = image if isinstance(image, np.ndarray) else decoded(image)
+        if self.arrays and values.shape[2] == depth:
+            return eight_bits(values, tones.range).copy()  # the dataset may fill the same buffer again
+        return scaled_down(values, (values.shape[0], values.shape[1]), depth, tones, side).copy()
 
 
 def _survey(image: Any) -> tuple[Shape, Look]:
     if isinstance(image, np.ndarray):
         return (image.shape[0], image.shape[1], image.shape[2]), look(image)
     if isinstance(image, Image.Image):
-        return size_of(image), look(decoded(image), undeclared(image))
+        return surveyed(image)
     with opened(image) as file:
         return _survey(file)
 

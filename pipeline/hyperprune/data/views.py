@@ -5,6 +5,7 @@ Choices are made on the host, so that picking the images for an operation never 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,8 +40,11 @@ class Views:
     flip: bool
 
 
-def two_views(images: Tensor, draws: np.ndarray, views: Views, shape: Shape) -> Tensor:
-    """N×2×C×H×W inputs from N×H×W×C bytes and N×2×VIEW_DRAWS draws. Each view alone is channels-last."""
+def two_views(images: Tensor, draws: np.ndarray, views: Views, shape: Shape, stretch: Any = 1.0) -> Tensor:
+    """N×2×C×H×W inputs from N×H×W×C bytes and N×2×VIEW_DRAWS draws. Each view alone is channels-last.
+
+    `stretch` is how much wider than it looks each image is, in a view's terms.
+    """
     channels, height, width = shape
     inputs = torch.empty(2, len(images), height, width, channels, device=images.device).permute(1, 0, 4, 2, 3)
     if len(images):
@@ -48,12 +52,14 @@ def two_views(images: Tensor, draws: np.ndarray, views: Views, shape: Shape) -> 
         planes = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
         for view in range(2):
             drawn = np.ascontiguousarray(draws[:, view]).view(_DRAWN)[:, 0]
-            inputs[:, view] = _view(planes, drawn, views, view, (height, width))
+            inputs[:, view] = _view(planes, drawn, views, view, (height, width), stretch)
     return inputs
 
 
-def _view(images: Tensor, drawn: np.ndarray, views: Views, view: int, size: tuple[int, int]) -> Tensor:
-    boxes = to_device(_boxes(drawn, views.min_area, *images.shape[2:]), images.device)
+def _view(
+    images: Tensor, drawn: np.ndarray, views: Views, view: int, size: tuple[int, int], stretch: Any
+) -> Tensor:
+    boxes = to_device(_boxes(drawn, views.min_area, images.shape[2], images.shape[3], stretch), images.device)
     # Mirroring commutes with all that follows, so it is part of the crop.
     mirrored = to_device(drawn["flip"] < (0.5 if views.flip else 0), images.device)
     images = distortions.resized_crop(images, boxes, mirrored, size)
@@ -66,13 +72,16 @@ def _view(images: Tensor, drawn: np.ndarray, views: Views, view: int, size: tupl
     return images.clamp_(0, 1)
 
 
-def _boxes(drawn: np.ndarray, min_area: float, height: int, width: int) -> np.ndarray:
+def _boxes(drawn: np.ndarray, min_area: float, height: int, width: int, stretch: Any = 1.0) -> np.ndarray:
     """Top, left, height and width of the first try that fits, or else of the largest box of a fit aspect."""
     areas = height * width * (min_area + (1 - min_area) * drawn["area"])
-    aspects = _ASPECT ** (2 * drawn["aspect"] - 1)
+    stretch = np.reshape(stretch, (-1, 1))
+    aspects = _ASPECT ** (2 * drawn["aspect"] - 1) / stretch.astype(np.float32)
     tries = np.sqrt(np.stack([areas / aspects, areas * aspects], 2)).round()
     fits = ((tries >= 1) & (tries <= (height, width))).all(2)
-    largest = min(height, round(width * _ASPECT)), min(width, round(height * _ASPECT))
+    largest = (
+        np.hstack([width * _ASPECT * stretch, height * _ASPECT / stretch]).round().clip(1, (height, width))
+    )
     sizes = np.where(fits.any(1)[:, None], tries[np.arange(len(tries)), fits.argmax(1)], largest)
     room = (height, width) - sizes
     corners = np.floor(np.stack([drawn["top"], drawn["left"]], 1) * (room + 1)).clip(max=room)

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from hyperprune.config.data import MAX_SIDE
 from hyperprune.config.model import SMALL_IMAGE_MODELS, SPACE_NAMES
 from hyperprune.config.paths import split_function
 from hyperprune.config.video import is_three_d
+from hyperprune.data.framing import Size, Transform
 from hyperprune.errors import InputError, gist, suggest
 from hyperprune.models.builtin import BUILT_IN, NORMS
 from hyperprune.models.supernets import build_searchable
@@ -22,36 +23,137 @@ Build = Callable[..., nn.Module]
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 # Networks whose published weights need `transform_input`, and the names of their auxiliary heads
 TRANSFORMING = {"torchvision:googlenet": "aux1.", "torchvision:inception_v3": "AuxLogits."}
-_VIT, _VIT_SIZE = "torchvision:vit_", 224  # each is built for one size, by default this
+_VIT = "torchvision:vit_"  # each is built for one size, by default the usual one
+_USUAL = 224, 224
 
 
 @dataclass(frozen=True)
 class PretrainedConfig:
     """What an architecture's published weights were trained on."""
 
-    size: int
+    size: Size
     mean: list[float] | None = None
     std: list[float] | None = None
+    transform: Transform | None = None
+
+
+class Provider(Protocol):
+    """Where networks come from. `name` is the whole of `model.name`."""
+
+    def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module: ...
+
+    def config(self, name: str) -> PretrainedConfig: ...
+
+    def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]: ...
+
+
+class _BuiltIn:
+    def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
+        if name in SPACE_NAMES:
+            return build_searchable(name, classes, options)
+        return BUILT_IN[name](classes, options["channels"], NORMS[options["norm"]])
+
+    def config(self, name: str) -> PretrainedConfig:
+        return PretrainedConfig((32, 32) if name in (*SMALL_IMAGE_MODELS, *SPACE_NAMES) else _USUAL)
+
+    def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
+        return published_weights(f"torchvision:{name}")
+
+
+class _Function:
+    def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
+        function = load_function("model.name", name)
+        with blame("model.name", name):
+            return call_builder(function, classes)
+
+    def config(self, name: str) -> PretrainedConfig:
+        return PretrainedConfig(_USUAL)
+
+    def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
+        raise InputError(f"model.weights: {name} has no published weights. Give a file.")
+
+
+class _Torchvision:
+    def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
+        models, model = self._look_up(name)
+        switches = ("transform_input", "aux_logits") if name in TRANSFORMING else ()
+        known: dict[str, Any] = {key: bool(options[key]) for key in switches if key in options}
+        if name.startswith(_VIT) and "image_size" in options:
+            known["image_size"] = min(int(options["image_size"]), MAX_SIDE)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return models.get_model(model, num_classes=classes, **known)
+
+    def config(self, name: str) -> PretrainedConfig:
+        models, model = self._look_up(name)
+        own = models.get_model_weights(model).DEFAULT.transforms()
+        size = (own.crop_size[0],) * 2
+        share = size[0] / (own.resize_size[0] + 1e-6)  # so that rounding down gives that size again
+        transform = Transform(size, share, "center", own.interpolation.value)
+        return PretrainedConfig(_USUAL if name.startswith(_VIT) else size, [*own.mean], [*own.std], transform)
+
+    def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
+        models, model = self._look_up(name)
+        return _fetched(name, lambda: models.get_model(model, weights="DEFAULT")), self.config(name)
+
+    def _look_up(self, name: str) -> tuple[Any, str]:
+        from torchvision import models
+
+        return models, _among(name, [*models.list_models(models), *filter(is_three_d, models.list_models())])
+
+
+class _Timm:
+    def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
+        timm, model = self._look_up(name)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return timm.create_model(model, num_classes=classes)
+
+    def config(self, name: str) -> PretrainedConfig:
+        timm, model = self._look_up(name)
+        own = timm.get_pretrained_cfg(model)
+        size, fill = own.input_size[1:], [round(255 * value) for value in own.mean]
+        transform = Transform(size, own.crop_pct, own.crop_mode, own.interpolation, fill)
+        return PretrainedConfig(size, [*own.mean], [*own.std], transform)
+
+    def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
+        timm, model = self._look_up(name)
+        return _fetched(name, lambda: timm.create_model(model, pretrained=True)), self.config(name)
+
+    def _look_up(self, name: str) -> tuple[Any, str]:
+        try:
+            import timm
+        except ImportError:
+            raise InputError(f"model.name: {name} needs timm. Install it with `pip install timm`.") from None
+        return timm, _among(name, [*timm.list_models(), *timm.list_models(include_tags=True)])
+
+
+# By the prefix of `model.name`. Built-in networks have none, and the user's own have their file's name.
+PROVIDERS: dict[str, Provider] = {
+    "": _BuiltIn(),
+    "torchvision:": _Torchvision(),
+    "timm:": _Timm(),
+    "FILE.py:": _Function(),
+}
+
+
+def provider_of(name: str) -> Provider:
+    prefix = "FILE.py:" if split_function(name) else name[: name.find(":") + 1]
+    if prefix not in PROVIDERS or not (prefix or name in (*BUILT_IN, *SPACE_NAMES)):
+        raise InputError(f"model.name: {name!r} is not known. {suggest(name, BUILT_IN)}")
+    return PROVIDERS[prefix]
 
 
 def build_network(name: str, classes: int, options: dict[str, Any]) -> nn.Module:
     """A network with fresh weights, drawn from torch's global generator."""
-    if split_function(name):
-        function = load_function("model.name", name)
-        with blame("model.name", name):
-            return call_builder(function, classes)
-    if name in SPACE_NAMES:
-        return build_searchable(name, classes, options)
-    if name in BUILT_IN:
-        return BUILT_IN[name](classes, options["channels"], NORMS[options["norm"]])
-    library, model = _look_up(name)
-    switches = ("transform_input", "aux_logits") if name in TRANSFORMING else ()
-    known: dict[str, Any] = {key: bool(options[key]) for key in switches if key in options}
-    if name.startswith(_VIT) and "image_size" in options:
-        known["image_size"] = min(int(options["image_size"]), MAX_SIDE)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        create = library.create_model if name.startswith("timm:") else library.get_model
-        return create(model, num_classes=classes, **known)
+    return provider_of(name).build(name, classes, options)
+
+
+def pretrained_config(name: str) -> PretrainedConfig:
+    return provider_of(name).config(name)
+
+
+def published_weights(name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
+    """The library's own trained weights, and what they were trained on."""
+    return provider_of(name).weights(name)
 
 
 def call_builder(build: Build, classes: int) -> nn.Module:
@@ -67,20 +169,6 @@ def call_builder(build: Build, classes: int) -> nn.Module:
     return net
 
 
-def pretrained_config(name: str) -> PretrainedConfig:
-    if name in SMALL_IMAGE_MODELS or name in SPACE_NAMES:
-        return PretrainedConfig(32)
-    if name in BUILT_IN or split_function(name):
-        return PretrainedConfig(224)
-    library, model = _look_up(name)
-    if name.startswith("timm:"):
-        published = library.get_pretrained_cfg(model)
-        return PretrainedConfig(published.input_size[-1], list(published.mean), list(published.std))
-    transform = library.get_model_weights(model).DEFAULT.transforms()
-    size = _VIT_SIZE if name.startswith(_VIT) else transform.crop_size[0]
-    return PretrainedConfig(size, list(transform.mean), list(transform.std))
-
-
 def options_for(name: str, weights: Mapping[str, Tensor]) -> dict[str, Any]:
     """The builder's options that these trained weights of a torchvision network need."""
     if name in TRANSFORMING and weights:
@@ -91,38 +179,19 @@ def options_for(name: str, weights: Mapping[str, Tensor]) -> dict[str, Any]:
     return {}
 
 
-def published_weights(name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
-    """The library's own trained weights, and what they were trained on."""
-    name = f"torchvision:{name}" if name in BUILT_IN else name
-    library, model = _look_up(name)
+def _fetched(name: str, fetch: Callable[[], nn.Module]) -> dict[str, Tensor]:
     try:
-        if name.startswith("timm:"):
-            net = library.create_model(model, pretrained=True)
-        else:
-            net = library.get_model(model, weights="DEFAULT")
+        return fetch().state_dict()
     except Exception as error:
         raise InputError(
             f"model.weights: the pretrained weights of {name} could not be fetched ({gist(error)}).\n"
             "Connect to the internet, or download them elsewhere and set model.weights to the file."
         ) from None
-    return net.state_dict(), pretrained_config(name)
 
 
-def _look_up(name: str) -> tuple[Any, str]:
-    """The library and its name for the model. Only registered names pass, never a hub or a folder."""
+def _among(name: str, names: list[str]) -> str:
+    """The library's name for the model. Only registered names pass, never a hub or a folder."""
     source, _, model = name.partition(":")
-    if source == "torchvision":
-        from torchvision import models
-
-        names, library = [*models.list_models(models), *filter(is_three_d, models.list_models())], models
-    elif source == "timm":
-        try:
-            import timm
-        except ImportError:
-            raise InputError(f"model.name: {name} needs timm. Install it with `pip install timm`.") from None
-        names, library = [*timm.list_models(), *timm.list_models(include_tags=True)], timm
-    else:
-        raise InputError(f"model.name: {name!r} is not known. {suggest(name, BUILT_IN)}")
     if model not in names:
         raise InputError(f"model.name: {source} has no image classifier {model!r}. {suggest(model, names)}")
-    return library, model
+    return model

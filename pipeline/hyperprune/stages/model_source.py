@@ -14,6 +14,7 @@ from hyperprune.config.data import DataConfig
 from hyperprune.config.model import BUILT_IN_MODELS, SPACE_NAMES, ModelConfig, short_name
 from hyperprune.config.paths import split_function
 from hyperprune.data import DataInfo
+from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist, some
 from hyperprune.models.assembly import around
 from hyperprune.models.classifier import Card, Classifier, load_state
@@ -51,7 +52,7 @@ class ModelSource:
         self.weights: Weights = {}
         self.narrow: dict[float, Weights] = {}  # the norm layers of a slimmable network's other widths
         self.options: dict[str, Any] = {}
-        self.pretrained = PretrainedConfig(0)
+        self.pretrained = PretrainedConfig((0, 0))
         self.earlier: Card | None = None  # when the weights are one of our model folders
         # `fit` finds these out.
         self.loaded: list[str] = []  # the keys that the user's function fills with trained weights
@@ -66,7 +67,7 @@ class ModelSource:
             if path.is_dir() or (path.name == WEIGHTS and (folder / CARD).exists()):
                 self.earlier = card = read_card(folder)
                 self.weights, self.narrow = stored_weights(folder / WEIGHTS), read_norms(folder)
-                self.options, self.pretrained = card.options, PretrainedConfig(0, card.mean, card.std)
+                self.options, self.pretrained = card.options, PretrainedConfig((0, 0), card.mean, card.std)
             else:
                 self.weights = read_weights(path)
         if self.earlier is None:
@@ -90,13 +91,13 @@ class ModelSource:
         key, value = ("weights", self.config.weights) if self.config.weights else ("name", self.config.name)
         return f"model.{key}: {value}"
 
-    def input_size(self) -> tuple[int, bool]:
-        """The side that the network was made for, and whether it should get no other."""
-        if self.earlier is not None and self.earlier.input_shape[1] == self.earlier.input_shape[2]:
-            return self.earlier.input_shape[1], True
-        if "image_size" in self.options:
-            return self.options["image_size"], True
-        return pretrained_config(self.config.name).size, False
+    def intake(self) -> Intake:
+        if self.earlier is not None:
+            *_, height, width = self.earlier.input_shape
+            return Intake((height, width), True, trained_with=self.earlier.preprocess)
+        side = self.options.get("image_size")
+        size = (side, side) if side else pretrained_config(self.config.name).size
+        return Intake(size, bool(side), self.pretrained.transform)
 
     def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
         """The classifier, proved to run on this data, and those of the given weights that it takes."""

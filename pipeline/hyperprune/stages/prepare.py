@@ -1,9 +1,8 @@
 """What each family's `prepare` shares. What cannot work fails here, before the first epoch."""
 
 import logging
-import os
 import shutil
-from contextlib import chdir
+from contextlib import chdir, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,10 @@ from hyperprune.config.fields import SettingError, restore
 from hyperprune.config.paths import split_function
 from hyperprune.config.video import ClipConfig, FilesConfig, NetworkConfig
 from hyperprune.data import DataInfo
+from hyperprune.data.geometry import Intake, fallback_sizes
+from hyperprune.data.info import SURVEY
 from hyperprune.data.prepare import prepare_data
+from hyperprune.data.shared import link
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import write_json
 from hyperprune.models.classifier import Classifier
@@ -95,40 +97,35 @@ def finish(job: Job, settings: Prepare, start: Start) -> None:
 def _data_and_model(
     job: Job, settings: Prepare, source: ModelSource, optional: bool
 ) -> tuple[Classifier, Weights]:
-    """Store the data at its own size or, if the model does not take that, at the model's."""
-    data, folder = settings.data, job.staged.absolute() / "data"
-    size, fixed = source.input_size()
-    partition = settings.clients.partition if settings.clients else None
+    """Store the data, and fit the model to its own size or, if it does not take that, to a larger one."""
+    data, folder, intake = settings.data, job.staged.absolute() / "data", source.intake()
+    partition, output = settings.clients.partition if settings.clients else None, Path.cwd().parent
 
-    def stored(fixed_size: bool) -> DataInfo:
+    def stored(intake: Intake) -> DataInfo:
         if video := settings.video and asdict(settings.video):
             from hyperprune.data.video import prepare_videos
 
-            return prepare_videos(data, restore(ClipConfig, video), restore(FilesConfig, video), folder, size)
+            clip, files = restore(ClipConfig, video), restore(FilesConfig, video)
+            return prepare_videos(data, clip, files, folder, intake.size[1])
         # A function's datasets open their files only as they are read.
         function = split_function(data.source)
         with chdir(Path(function[0]).parent if function else "."):
-            trained_with = source.earlier.preprocess if source.earlier else None
-            return prepare_data(data, folder, size, fixed_size, partition, optional, trained_with)
+            return prepare_data(data, folder, intake, partition, optional, output)
 
-    info = _earlier_data(job, folder) or stored(fixed)
-    try:
-        return source.fit(info, data)
-    except InputSizeError:
-        if data.image_size is not None or info.shape[1:] == (size, size):
-            raise
-    shutil.rmtree(folder)
-    return source.fit(stored(fixed_size=True), data)
+    info = _earlier_data(job, folder) or stored(intake)
+    for size in [] if data.image_size or intake.fixed else fallback_sizes(info.shape[-2:], intake.size):
+        with suppress(InputSizeError):
+            return source.fit(info, data)
+        shutil.rmtree(folder)
+        info = stored(intake._replace(size=size, fixed=True))
+    return source.fit(info, data)
 
 
 def _earlier_data(job: Job, folder: Path) -> DataInfo | None:
-    """Take over the last run's arrays, if only budgets and the like have changed."""
-    if not unchanged(job, "holding", "labels_optional"):
+    """Take over data that `output` does not share from the last run, if only budgets and the like differ."""
+    if Path(PREPARE, "data", SURVEY).exists() or not unchanged(job, "holding", "labels_optional"):
         return None
-    try:
-        shutil.copytree(Path(PREPARE, "data"), folder, copy_function=os.link)
-    except OSError:  # a file system without hard links
-        shutil.copytree(Path(PREPARE, "data"), folder, dirs_exist_ok=True)
+    shutil.copytree(Path(PREPARE, "data"), folder, copy_function=link)
     info = DataInfo.load(folder)
     for line in info.reading:
         log.info("%s", line)

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS, DataConfig
 from hyperprune.config.fields import SettingError
 from hyperprune.config.video import ClipConfig, FilesConfig
-from hyperprune.data.geometry import PHOTO_CROP, SMALL
+from hyperprune.data.geometry import PHOTO_CROP, natural_side
 from hyperprune.data.images import BrokenImageError
 from hyperprune.data.info import SPLITS, Augmentation, DataInfo, images_path
 from hyperprune.data.looks import gathered
@@ -147,7 +147,7 @@ def _probe(entry: Entry, template: str | None, flow: bool) -> VideoSource:
 
 def _framing(config: DataConfig, clip: ClipConfig, train: list[Video], model_size: int) -> Framing:
     median = int(np.median([min(video.footage.height, video.footage.width) for video in train]))
-    size = config.image_size or min(model_size, (median + 16) // 32 * 32 if median > SMALL else median)
+    size = config.size[0] if config.size else natural_side(median, model_size)
     # Busy-Quiet takes the whole 256 pixels from which other networks take 224.
     whole = size == 256 or median <= size
     short = round(size / (config.centre_crop or (1 if whole else PHOTO_CROP)))

@@ -9,6 +9,7 @@ from hyperprune.config.data import DataConfig
 from hyperprune.config.model import BUILT_IN_MODELS, ModelConfig
 from hyperprune.config.video import NetworkConfig
 from hyperprune.data import DataInfo
+from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist
 from hyperprune.models.classifier import Classifier, load_state
 from hyperprune.models.video import flow_weights, normalisation, video_weights
@@ -24,13 +25,12 @@ class VideoModelSource(ModelSource):
         super().__init__(config)
         self.network, self.flow = network, flow
         if self.earlier and normalisation(self.earlier.options.get("video", {}).get("input", "rgb")):
-            self.pretrained = PretrainedConfig(0)  # its mean and deviation are not those of colours
+            self.pretrained = PretrainedConfig((0, 0))  # its mean and deviation are not those of colours
 
-    def input_size(self) -> tuple[int, bool]:
-        if self.earlier is not None:
-            return self.earlier.input_shape[-1], True
-        side = super().input_size()[0]
-        return 256 if side == 224 and str(self.network.model).startswith("busy") else side, False
+    def intake(self) -> Intake:
+        intake = super().intake()
+        busy = self.earlier is None and str(self.network.model).startswith("busy")
+        return Intake((256, 256)) if busy and intake.size == (224, 224) else intake
 
     def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
         built_in = {"channels": 3, "norm": self.config.norm} if self.config.name in BUILT_IN_MODELS else {}
