@@ -12,7 +12,7 @@ import torchvision
 from PIL import Image
 
 from commands import quick, unmanaged
-from data.samples import class_folders, noise, save_image, save_npz, whole
+from data.samples import arrays, class_folders, noise, save_image, save_npz, whole
 from hyperprune.config.data import DataConfig
 from hyperprune.data import Data, Views, decoding, shared
 from hyperprune.data.geometry import Intake
@@ -128,7 +128,7 @@ def test_a_second_run_with_another_model_decodes_nothing(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """Prepares a small set in a folder of `output`. Returns how many pictures that decoded, and the inputs."""
+    """Prepares a small set under `output`. Returns how many pictures that decoded, and the inputs."""
     class_folders(tmp_path / "set")
     (tmp_path / "output").mkdir()
     decode, decoded = decoding._values, []
@@ -187,7 +187,7 @@ def test_only_what_no_run_uses_is_freed(run, tmp_path):
 
 
 @pytest.mark.parametrize("views", [False, True])
-@pytest.mark.parametrize("side", [24, 72])
+@pytest.mark.parametrize("side", [56, 72])
 def test_training_crops_reach_the_ends_and_keep_the_aspect(prepare, tmp_path, side, views):
     """Red and green are the ends that a square would cut off, and the blue square stays nearly one."""
     for number in range(12):
@@ -243,7 +243,7 @@ def test_a_model_folder_brings_its_framing_and_asks_before_cutting_strips(tmp_pa
 
 @pytest.mark.parametrize(("model", "height"), [("tinynet", 1), ("convnet", 32)])
 def test_a_signal_keeps_its_length(tmp_path, model, height):
-    save_npz(tmp_path, {"x_train": noise(40, 1, 512), "y_train": np.arange(40) % 2})
+    save_npz(tmp_path, arrays((1, 512)))
     unmanaged(*QUICK, "data.source=set.npz", f"model.name={model}", cwd=tmp_path, until="prepare")
     assert card_of(tmp_path / "results/run/prepare")["input_shape"] == [1, height, 512]
 

@@ -110,7 +110,8 @@ class _Timm:
     def config(self, name: str) -> PretrainedConfig:
         timm, model = self._look_up(name)
         own = timm.get_pretrained_cfg(model)
-        size, fill = own.input_size[1:], [round(255 * value) for value in own.mean]
+        size = own.input_size[1:]
+        fill = [round(255 * value) for value in own.mean] if own.crop_mode == "border" else [0]
         transform = Transform(size, own.crop_pct, own.crop_mode, own.interpolation, fill)
         return PretrainedConfig(size, [*own.mean], [*own.std], transform)
 

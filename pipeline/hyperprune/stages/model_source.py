@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ from hyperprune.store.folder import WEIGHTS, apply_cuts
 from hyperprune.store.norms import read_norms
 from hyperprune.store.tensors import stored_weights
 from hyperprune.structure.copying import duplicate
+from hyperprune.structure.tracing import copy_of
 
 log = logging.getLogger("hyperprune")
 Cuts = list[dict[str, Any]]
@@ -134,8 +135,10 @@ class ModelSource:
         """The network for `classes` with the trained weights in it, those weights, and its cuts."""
         config, earlier = self.config, self.earlier
 
-        def dense(count: int) -> nn.Module:
-            return around(lambda: build_network(config.name, count, options), count, options)
+        def dense(count: int, copied: bool = bool(split_function(config.name))) -> nn.Module:
+            """The user's function may return one network each time."""
+            build = partial(build_network, config.name, count, options)
+            return around(lambda: copy_of(build()) if copied else build(), count, options)
 
         axes = cache(lambda: class_axes(dense, len(classes)))
 
@@ -152,7 +155,7 @@ class ModelSource:
 
         own = {}
         if split_function(config.name):
-            own = loaded_by(lambda: dense(len(classes)), "inputs." if "video" in options else ())
+            own = loaded_by(lambda: dense(len(classes), False), "inputs." if "video" in options else ())
         rows = self._rows(classes)
         count = len(self.named or ()) if rows else len(classes)
         weights = own

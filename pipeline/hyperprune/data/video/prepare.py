@@ -180,7 +180,7 @@ def _summary(
     ]
     counts = sorted({video.footage.frames for videos in splits.values() for video in videos})
     lengths = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
-    span, alpha = Tones.of(framing.tones)
+    span, alpha, _ = Tones.of(framing.tones)
     values = [
         f"{span[0]:g} to {span[1]:g}, scaled to 8 bits (data.value_range)" if span else "8 bits, 0 to 255"
     ]
