@@ -76,8 +76,11 @@ class _Rows:
 
     def _pool(self) -> _Held:
         """What `feed` draws from."""
+        return self._open("train", self._fed_form())
+
+    def _fed_form(self) -> str:
         how = self.info.augmentation
-        return self._open("train", "stretched" if how.min_area else "covering" if how.padding else "framed")
+        return "stretched" if how.min_area else "covering" if how.padding else "framed"
 
     def _augmented(self, images: Tensor, draws: np.ndarray, sizes: np.ndarray) -> Tensor:
         info, device = self.info, self.replica.device
@@ -94,12 +97,11 @@ class _Rows:
         if not sizes_path(self.folder, split).exists():
             form = "arrays"
         if (split, form) not in self._opened:
-            labels = self._labels(split)
-            file = self._file(split, form).part(self._rows.get(split, range(0)).start, len(labels))
+            (file, sizes), labels = self._file(split, form), self._labels(split)
+            first = self._rows[split].start if split in self._rows else 0
             total = sum(self.info.counts.values()) + (split == UNLABELLED) * len(labels)
-            sizes = file.sizes if isinstance(file, Resized) else None
-            sizes = np.broadcast_to(file.shape[1:3], (len(labels), 2)) if sizes is None else sizes
-            self._opened[split, form] = _Held(self._store(file, total), labels, sizes)
+            store = self._store(file.part(first, len(labels)), total)
+            self._opened[split, form] = _Held(store, labels, sizes[first : first + len(labels)])
         return self._opened[split, form]
 
     def _labels(self, split: str) -> np.ndarray:
@@ -108,13 +110,13 @@ class _Rows:
         rows = self._rows[split]
         return np.array(np.load(labels_path(self.folder, split), mmap_mode="r")[rows.start : rows.stop])
 
-    def _file(self, split: str, form: str) -> RowFile | Resized:
+    def _file(self, split: str, form: str) -> tuple[RowFile | Resized, np.ndarray]:
         """The split as rows of one size. `form` names the function that makes those of whole pictures."""
         preprocess = self.info.preprocess
-        if form == "arrays":
+        if not sizes_path(self.folder, split).exists():
             file = RowFile(images_path(self.folder, split), (self.info.counts[split], *preprocess["stored"]))
             file.check()
-            return file
+            return file, np.broadcast_to(file.shape[1:3], (len(file), 2))
         pictures, framing = Pictures.open(self.folder, split), Framing.of(preprocess)
         if form == "stretched":
             size = framing.resize  # beside arrays
@@ -126,8 +128,12 @@ class _Rows:
         else:
             rows = framed(pictures, framing)
         as_stored = (pictures.own == rows.shape[1:3]).all() and (pictures.shapes == rows.shape[1:]).all()
-        unchanged = as_stored and (form == "stretched" or framing.resize == framing.crop)
-        return RowFile(pictures.path, rows.shape) if unchanged else rows
+        if as_stored and (form == "stretched" or framing.resize == framing.crop):
+            return RowFile(pictures.path, rows.shape), rows.sizes
+        if (written := RowFile(images_path(self.folder, f"{split}-{form}"), rows.shape)).path.exists():
+            written.check()
+            return written, rows.sizes
+        return rows, rows.sizes
 
     def _store(self, file: RowFile | Resized, total: int) -> Store:
         """The file is kept on the device if `total` images would fit in the cache."""
@@ -172,6 +178,23 @@ class Data(_Rows):
             for split in info.counts
         }
         self._clients: dict[int, Source] = {}
+
+    def write_rows(self, views: bool) -> None:
+        """Resize a large set of pictures now, so that no job or batch waits for that. `views` will be fed."""
+        counts, room = (
+            self.info.counts | {UNLABELLED: self.info.unlabelled * views},
+            self.info.cache_mb * 2**20,
+        )
+        forms = {("train", self._fed_form()), ("val", "framed"), ("test", "framed")}
+        forms |= {("train", "stretched"), (UNLABELLED, "stretched")} if views else set()
+        stored = sum(images_path(self.folder, split).stat().st_size for split in counts if counts[split])
+        for split, form in forms:
+            rows = self._file(split, form)[0] if counts[split] else None
+            if (
+                isinstance(rows, Resized)
+                and max(stored, sum(counts.values()) * math.prod(rows.shape[1:])) > room
+            ):
+                rows.write(images_path(self.folder, f"{split}-{form}"))
 
     def halves(self) -> Source:
         """The streams "train" and "search" each get a fixed half of the training split, alike in classes."""

@@ -19,6 +19,7 @@ from hyperprune.data.framing import stored_sizes
 from hyperprune.data.geometry import Geometry, Intake, choose_augmentation, choose_geometry
 from hyperprune.data.info import SPLITS, UNLABELLED, DataInfo, images_path, labels_path, sizes_path
 from hyperprune.data.labels import number_classes
+from hyperprune.data.loading import Data
 from hyperprune.data.reading import class_lines, preprocessing_line, split_line, value_line
 from hyperprune.data.shared import shared
 from hyperprune.data.sources import read_source
@@ -104,6 +105,7 @@ def prepare_data(
         log.info("%s", line)
     info = replace(info, reading=reading)
     info.save(folder)
+    Data(folder).write_rows(views=labels_optional)
     return info
 
 

@@ -29,7 +29,7 @@ def augmented(
     mirrored = draws[:, 0] < (0.5 if how.flip else 0)
     if how.min_area is not None:
         stretch = sizes[:, 1] / sizes[:, 0] * shape[1] / shape[2]
-        return _resized(_zoomed(_floats(images), draws, mirrored, how.min_area, shape, stretch), shape)
+        return _resized(_zoomed(images, draws, mirrored, how.min_area, shape, stretch), shape)
     if how.padding:
         images = _shifted(images, draws, how.padding, preprocess["crop"], sizes)
     inputs = plain(images, preprocess, shape)
@@ -62,7 +62,7 @@ def _shifted(images: Tensor, draws: Tensor, padding: int, window: list[int], siz
 
 
 def _zoomed(
-    inputs: Tensor, draws: Tensor, mirrored: Tensor, min_area: float, shape: Shape, stretch: Tensor
+    images: Tensor, draws: Tensor, mirrored: Tensor, min_area: float, shape: Shape, stretch: Tensor
 ) -> Tensor:
     """A random resized crop and the flip, as one resampling in coordinates from −1 to 1.
 
@@ -75,8 +75,14 @@ def _zoomed(
     height, width = height.minimum(width * stretch * _ASPECT), width.minimum(height / stretch * _ASPECT)
     rows = _samples((1 - height) * (2 * top - 1), height, shape[1])
     columns = _samples((1 - width) * (2 * left - 1), torch.where(mirrored, -width, width), shape[2])
-    grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), dim=3)
-    return functional.grid_sample(inputs, grid, padding_mode="border", align_corners=False).clamp_(0, 1)
+    zoomed = torch.empty(len(images), *shape[1:], images.shape[3], device=images.device).permute(0, 3, 1, 2)
+    step = 4 if images.is_cpu else len(images)  # a few at a time stay in a CPU's cache
+    for some, down, across, out in zip(
+        *(each.split(step) for each in (images, rows, columns, zoomed)), strict=True
+    ):
+        grid = torch.stack(torch.broadcast_tensors(across[:, None, :], down[:, :, None]), dim=3)
+        out.copy_(functional.grid_sample(_floats(some), grid, padding_mode="border", align_corners=False))
+    return zoomed.clamp_(0, 1)
 
 
 def _samples(middle: Tensor, reach: Tensor, count: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Whole pictures on disk, each of its own size, and the rows of one size that a model makes of them."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -38,12 +39,12 @@ class Pictures:
 
 @dataclass(frozen=True)
 class Resized:
-    """Reads like a `RowFile`. `sizes` are what augmentation needs to know of each row's height and width."""
+    """Reads like a `RowFile`. `sizes` are the heights and widths that augmentation needs, for the split."""
 
     pictures: Pictures
     shape: tuple[int, ...]
     change: Callable[[np.ndarray, list[int]], np.ndarray]  # takes a picture, and its size in its file
-    sizes: np.ndarray | None = None
+    sizes: np.ndarray
     first: int = 0
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
@@ -56,14 +57,20 @@ class Resized:
     def whole(self) -> np.ndarray:
         return self[np.arange(self.shape[0])]
 
+    def write(self, path: Path) -> None:
+        with path.open("wb") as file, ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+            for chunk in np.array_split(np.arange(self.shape[0]), self.shape[0] // (32 * threads) + 1):
+                file.writelines(rows.data for rows in pool.map(self.__getitem__, chunk[:, None]))
+
     def part(self, first: int, count: int) -> Self:
-        sizes = None if self.sizes is None else self.sizes[first : first + count]
-        return replace(self, shape=(count, *self.shape[1:]), sizes=sizes, first=self.first + first)
+        return replace(self, shape=(count, *self.shape[1:]), first=self.first + first)
 
 
 def framed(pictures: Pictures, framing: Framing) -> Resized:
     """What evaluation sees."""
-    return Resized(pictures, _shape(pictures, framing.crop), framing)
+    return Resized(
+        pictures, _shape(pictures, framing.crop), framing, np.tile(framing.crop, (len(pictures.own), 1))
+    )
 
 
 def covering(pictures: Pictures, framing: Framing) -> Resized:
