@@ -66,7 +66,7 @@ class Framing(NamedTuple):
         ratio = (max if self.mode == "border" else min)(height / rows, width / columns)
         return max(round(height / ratio), 1), max(round(width / ratio), 1)
 
-    def __call__(self, picture: np.ndarray, own: Sequence[int]) -> np.ndarray:
+    def applied(self, picture: np.ndarray, own: Sequence[int]) -> np.ndarray:
         size = self.resized_size(own)
         kept = min(size[0], self.crop[0]), min(size[1], self.crop[1])
         top, left = (round((whole - part) / 2) for whole, part in zip(size, kept, strict=True))

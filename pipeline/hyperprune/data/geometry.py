@@ -48,7 +48,8 @@ def choose_geometry(source: Collection, config: DataConfig, tones: Tones, intake
         height, width = sizes[0].tolist()
         side = max(min(height, width), STORED_SIDE)  # for `data.unlabelled`
         framing = Framing((height, width), (height, width), side=side)
-        return Geometry(framing, depth, (channels, *(size or (height, width))))
+        size = size or framing.crop
+        return Geometry(framing, depth, (channels, *size))
     strips = bool(np.median(sizes.max(1) / sizes.min(1)) >= STRIP)
     natural = _natural_size(sizes, intake.size, strips)
     size = size or natural

@@ -33,7 +33,7 @@ def load_input(path: Path, preprocess: dict[str, Any], shape: Shape) -> Tensor:
     if values.dtype != np.uint8 and "range" in preprocess:
         tones = tones._replace(range=_checked_range(path, values, tones))
     if "framing" in preprocess:
-        pixels = framing(scaled_down(values, own, stored[2], tones, framing.side), own)
+        pixels = framing.applied(scaled_down(values, own, stored[2], tones, framing.side), own)
     else:
         pixels = fitted(values, stored, tones)
     return plain(torch.tensor(pixels)[None], preprocess, shape)[0]
@@ -63,7 +63,9 @@ def fitted(image: Image.Image | np.ndarray, stored: Shape, tones: Tones = UNSET)
         return pixels
     parts = [pixels] if stored[2] == 3 else np.dsplit(pixels, stored[2])  # Pillow would take a band for alpha
     images = (Image.fromarray(part[..., 0] if part.shape[2] == 1 else part) for part in parts)
-    return np.dstack([ImageOps.fit(image, stored[1::-1], Image.Resampling.BILINEAR) for image in images])
+    return np.dstack(
+        [np.asarray(ImageOps.fit(each, stored[1::-1], Image.Resampling.BILINEAR)) for each in images]
+    )
 
 
 def _bytes(values: np.ndarray, depth: int, tones: Tones) -> np.ndarray:

@@ -69,7 +69,10 @@ class Resized:
 def framed(pictures: Pictures, framing: Framing) -> Resized:
     """What evaluation sees."""
     return Resized(
-        pictures, _shape(pictures, framing.crop), framing, np.tile(framing.crop, (len(pictures.own), 1))
+        pictures,
+        _shape(pictures, framing.crop),
+        framing.applied,
+        np.tile(framing.crop, (len(pictures.own), 1)),
     )
 
 
@@ -104,7 +107,7 @@ def _uncut(framing: Framing, own: list[int]) -> Size:
 
 def _cover(framing: Framing, picture: np.ndarray, own: list[int]) -> np.ndarray:
     size = _uncut(framing, own)
-    return framing._replace(resize=size, crop=size, mode="squash")(picture, own)
+    return framing._replace(resize=size, crop=size, mode="squash").applied(picture, own)
 
 
 def _stretch(size: Size, picture: np.ndarray, own: list[int]) -> np.ndarray:
