@@ -1,4 +1,4 @@
-"""`hyperprune clean`: delete a run's superseded results."""
+"""`hyperprune clean`: delete superseded results, and the stored pictures that no run uses."""
 
 import os
 from contextlib import suppress
@@ -12,12 +12,17 @@ from hyperprune.workflow.folder import holding, is_run
 
 def clean(folder: Path, everything: bool) -> int:
     """`folder` is a run folder, or holds some. Files that no job wrote stay, unless `everything` is to go."""
+    from hyperprune.data.shared import STORE, free_unused
+
     runs = [folder] if is_run(folder) else sorted(filter(is_run, folder.glob("*/")))
-    if not runs:
+    if not runs and not (folder / STORE).is_dir():
         raise InputError(f"{folder}: is no run folder, and holds none. Name one, such as results/demo.")
     for run in runs:
         with holding(run):
             _clean(run, everything)
+    output = folder.resolve().parent if is_run(folder) else folder
+    if freed := free_unused(output):
+        print(f"{output / STORE}: freed {freed / 1e6:.1f} MB of pictures that no run uses.")
     return 0
 
 
