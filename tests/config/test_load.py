@@ -198,10 +198,6 @@ def test_budgets(text, ceiling, slug):
 
 
 def test_planning_imports_neither_torch_nor_mlflow(tmp_path):
-    code = "import sys, types, hyperprune.workflow.run as w"
-    code += "; given = types.SimpleNamespace(configfiles=['demo_darts'], config={})"
-    code += "; output = types.SimpleNamespace(dryrun=True)"
-    code += "; settings = dict(config_settings=given, output_settings=output)"
-    code += "; w.Run(types.SimpleNamespace(is_main_process=True, **settings))"
-    code += "; print({'torch', 'mlflow'} & set(sys.modules))"
+    code = "import sys, hyperprune.workflow.run as w, hyperprune.cli.run as c"
+    code += "; w.make_plan(c.config_from(['demo_darts'])); print({'torch', 'mlflow'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == "set()"

@@ -125,7 +125,7 @@ class Run:
 
     def command(self, job: Job, threads: int) -> str:
         """For a shell. A job must not outlive a Snakemake that was killed."""
-        own = [job.folder, threads, job.log]
+        own = [job.folder, str(threads), str(job.log)]
         if job.stage == REPORT:
             words = ["hyperprune.stages.report", "."]
         elif job.stage == PREPARE:
