@@ -54,7 +54,7 @@ def _forked(function, arguments, cwd, status):
 
 def in_two_processes(script, *arguments):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    environment = ENVIRONMENT | {"PYTHONPATH": str(ROOT / "tests")}
+    environment = ENVIRONMENT | {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/pipeline"}
     subprocess.run([sys.executable, *torchrun, script, *arguments], env=environment, check=True)
 
 

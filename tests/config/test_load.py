@@ -198,6 +198,6 @@ def test_budgets(text, ceiling, slug):
 
 
 def test_planning_imports_neither_torch_nor_mlflow(tmp_path):
-    code = "import sys, hyperprune.workflow.run as w, hyperprune.cli.run as c"
-    code += "; w.make_plan(c.config_from(['demo_darts'])); print({'torch', 'mlflow'} & set(sys.modules))"
+    code = "import sys, hyperprune.workflow.run as w; from hyperprune.cli.run import config_from"
+    code += "; w.make_plan(config_from(['demo_darts'])); print({'torch', 'mlflow'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == "set()"
