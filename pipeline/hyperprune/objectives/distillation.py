@@ -16,6 +16,7 @@ from hyperprune.structure.calls import Call, tensors_in
 from hyperprune.structure.hooks import around_calls
 
 _FAR = 2.0
+_FIDELITY = Metric("fidelity", "fidelity", percent=True)
 
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -73,7 +74,7 @@ class Imitation:
     teacher: nn.Module
     paths: Sequence[str]
     weight: float = 1.0
-    metric: Metric = Metric("fidelity", "fidelity")  # noqa: RUF009 - it is frozen
+    metric: Metric = _FIDELITY
 
     @contextmanager
     def comparing(self, student: Any) -> Iterator[list[Tensor]]:

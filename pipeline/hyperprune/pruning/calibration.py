@@ -58,7 +58,7 @@ class FromLoader:
         first = self.calls(dense, next(batches))
         size = min((call.batch for call in first.values()), default=1)
         count = math.ceil(examples_for(dense, partial(replay, first, dense), size) / size)
-        more = [self.calls(dense, batch) for batch in islice(batches, count - 1)]
+        more = [self.calls(dense, batch) for batch in islice(batches, count - 1 if first else 0)]
 
         def joined(others: list[dict[str, Call]]) -> dict[str, Call]:
             return {
