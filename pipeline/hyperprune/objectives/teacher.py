@@ -57,7 +57,9 @@ class Teacher(nn.Module):
         if images.shape[1] != channels:
             images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)
         if list(images.shape[2:]) != size:
-            images = F.interpolate(images, size, mode="bilinear", antialias=True)
+            cubic = self.card.preprocess.get("framing", {}).get("interpolation") == "bicubic"
+            images = F.interpolate(images, size, mode="bicubic" if cubic else "bilinear", antialias=True)
+            images = images.clamp(0, 1) if cubic else images
         if self.model is not None:
             return self.model(images)
         assert self.runtime is not None
