@@ -12,6 +12,7 @@ import forked
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
+WITH_HELPERS = ENVIRONMENT | {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/pipeline"}
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(forked.IMPORTS)
 
@@ -54,8 +55,7 @@ def _forked(function, arguments, cwd, status):
 
 def in_two_processes(script, *arguments):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    environment = ENVIRONMENT | {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/pipeline"}
-    subprocess.run([sys.executable, *torchrun, script, *arguments], env=environment, check=True)
+    subprocess.run([sys.executable, *torchrun, script, *arguments], env=WITH_HELPERS, check=True)
 
 
 def rows_of(run):

@@ -1,4 +1,3 @@
-import os
 import signal
 import subprocess
 import sys
@@ -8,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from commands import in_two_processes
+from commands import WITH_HELPERS, in_two_processes
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import compute_dtype
 from hyperprune.engine.loop import Engine, StepRange
@@ -77,10 +76,8 @@ def test_warm_up_then_steps():
 
 
 def test_two_processes_train_and_score_as_one(tmp_path):
-    script, tests = Path(__file__).with_name("replicated.py"), Path(__file__).parent.parent
-    subprocess.run(
-        [sys.executable, script, tmp_path / "one"], env=os.environ | {"PYTHONPATH": str(tests)}, check=True
-    )
+    script = Path(__file__).with_name("replicated.py")
+    subprocess.run([sys.executable, script, tmp_path / "one"], env=WITH_HELPERS, check=True)
     in_two_processes(script, tmp_path / "two")
     for one, two in zip(torch.load(tmp_path / "one"), torch.load(tmp_path / "two"), strict=True):
         torch.testing.assert_close(two["weights"], one["weights"], atol=1e-4, rtol=1e-3)

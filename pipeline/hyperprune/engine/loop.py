@@ -62,48 +62,48 @@ class Engine:
         """For a job that fits twice: the same engine, with other batches and its own resume state."""
         return replace(self, seed=seed_of(self.seed, name), resume=self.resume and self.resume / name)
 
-    def assess(self, task: Task, data: Source, course: StepRange) -> Scores:
+    def assess(self, task: Task, data: Source, step_range: StepRange) -> Scores:
         """The scores of `task` as it is, which `fit` can compare its own with."""
-        return _Loop(self, task, data, course).scores()
+        return _Loop(self, task, data, step_range).scores()
 
-    def fit(self, task: Task, data: Source, course: StepRange, given: Checkpoint | None = None) -> int:
+    def fit(self, task: Task, data: Source, step_range: StepRange, given: Checkpoint | None = None) -> int:
         """Train `task` in place. Returns the step whose weights it ends with.
 
         `given` is what they started as, if an earlier fit has changed them since.
         """
-        loop = _Loop(self, task, data, course)
+        loop = _Loop(self, task, data, step_range)
         with loop.saving_on_signals():
             return loop.run(given)
 
 
 class _Loop:
-    def __init__(self, engine: Engine, task: Task, data: Source, course: StepRange) -> None:
-        self.engine, self.task, self.course = engine, task, course
+    def __init__(self, engine: Engine, task: Task, data: Source, step_range: StepRange) -> None:
+        self.engine, self.task, self.step_range = engine, task, step_range
         self.replica = replica = engine.replica
         strategy = Stepper if engine.federation is None else partial(Rounds, engine.federation)
         self.stepper = strategy(task, data, replica, engine.config, engine.seed)
-        self.validation = Validation(course.validate, course.sample)
+        self.validation = Validation(step_range.validate, step_range.sample)
         self.keeper: Keeper | None = None
         self.latest: Scores | None = None  # of the last report
         self.signalled = False
         self.saved_at = self.reported_at = time.perf_counter()
 
     def run(self, given: Checkpoint | None) -> int:
-        course = self.course
-        if course.validate and (course.keep_best or course.guarded):
+        step_range = self.step_range
+        if step_range.validate and (step_range.keep_best or step_range.guarded):
             if (
-                course.given and given is None
+                step_range.given and given is None
             ):  # a resumed job starts from the same weights, so it is not saved
                 given = Checkpoint(0, self.scores(), snapshot(self.task.module))
-            self.keeper = Keeper(self.task.objective.metric, course.keep_best, given)
-        stop = course.total if course.stop is None else course.stop
+            self.keeper = Keeper(self.task.objective.metric, step_range.keep_best, given)
+        stop = step_range.total if step_range.stop is None else step_range.stop
         interval = _GPU_STEPS_BETWEEN_CHECKS if self.replica.device.type == "cuda" else 1
         done = checked = self.restore()
         self.reported_at = time.perf_counter()
         with progress_bar(self.engine.title, stop, done, self.replica.rank == 0) as bar:
             while done < stop:
-                report_at = min(stop, (done // course.period + 1) * course.period)
-                steps = self.stepper.advance(range(done, report_at), course.total)
+                report_at = min(stop, (done // step_range.period + 1) * step_range.period)
+                steps = self.stepper.advance(range(done, report_at), step_range.total)
                 bar.update(steps)
                 done += steps
                 if done < report_at and done - checked < interval:
@@ -136,10 +136,10 @@ class _Loop:
         values = self.stepper.take_means(time.perf_counter() - self.reported_at) | self.task.figures()
         position = f"step {done}/{stop}"
         if "train" in self.task.optimisers:
-            values["epoch"] = done / self.course.period
-            position = f"epoch {values['epoch']:g}/{stop / self.course.period:g}"
+            values["epoch"] = done / self.step_range.period
+            position = f"epoch {values['epoch']:g}/{stop / self.step_range.period:g}"
         shown = [name for pattern in _SHOWN for name in fnmatch.filter(values, pattern)]
-        if self.course.validate:
+        if self.step_range.validate:
             values |= self.validate(done)
             metric = self.task.objective.metric
             shown += [f"val/{each.key}" for each in (metric, *metric.beside)]
@@ -155,11 +155,11 @@ class _Loop:
 
     def validate(self, done: int) -> dict[str, float]:
         scores = self.latest = self.scores()
-        if not self.course.sample:
+        if not self.step_range.sample:
             self.task.validated(scores)
         if self.keeper:
             self.keeper.offer(done, scores, self.task.module)
-        split = "train_sample" if self.course.sample else "val"
+        split = "train_sample" if self.step_range.sample else "val"
         return {f"{split}/{name}": score for name, score in self.task.objective.metric.logged(scores).items()}
 
     def finish(self, stop: int) -> int:
@@ -173,7 +173,7 @@ class _Loop:
         if not any(metric.is_finite(c.scores) for c in (last, self.keeper.best, self.keeper.given) if c):
             raise self.diverged("the network's outputs", stop)
         kept = self.keeper.choose(last, self.validation.name, self.advice())
-        if kept.step and self.course.stop is None and metric.only_guesses(kept.scores):
+        if kept.step and self.step_range.stop is None and metric.only_guesses(kept.scores):
             log.warning(
                 "on %s, the network is no better than always guessing the same answer. "
                 "Train for more epochs, or at another rate.",
@@ -182,7 +182,7 @@ class _Loop:
         if kept is not last:
             module.load_state_dict(kept.weights)
             self.engine.record({"best_step": kept.step}, stop)
-            if not self.course.sample:
+            if not self.step_range.sample:
                 self.engine.record({f"best_val_{metric.key}": kept.scores[metric.key]}, stop)
         return kept.step
 
@@ -204,7 +204,7 @@ class _Loop:
 
     def restore(self) -> int:
         if self.engine.resume is None or (state := load_state(self.engine.resume)) is None:
-            return self.course.first
+            return self.step_range.first
         if self.keeper and (best := state["best"]):
             if "scores" not in best:  # release 0.1 saved only one of them
                 self.task.module.load_state_dict(best["weights"])

@@ -27,10 +27,14 @@ MixedLoss = Callable[[Sequence[Tensor], Tensor, Batch], Metrics]  # of weights, 
 class LearnOperations(Task):
     """Keeps the history of the operations' weights in its state."""
 
-    def __init__(self, limit: Limit, course: StepRange) -> None:
+    def __init__(self, limit: Limit, step_range: StepRange) -> None:
         self.limit, self.shape = limit, (len(limit.space.edges), len(limit.space.operations))
         self.steps = (
-            torch.linspace(course.first, course.total, _SNAPSHOTS + 1).round().long().unique().tolist()
+            torch.linspace(step_range.first, step_range.total, _SNAPSHOTS + 1)
+            .round()
+            .long()
+            .unique()
+            .tolist()
         )
         self.history = nn.Module()
         self.history.register_buffer("weights", torch.zeros(len(self.steps), *self.shape))
@@ -120,11 +124,11 @@ class Darts(LearnOperations):
     """Each step updates α on the stream "search", then the weights on the stream "train"."""
 
     def __init__(
-        self, supernet: Supernet, limit: Limit, train: TrainConfig, config: DartsConfig, course: StepRange
+        self, supernet: Supernet, limit: Limit, train: TrainConfig, config: DartsConfig, step_range: StepRange
     ) -> None:
-        super().__init__(limit, course)
+        super().__init__(limit, step_range)
         self.supernet, self.config = supernet, config
-        self.weights = Train(supernet.model, supernet.objective, train, course.total)
+        self.weights = Train(supernet.model, supernet.objective, train, step_range.total)
         self.alpha = nn.Parameter(1e-3 * torch.randn(self.shape).to(supernet.model.mean))
         self.module = nn.ModuleList([supernet.model, nn.ParameterList([self.alpha]), self.history])
         core = torch.optim.Adam([self.alpha], config.lr or 3e-4, (0.5, 0.999), weight_decay=1e-3)
@@ -132,7 +136,7 @@ class Darts(LearnOperations):
         self.optimisers = {"train": own, "search": Optimiser(core, drops([]), own.batch_size)}
         names = {weight: name for name, weight in supernet.net.named_parameters()}
         self._names = [names[weight] for group in own.core.param_groups for weight in group["params"]]
-        self.remember(course.first)
+        self.remember(step_range.first)
 
     def logits(self) -> Tensor:
         return self.alpha
@@ -171,9 +175,9 @@ class GenerateOperations(LearnOperations):
     """A generator's logits pick one path through a frozen supernet, under the resource loss."""
 
     def __init__(
-        self, supernet: Supernet, limit: Limit, kind: str, config: GatesConfig, course: StepRange
+        self, supernet: Supernet, limit: Limit, kind: str, config: GatesConfig, step_range: StepRange
     ) -> None:
-        super().__init__(limit, course)
+        super().__init__(limit, step_range)
         assert config.batch_size is not None
         self.supernet, self.config = supernet, config
         generator = GENERATORS[kind]([self.shape[1]] * self.shape[0]).to(supernet.model.mean.device)

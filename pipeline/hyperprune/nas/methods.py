@@ -102,13 +102,13 @@ class _Query(Task):
 def oneshot(problem: Problem, config: OneShotConfig) -> Found:
     space = problem.limit.space
     sampler = SAMPLERS[config.sampler](space.slots, problem.engine.seed)
-    course = StepRange(config.queries, period=max(1, config.queries // 20))
-    problem.engine.fit(task := _Query(problem, sampler), problem.data, course)
+    step_range = StepRange(config.queries, period=max(1, config.queries // 20))
+    problem.engine.fit(task := _Query(problem, sampler), problem.data, step_range)
     records = list(task.memory.values.items())
     if len(records) < config.queries:
         log.info("only %d networks within the budget were found, and all are scored", len(records))
     used = np.eye(len(space.operations))[[space.route(choice) for choice, _ in records]]
-    steps = sorted({*range(course.period, len(records), course.period), len(records)})
+    steps = sorted({*range(step_range.period, len(records), step_range.period), len(records)})
     shares = [used[max(0, step - _RECENT) : step].mean(0).tolist() for step in steps]
     return Found(task.best(), steps, shares, records)
 
@@ -129,22 +129,22 @@ def darts_steps(train: TrainConfig, data: Data) -> StepRange:
 
 def darts(problem: Problem, config: DartsConfig) -> Found:
     assert problem.supernet is not None and problem.train is not None
-    course = darts_steps(problem.train, problem.data)
-    course = replace(course, first=(config.start_epoch or 0) * course.period)
+    step_range = darts_steps(problem.train, problem.data)
+    step_range = replace(step_range, first=(config.start_epoch or 0) * step_range.period)
     torch.manual_seed(problem.engine.seed)
-    task = Darts(problem.supernet, problem.limit, problem.train, config, course)
-    problem.engine.fit(task, problem.data.halves(), course)
+    task = Darts(problem.supernet, problem.limit, problem.train, config, step_range)
+    problem.engine.fit(task, problem.data.halves(), step_range)
     return _finish(task, problem)
 
 
 def generated(kind: str, problem: Problem, config: GatesConfig) -> Found:
     assert problem.supernet is not None
-    course = StepRange(config.steps, period=max(1, config.steps // 20))
+    step_range = StepRange(config.steps, period=max(1, config.steps // 20))
     config = replace(config, batch_size=gate_batch(config, problem.data.info.counts["train"], problem.engine))
     torch.manual_seed(problem.engine.seed)
-    task = GenerateOperations(problem.supernet, problem.limit, kind, config, course)
+    task = GenerateOperations(problem.supernet, problem.limit, kind, config, step_range)
     with frozen(problem.supernet.net, batch_statistics=True):
-        problem.engine.fit(task, problem.data, course)
+        problem.engine.fit(task, problem.data, step_range)
     return _finish(task, problem)
 
 

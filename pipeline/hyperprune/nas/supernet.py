@@ -94,13 +94,13 @@ class TrainPaths(Train):
         supernet: Supernet,
         train: TrainConfig,
         config: PathsConfig,
-        course: StepRange,
+        step_range: StepRange,
         seed: int,
         validation: Callable[[], Iterable[Batch]],
     ) -> None:
-        super().__init__(supernet.model, supernet.objective, train, course.total)
+        super().__init__(supernet.model, supernet.objective, train, step_range.total)
         self.supernet, self.space, self.paths, self.seed = supernet, supernet.space, config.paths, seed
-        self.validation, self.hold = validation, course.period if config.guide_every == "epoch" else 1
+        self.validation, self.hold = validation, step_range.period if config.guide_every == "epoch" else 1
         self.guide = Remembering(SAMPLERS[config.sampler](self.space.slots, seed))
         self.module = nn.ModuleList([supernet.model, self.guide])
         self._checked: list[Batch] | None = None

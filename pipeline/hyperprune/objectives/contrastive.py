@@ -60,7 +60,7 @@ class Contrast(SlimmableTask):
         method: SimClr,
         train: TrainConfig,
         measures: MeasuresConfig,
-        course: StepRange,
+        step_range: StepRange,
         bank: Callable[[], Iterable[Batch]],
     ) -> None:
         self.method, self.measures, self.bank = method, measures, bank
@@ -74,12 +74,16 @@ class Contrast(SlimmableTask):
             )
             self.module.append(nn.ModuleList([self.key_backbone, self.key_projector]).requires_grad_(False))
         self.module.to(widths.model.mean.device).train()
-        self.optimisers = {"train": (own := for_weights(self.module, train, course.total))}
-        self.joined = round(measures.slow_start * course.total)  # the first step of the narrow widths
+        self.optimisers = {"train": (own := for_weights(self.module, train, step_range.total))}
+        self.joined = round(measures.slow_start * step_range.total)  # the first step of the narrow widths
         if measures.joined_lr and train.lr:
-            schedule, factor, start = own.schedule, measures.joined_lr / train.lr, self.joined / course.total
+            schedule, factor, start = (
+                own.schedule,
+                measures.joined_lr / train.lr,
+                self.joined / step_range.total,
+            )
             own.schedule = lambda progress: schedule(progress) * (factor if progress >= start else 1)
-        self.watch(widths, course)
+        self.watch(widths, step_range)
 
     def _query(self, number: int, images: Tensor) -> Tensor:
         with self.heads.at(number) as heads:
@@ -123,7 +127,7 @@ class Contrast(SlimmableTask):
         return each[0] | by_width(self.widths.widths, each) | {"loss": total}
 
     def figures(self) -> dict[str, float]:
-        momentum = self.method.momentum(self.index / self.course.total)
+        momentum = self.method.momentum(self.index / self.step_range.total)
         return super().figures() | ({"key_momentum": momentum} if self.method.keyed else {})
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:

@@ -68,20 +68,20 @@ class Probe(Task):
         sample: Tensor,
         train: TrainConfig,
         config: ProbeConfig,
-        course: StepRange,
+        step_range: StepRange,
     ) -> None:
-        self.backbones, self.widths, self.train, self.config, self.course = (
+        self.backbones, self.widths, self.train, self.config, self.step_range = (
             backbones,
             widths,
             train,
             config,
-            course,
+            step_range,
         )
         classes = len(backbones.models[0].card.classes)
         self.module = self.heads = _Heads(sample, columns, classes, config.head == "slimmable").to(
             sample.device
         )
-        self.optimisers = {"train": for_weights(self.heads, train, course.total)}
+        self.optimisers = {"train": for_weights(self.heads, train, step_range.total)}
         if (
             train.optimizer == "lars"
         ):  # it does not scale the biases' steps, and its rate is too high for them
@@ -90,7 +90,7 @@ class Probe(Task):
         self._index, self._norm = 0, 0.0
 
     def _measure(self) -> None:
-        if (self._index + 1) % self.course.period == 0:
+        if (self._index + 1) % self.step_range.period == 0:
             gradients = [p.grad for p in self.heads.parameters() if p.grad is not None]
             self._norm = float(nn.utils.get_total_norm(gradients))
 
@@ -99,7 +99,7 @@ class Probe(Task):
         step.update("train", self.loss)
 
     def loss(self, batch: Batch) -> Metrics:
-        soft = soft_share(self.config, self._index // self.course.period)
+        soft = soft_share(self.config, self._index // self.step_range.period)
         return widths_loss(
             self.widths, self.heads(batch.inputs), batch.labels, soft, self.train.label_smoothing
         )
@@ -120,7 +120,10 @@ class Probe(Task):
         each = [of_width(scores, width) for width in self.widths] if heads.columns is None else [scores]
         for number, value in enumerate(map(self.objective.metric.merit, each)):
             if self.train.keep == "best" and value >= heads.best[number, 0]:
-                heads.best[number, 0], heads.best[number, 1] = value, (self._index + 1) / self.course.period
+                heads.best[number, 0], heads.best[number, 1] = (
+                    value,
+                    (self._index + 1) / self.step_range.period,
+                )
                 heads.kept[number].load_state_dict(heads.layers[number].state_dict())
 
     @torch.no_grad()

@@ -62,13 +62,13 @@ class SlimmableTask(Task):
 
     objective = Classification()
 
-    def watch(self, widths: Widths, course: StepRange) -> None:
-        self.widths, self.course, self.index = widths, course, 0
+    def watch(self, widths: Widths, step_range: StepRange) -> None:
+        self.widths, self.step_range, self.index = widths, step_range, 0
         self._norms: dict[str, float] = {}
         self.optimisers["train"].core.register_step_pre_hook(lambda *_: self._measure())
 
     def _measure(self) -> None:
-        if (self.index + 1) % self.course.period == 0:
+        if (self.index + 1) % self.step_range.period == 0:
             for number, width in enumerate(self.widths.widths):
                 self._norms[f"gradient_norm/{member_name(width)}"] = self.widths.slimmable.gradient_norm(
                     number
@@ -81,10 +81,12 @@ class SlimmableTask(Task):
 class ClassifyWidths(SlimmableTask):
     """One shared classifier, and the sum of all widths' losses."""
 
-    def __init__(self, widths: Widths, train: TrainConfig, config: InPlaceConfig, course: StepRange) -> None:
+    def __init__(
+        self, widths: Widths, train: TrainConfig, config: InPlaceConfig, step_range: StepRange
+    ) -> None:
         self.module, self.train, self.config = widths.train(), train, config
-        self.optimisers = {"train": for_weights(widths, train, course.total)}
-        self.watch(widths, course)
+        self.optimisers = {"train": for_weights(widths, train, step_range.total)}
+        self.watch(widths, step_range)
 
     def step(self, step: Step) -> None:
         self.index = step.index
@@ -92,7 +94,7 @@ class ClassifyWidths(SlimmableTask):
 
     def loss(self, batch: Batch) -> Metrics:
         logits = [self.widths.logits(number, batch.inputs) for number in range(len(self.widths))]
-        soft = soft_share(self.config, self.index // self.course.period)
+        soft = soft_share(self.config, self.index // self.step_range.period)
         return widths_loss(self.widths.widths, logits, batch.labels, soft, self.train.label_smoothing)
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:

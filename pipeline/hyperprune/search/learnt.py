@@ -125,14 +125,14 @@ class Cotrain(Task):
         weights: Optimiser,
         loss: Loss,
         config: CotrainConfig,
-        course: StepRange,
+        step_range: StepRange,
         local_steps: int = 1,
     ) -> None:
         self.learning, self.gates, self.loss = learning, learning.gates, loss
         self.module = nn.ModuleList([self.network.train(), self.gates])
         self.optimisers = {"train": weights, **learning.optimisers}
-        length = course.total - course.first
-        self.hold = course.period if config.alternate else 1  # weight steps under one draw
+        length = step_range.total - step_range.first
+        self.hold = step_range.period if config.alternate else 1  # weight steps under one draw
         even = max(1, length // config.steps // local_steps) * local_steps
         self.interval = self.hold if config.alternate else config.hyper_interval or even
         self.repeats = config.hyper_steps or math.ceil(config.steps / max(1, length // self.interval))

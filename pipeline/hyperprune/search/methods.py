@@ -67,15 +67,17 @@ def on_frozen(generator: str, problem: Problem, config: FrozenConfig) -> Ranking
 def cotrain(problem: Problem, config: CotrainConfig) -> Ranking:
     """Also trains `problem.space.model`, from `start_epoch` to the end of the pretraining schedule."""
     assert problem.train is not None and config.start_epoch is not None
-    course = epochs_of(problem.train, problem.examples)
-    course = replace(course, first=config.start_epoch * course.period)
-    learning = _learning(problem, config.generator, config, drop_at=(1 + course.first / course.total) / 2)
-    weights = for_weights(problem.space.model, problem.train, course.total)
+    step_range = epochs_of(problem.train, problem.examples)
+    step_range = replace(step_range, first=config.start_epoch * step_range.period)
+    learning = _learning(
+        problem, config.generator, config, drop_at=(1 + step_range.first / step_range.total) / 2
+    )
+    weights = for_weights(problem.space.model, problem.train, step_range.total)
     loss, federation = problem.train_loss or problem.loss, problem.engine.federation
     task = Cotrain(
-        learning, weights, loss, config, course, federation.config.local_steps if federation else 1
+        learning, weights, loss, config, step_range, federation.config.local_steps if federation else 1
     )
-    problem.engine.fit(task, problem.data, course)
+    problem.engine.fit(task, problem.data, step_range)
     return learning.gates.ranking()
 
 

@@ -48,6 +48,7 @@ class Run:
         self._workflow, self._is_module = workflow, not workflow.modifier.is_main_snakefile()
         self._uploader: Uploader | None = None
         self._lock: IO[str] | None = None
+        self._refusal: HyperpruneError | None = None  # of what the jobs would ask Slurm for
         self.stale: dict[str, str] = {}
         variable = f"{_RUN}_{workflow.modifier.namespace}" if self._is_module else _RUN
         with plain_errors():
@@ -104,16 +105,16 @@ class Run:
     @cached_property
     def _requests(self) -> dict[str, Needs]:
         """Empty off Slurm. Snakemake knows its executor only after it has read the Snakefile."""
-        with plain_errors():
-            if not self._workflow.is_main_process:
-                return (
-                    read_json(self.folder / REQUESTS, FORMAT)["jobs"]
-                    if (self.folder / REQUESTS).exists()
-                    else {}
-                )
-            on_slurm = "slurm" in type(self._workflow.executor_settings).__module__
-            paths = [self.folder, self._workflow.workdir_init, *self._workflow.config_settings.configfiles]
-            return slurm_needs(self.config, paths) if on_slurm else {}
+        workflow, saved = self._workflow, self.folder / REQUESTS
+        if not workflow.is_main_process:
+            return read_json(saved, FORMAT)["jobs"] if saved.exists() else {}
+        if "slurm" in type(workflow.executor_settings).__module__:
+            paths = [self.folder, workflow.workdir_init, *workflow.config_settings.configfiles]
+            try:
+                return slurm_needs(self.config, paths)
+            except HyperpruneError as error:  # Snakemake would dress it up as a fault of a rule
+                self._refusal = error
+        return {}
 
     def needs(self, job: Job) -> Needs:
         if self._requests:
@@ -175,6 +176,8 @@ class Run:
         self._uploader.start()
 
     def _take_over(self) -> None:
+        if not self._requests and self._refusal:
+            raise self._refusal
         if self.config.launch.nodes > 1 and not self._requests:
             raise InputError("launch.nodes: more than one needs Slurm. Add --profile slurm, or set it to 1.")
         if (self.folder / REQUESTS).exists() and shutil.which("squeue"):

@@ -24,18 +24,18 @@ _KINDS: dict[str, type[VideoSource]] = {
 class Video:
     name: str
     label: int
-    footage: VideoSource
+    source: VideoSource
     offset: int | None = None  # of its frames in the split's cache
 
 
-def decoded(footage: VideoSource, indices: np.ndarray, short: int) -> np.ndarray:
+def decoded(source: VideoSource, indices: np.ndarray, short: int) -> np.ndarray:
     """The frames at any indices, as F×H×W×C bytes."""
     wanted, places = np.unique(indices, return_inverse=True)
-    return np.stack(list(footage.read(wanted.tolist(), footage.scaled(short))))[places]
+    return np.stack(list(source.read(wanted.tolist(), source.scaled(short))))[places]
 
 
 def save_videos(folder: Path, split: str, videos: list[Video]) -> None:
-    rows = [asdict(video) | {"kind": type(video.footage).__name__} for video in videos]
+    rows = [asdict(video) | {"kind": type(video.source).__name__} for video in videos]
     write_json(folder / f"{split}-videos.json", {"videos": rows}, FORMAT)
 
 
@@ -43,7 +43,7 @@ class FrameCache:
     def __init__(self, folder: Path, split: str, framing: Framing) -> None:
         self._cache, self._framing = images_path(folder, split), framing
         self.videos = [
-            Video(row["name"], row["label"], _KINDS[row["kind"]](**row["footage"]), row["offset"])
+            Video(row["name"], row["label"], _KINDS[row["kind"]](**row["source"]), row["offset"])
             for row in read_json(folder / f"{split}-videos.json", FORMAT)["videos"]
         ]
         self.labels = np.array([video.label for video in self.videos], np.int64)
@@ -52,8 +52,8 @@ class FrameCache:
     def frames(self, video: Video, indices: np.ndarray, short: int) -> np.ndarray:
         """As `decoded`, and the same bytes whether they come from the cache or not."""
         if video.offset is None or short != self._framing.short:
-            return decoded(video.footage, indices, short)
-        shape = (*video.footage.scaled(short), self._framing.shape[1])
+            return decoded(video.source, indices, short)
+        shape = (*video.source.scaled(short), self._framing.shape[1])
         frames, size = np.empty((len(indices), *shape), np.uint8), math.prod(shape)
         with self._cache.open("rb", buffering=0) as file:
             for frame, index in zip(frames, indices.tolist(), strict=True):

@@ -27,7 +27,7 @@ _ALONE = Replica()
 
 @dataclass
 class _Augmented:
-    shelf: FrameCache
+    frame_cache: FrameCache
     framing: Framing
 
     def __getitem__(self, requests: np.ndarray) -> np.ndarray:
@@ -35,28 +35,30 @@ class _Augmented:
         framing = self.framing
         clips = np.empty((len(requests), *framing.shape), np.uint8)
         for clip, row in zip(clips, requests, strict=True):
-            video = self.shelf.videos[int(row[0])]
-            indices = training_frames(video.footage.frames, framing, row[1 + CROP_DRAWS :])
-            box = training_box(video.footage.scaled(framing.short), framing, row[1:])
-            clip[:] = cut(self.shelf.frames(video, indices, framing.short), box, framing.size)
+            video = self.frame_cache.videos[int(row[0])]
+            indices = training_frames(video.source.frames, framing, row[1 + CROP_DRAWS :])
+            box = training_box(video.source.scaled(framing.short), framing, row[1:])
+            clip[:] = cut(self.frame_cache.frames(video, indices, framing.short), box, framing.size)
         return clips
 
 
 @dataclass
 class _Viewed:
-    shelf: FrameCache
+    frame_cache: FrameCache
     framing: Framing
     views: ViewsConfig
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         """The views of these videos, one after another."""
-        return np.stack([view for index in indices for view in self._views(self.shelf.videos[index])])
+        return np.stack([view for index in indices for view in self._views(self.frame_cache.videos[index])])
 
     def _views(self, video: Video) -> Iterator[np.ndarray]:
-        framing, footage = self.framing, video.footage
-        clips = evaluation_frames(footage.frames, framing, self.views.clips)
-        boxes = evaluation_boxes(footage.scaled(framing.short), framing, self.views)
-        for frames in np.split(self.shelf.frames(video, np.concatenate(clips), framing.short), len(clips)):
+        framing, source = self.framing, video.source
+        clips = evaluation_frames(source.frames, framing, self.views.clips)
+        boxes = evaluation_boxes(source.scaled(framing.short), framing, self.views)
+        for frames in np.split(
+            self.frame_cache.frames(video, np.concatenate(clips), framing.short), len(clips)
+        ):
             yield from (cut(frames, box, box.height) for box in boxes)
 
 
@@ -66,62 +68,67 @@ class VideoData:
     def __init__(self, folder: Path, replica: Replica = _ALONE) -> None:
         self.folder, self.replica, self.info = folder, replica, DataInfo.load(folder)
         self._framing = Framing.of(self.info.preprocess)
-        self._shelves: dict[str, FrameCache] = {}
+        self._frame_caches: dict[str, FrameCache] = {}
 
     def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
         """This process's share of endless, full, augmented batches, from batch number `start`."""
-        shelf, (rank, count, device) = self._shelf("train"), self.replica
+        frame_cache, (rank, count, device) = self._frame_cache("train"), self.replica
 
         def request(number: int, indices: np.ndarray) -> np.ndarray:
             draws = batch_draws(seed, stream, number, (batch_size, CROP_DRAWS + self._framing.segments))
             return np.array_split(np.column_stack([indices, draws]), count)[rank]
 
-        order = shuffled(len(shelf.videos), batch_size, seed, stream, start)
+        order = shuffled(len(frame_cache.videos), batch_size, seed, stream, start)
         wanted, ahead = itertools.tee(map(request, itertools.count(start), order))
-        clips = self._fetch(_Augmented(shelf, self._framing), ahead, shelf.cached)
+        clips = self._fetch(_Augmented(frame_cache, self._framing), ahead, frame_cache.cached)
         for rows, inputs in zip(wanted, clips, strict=True):
-            yield Batch(inputs, to_device(shelf.labels[rows[:, 0].astype(np.int64)], device), batch_size)
+            yield Batch(
+                inputs, to_device(frame_cache.labels[rows[:, 0].astype(np.int64)], device), batch_size
+            )
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
         """One view of each video, once over all processes, which take whole batches in turn."""
-        shelf, wanted = self._shelf(split), turns(self.info.counts[split], batch_size, self.replica)
-        clips = self._fetch(_Viewed(shelf, self._framing, ViewsConfig()), wanted, shelf.cached)
+        frame_cache, wanted = (
+            self._frame_cache(split),
+            turns(self.info.counts[split], batch_size, self.replica),
+        )
+        clips = self._fetch(_Viewed(frame_cache, self._framing, ViewsConfig()), wanted, frame_cache.cached)
         for indices, inputs in zip(wanted, clips, strict=True):
-            yield Batch(inputs, to_device(shelf.labels[indices], self.replica.device), len(indices))
+            yield Batch(inputs, to_device(frame_cache.labels[indices], self.replica.device), len(indices))
 
     def names(self, split: str) -> list[str]:
-        return [video.name for video in self._shelf(split).videos]
+        return [video.name for video in self._frame_cache(split).videos]
 
     def views(
         self, split: str, preprocess: dict[str, Any], views: ViewsConfig
     ) -> Iterator[tuple[int, int, Tensor]]:
         """This process's videos: the index, label and V×frames×C×S×S views of each, as a model reads them."""
-        shelf, framing = self._shelf(split), Framing.of(preprocess)
+        frame_cache, framing = self._frame_cache(split), Framing.of(preprocess)
         wanted = turns(self.info.counts[split], 1, self.replica)
-        cached = shelf.cached and framing.short == self._framing.short
+        cached = frame_cache.cached and framing.short == self._framing.short
         if framing.shape[1] != self._framing.shape[1]:
-            shelf, cached = self._other_kind(split, framing), False
-        clips = self._fetch(_Viewed(shelf, framing, views), wanted, cached)
+            frame_cache, cached = self._other_kind(split, framing), False
+        clips = self._fetch(_Viewed(frame_cache, framing, views), wanted, cached)
         for (index,), inputs in zip(wanted, clips, strict=True):
-            yield int(index), int(shelf.labels[index]), inputs
+            yield int(index), int(frame_cache.labels[index]), inputs
 
     def _other_kind(self, split: str, framing: Framing) -> FrameCache:
         """Flow where the data was prepared as frames, or the reverse. They must share their folders."""
-        shelf = FrameCache(self.folder, split, framing)
-        for i, video in enumerate(shelf.videos):
-            other = video.footage.other_kind() if isinstance(video.footage, FrameFolder) else None
+        frame_cache = FrameCache(self.folder, split, framing)
+        for i, video in enumerate(frame_cache.videos):
+            other = video.source.other_kind() if isinstance(video.source, FrameFolder) else None
             if other is None:
                 raise InputError(
                     f"video.ensemble: mixes stored flow with frames, and {video.name} does not have both. "
                     "Keep img_00001.jpg, flow_x_00001.jpg and flow_y_00001.jpg in each video's folder."
                 )
-            shelf.videos[i] = replace(video, footage=replace(other, tones=framing.tones), offset=None)
-        return shelf
+            frame_cache.videos[i] = replace(video, source=replace(other, tones=framing.tones), offset=None)
+        return frame_cache
 
-    def _shelf(self, split: str) -> FrameCache:
-        if split not in self._shelves:
-            self._shelves[split] = FrameCache(self.folder, split, self._framing)
-        return self._shelves[split]
+    def _frame_cache(self, split: str) -> FrameCache:
+        if split not in self._frame_caches:
+            self._frame_caches[split] = FrameCache(self.folder, split, self._framing)
+        return self._frame_caches[split]
 
     def _fetch(self, clips: Rows, requests: Iterable[np.ndarray], cached: bool) -> Iterator[Tensor]:
         """Workers read ahead, unless the frames are cached and the network waits for the same cores."""
@@ -150,7 +157,7 @@ def load_clip(path: Path, preprocess: dict[str, Any]) -> Tensor:
             f"{path}: this model reads stored flow, so cannot predict from a video file. "
             "Give a folder of flow images, or train with video.input=tvl1."
         )
-    footage = _frames_in(path, flow, framing) if path.is_dir() else VideoFile.probe(str(path))
-    frames = decoded(footage, evaluation_frames(footage.frames, framing)[0], framing.short)
-    box = evaluation_boxes(footage.scaled(framing.short), framing, ViewsConfig())[0]
+    source = _frames_in(path, flow, framing) if path.is_dir() else VideoFile.probe(str(path))
+    frames = decoded(source, evaluation_frames(source.frames, framing)[0], framing.short)
+    box = evaluation_boxes(source.scaled(framing.short), framing, ViewsConfig())[0]
     return torch.from_numpy(cut(frames, box, framing.size)).float().div_(255)

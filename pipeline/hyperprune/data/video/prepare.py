@@ -54,8 +54,8 @@ def prepare_videos(
     origins = [split for split, listed in listing.splits.items() for _ in listed]
 
     def inspect(entry: Entry) -> tuple[VideoSource, bytes]:
-        footage = probe(entry)
-        return footage, footage.digest()
+        source = probe(entry)
+        return source, source.digest()
 
     found = _each(inspect, entries, config, "listing")
     division = split_videos(entries, origins, [digest for _, digest in found], config, files.recording)
@@ -64,7 +64,7 @@ def prepare_videos(
         split: [Video(entries[i].name, numbers[entries[i].label], found[i][0]) for i in division.rows[split]]
         for split in SPLITS
     }
-    tones = _tones([video.footage for videos in splits.values() for video in videos], config)
+    tones = _tones([video.source for videos in splits.values() for video in videos], config)
     framing = replace(
         _framing(config, clip, splits["train"], model_size), template=files.template, tones=tones
     )
@@ -146,7 +146,7 @@ def _probe(entry: Entry, template: str | None, flow: bool) -> VideoSource:
 
 
 def _framing(config: DataConfig, clip: ClipConfig, train: list[Video], model_size: int) -> Framing:
-    median = int(np.median([min(video.footage.height, video.footage.width) for video in train]))
+    median = int(np.median([min(video.source.height, video.source.width) for video in train]))
     size = config.size[0] if config.size else natural_side(median, model_size)
     # Busy-Quiet takes the whole 256 pixels from which other networks take 224.
     whole = size == 256 or median <= size
@@ -178,7 +178,7 @@ def _summary(
         f"{len(videos):,} {split}{' (held out of train)' * (split in drawn)}" if videos else f"no {split}"
         for split, videos in splits.items()
     ]
-    counts = sorted({video.footage.frames for videos in splits.values() for video in videos})
+    counts = sorted({video.source.frames for videos in splits.values() for video in videos})
     lengths = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
     span, alpha, _ = Tones.of(framing.tones)
     values = [
@@ -201,20 +201,20 @@ def _allot(splits: dict[str, list[Video]], framing: Framing, room: int) -> None:
     for videos in splits.values():
         offset = 0
         for video in videos:
-            size = video.footage.frames * math.prod(video.footage.scaled(framing.short)) * framing.shape[1]
+            size = video.source.frames * math.prod(video.source.scaled(framing.short)) * framing.shape[1]
             if size <= room:
                 video.offset, offset, room = offset, offset + size, room - size
 
 
 def _store(video: Video, short: int, cache: Path) -> np.ndarray:
     """Cache the frames, or try the last. Returns how often each channel of that one has each value."""
-    footage = video.footage
+    source = video.source
     if video.offset is None:
-        (frame,) = footage.read([footage.frames - 1], footage.scaled(short))
+        (frame,) = source.read([source.frames - 1], source.scaled(short))
     else:
         with cache.open("r+b") as file:
             file.seek(video.offset)
-            for frame in footage.read(range(footage.frames), footage.scaled(short)):
+            for frame in source.read(range(source.frames), source.scaled(short)):
                 file.write(frame.tobytes())
     return np.array([np.bincount(plane.ravel(), minlength=256) for plane in frame.T], np.int32)
 

@@ -41,16 +41,18 @@ def _retrain_adaptively(
     searched: Search,
     task: Train,
     inner: ChannelSpace,
-    course: StepRange,
+    step_range: StepRange,
     members: list[Member],
 ) -> list[Member]:
     """Returns the adapted devices, or `members` if the given weights stay."""
     given = None
-    if course.given:
-        whole = Train(context.model("model"), task.objective, task.config, course.total)
+    if step_range.given:
+        whole = Train(context.model("model"), task.objective, task.config, step_range.total)
         untouched = TrainParts(whole, cuts_of(members))
-        given = Checkpoint(0, context.engine.assess(untouched, context.data, course), snapshot(task.module))
-    course = replace(course, first=int(SHARE * course.total))
+        given = Checkpoint(
+            0, context.engine.assess(untouched, context.data, step_range), snapshot(task.module)
+        )
+    step_range = replace(step_range, first=int(SHARE * step_range.total))
     space = _space_of(context.model("dense"), searched)
     shared, *unadapted = read_structures(context.input("search"))
     devices = _adapt(
@@ -60,10 +62,10 @@ def _retrain_adaptively(
         space,
         shared,
         inner,
-        StepRange(course.total, course.period, stop=course.first),
+        StepRange(step_range.total, step_range.period, stop=step_range.first),
     )
     adapted = cut_devices(context, space, shared, devices)
-    improved = context.engine.fit(TrainParts(task, cuts_of(adapted)), context.data, course, given) > 0
+    improved = context.engine.fit(TrainParts(task, cuts_of(adapted)), context.data, step_range, given) > 0
     if context.leads:
         save_structure(space, context.output, shared, devices if improved else unadapted)
     return adapted if improved else members
@@ -80,7 +82,7 @@ def _adapt(
     space: ChannelSpace,
     shared: Chosen,
     inner: ChannelSpace,
-    course: StepRange,
+    step_range: StepRange,
 ) -> list[Chosen]:
     """Train weights and the devices' gates together, then fix the devices' structures."""
     config, name = searched.config, read_card(context.input("dense")).name
@@ -90,7 +92,7 @@ def _adapt(
     gates = Gates(space, getattr(config, "generator", searched.method), config, targets[0], targets)
     task = adaptive.Adapt(weights, gates, shared.structure, inner)
     restore_weights(task.generator, context.input("search") / GENERATOR)
-    context.engine.phase("adaptive").fit(task, context.data, course)
+    context.engine.phase("adaptive").fit(task, context.data, step_range)
 
     # Machines may round differently, so the first process decides.
     kept = all_gather([structure.to_json() for structure in task.structures()], context.replica)[0]

@@ -45,8 +45,8 @@ def pretrain(context: Context, settings: PretrainBackbone) -> None:
         _contrast(context, settings.train, contrasts, widths, slimmable)
     elif trains:
         config = context.training(settings.train, model if context.weights_given else None)
-        course = steps_of(config, info.counts, whole)
-        context.engine.fit(ClassifyWidths(widths, config, slimmable, course), context.images, course)
+        step_range = steps_of(config, info.counts, whole)
+        context.engine.fit(ClassifyWidths(widths, config, slimmable, step_range), context.images, step_range)
     if not trains and not context.weights_given:
         log.warning("pretrain.epochs is 0 and there are no model.weights, so the backbone is random")
     if contrasts or not (trains or context.weights_given):  # it has seen only distorted views, or nothing
@@ -94,13 +94,13 @@ def _contrast(
 
     voters = min(config.knn_examples, info.counts["train"])
     size = min(context.inference_batch, voters)
-    course = epochs_of(train, examples)
+    step_range = epochs_of(train, examples)
     if voters and info.counts["val"]:  # labels choose no epoch here, and only tell whether it went wrong
         counts = {"train": examples, "val": info.counts["val"]}
-        course = replace(steps_of(train, counts, context.weights_given), keep_best=False)
+        step_range = replace(steps_of(train, counts, context.weights_given), keep_best=False)
     torch.manual_seed(context.seed)
     task = Contrast(
-        *(widths, OBJECTIVES[method](config), train, measures, course),
+        *(widths, OBJECTIVES[method](config), train, measures, step_range),
         bank=lambda: islice(context.alone.unaugmented().feed(size, context.seed), voters // size),
     )
-    context.engine.fit(task, data.views(views), course)
+    context.engine.fit(task, data.views(views), step_range)

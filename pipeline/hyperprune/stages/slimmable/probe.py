@@ -66,9 +66,9 @@ def _fit_heads(context: Context, settings: ProbeWidths, backbones: Backbones, wi
         feed = data.feed(min(size, info.counts["train"]), context.seed, "scale")
         own = torch.cat([batch.inputs for batch in islice(feed, _SAMPLED_BATCHES)])
         sample = torch.cat(all_gather(own.cpu(), context.replica)).to(own.device)
-        course = steps_of(train, info.counts)
-        strictly = course.keep_best  # each head then keeps its own best epoch
-        course = replace(course, keep_best=False, guarded=not strictly)
+        step_range = steps_of(train, info.counts)
+        strictly = step_range.keep_best  # each head then keeps its own best epoch
+        step_range = replace(step_range, keep_best=False, guarded=not strictly)
         torch.manual_seed(context.seed)
         task = Probe(
             backbones,
@@ -77,9 +77,9 @@ def _fit_heads(context: Context, settings: ProbeWidths, backbones: Backbones, wi
             sample,
             train,
             config,
-            course,
+            step_range,
         )
-        context.engine.fit(task, data, course)
+        context.engine.fit(task, data, step_range)
         _install(context, task, strictly)
     backbones.require_unchanged()
 
@@ -104,7 +104,7 @@ def _install(context: Context, task: Probe, strictly: bool) -> None:
                 f" for {', '.join(names)}" if len(models) > 1 else "",
                 *(split_name(context), metric.described(before), metric.described(after)),
             )
-    context.record(epochs, task.course.total)
+    context.record(epochs, task.step_range.total)
 
 
 def _mean(each: list[dict[str, float]]) -> dict[str, float]:
