@@ -85,7 +85,9 @@ def _framing(
     transform = intake.published or Transform((0, 0), PHOTO_CROP)
     if "stored" in (intake.trained_with or {}):
         earlier = Framing.of(intake.trained_with or {})
-        if size == intake.size and not config.centre_crop and not (strip and config.size):
+        # A model of small images enlarged them, which is no reason to shrink these first.
+        shrinks = min(earlier.crop) < min(*size, np.median(sizes.min(1)))
+        if size == intake.size and not (config.centre_crop or shrinks or (strip and config.size)):
             if strip and earlier.mode == "center" and max(earlier.crop) < STRIP * min(earlier.crop):
                 raise InputError(
                     "data.image_size: the pictures are strips, of which the given model would see only the "

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -33,7 +34,8 @@ class Classification:
         finite = logits.isfinite().all(1)
         first = (logits.argmax(1) == labels) & finite
         five = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) & finite
-        members, shares = F.one_hot(labels, logits.shape[1]), {"top1": first, "top5": five | first}
+        members = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)  # −100 is in none
+        shares = {"top1": first, "top5": five | first}
         return {name: 100 * which.sum() for name, which in (shares | {"nonfinite": ~finite}).items()} | {
             "loss": F.cross_entropy(logits, labels, reduction="sum"),
             CLASS_EXAMPLES: members.sum(0),

@@ -43,7 +43,12 @@ class UserLoss:
 
 def cross_entropy(logits: Any, target: Any) -> Tensor:
     try:
-        return F.cross_entropy(logits, target)
+        loss = F.cross_entropy(logits, target)
+        if logits.ndim < 2 or logits.shape[1] < 2:
+            raise ValueError("it needs a logit for each of two classes or more")
+        if target.is_floating_point() and (target.sum(1) - 1).abs().max() > 0.01:
+            raise ValueError("targets that are not classes must add up to 1")
+        return loss
     except (IndexError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"Cross-entropy does not fit these outputs and targets ({error}). Give `loss`."

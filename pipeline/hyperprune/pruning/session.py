@@ -120,9 +120,13 @@ class Session:
             for batch in self._data.samples:
                 with smaller.frozen(), blamed(_MISFIT):
                     self._objective.loss(smaller, batch)
-            if retrained:
-                with blamed("epochs: the loss fails in training mode"):
-                    self._objective.loss(duplicate(smaller).train(), self._data.samples[0])
+        if retrained:
+            with blamed("epochs: the loss fails in training mode"):
+                loss = self._objective.loss(duplicate(smaller).train(), self._data.samples[0])["loss"]
+            if not loss.requires_grad:
+                raise InputError(
+                    "epochs: no gradient reaches the pruned layers. Remove their `no_grad` or `detach`."
+                )
         return smaller, cut
 
     def search(self, limits: Limits, method: str, config: BaselineConfig) -> Structure:

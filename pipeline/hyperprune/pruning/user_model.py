@@ -65,7 +65,7 @@ def _is_classified(model: "UserModel", batch: Batch) -> bool:
         logits, labels = model(batch.inputs), batch.labels
     if not (isinstance(logits, Tensor) and isinstance(labels, Tensor) and labels.dtype == torch.long):
         return False
-    fitting = logits.ndim == 2 and labels.shape == logits.shape[:1] == (batch.size,)
+    fitting = logits.ndim == 2 and logits.shape[1] > 1 and labels.shape == logits.shape[:1] == (batch.size,)
     return fitting and bool(logits.isfinite().all() and 0 <= labels.min() <= labels.max() < logits.shape[1])
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hyperprune.errors import HyperpruneError, gist
+from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.structure.calls import Call, parameters_of, tensors_in
 from hyperprune.structure.copying import duplicate
 
@@ -64,6 +64,13 @@ def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> bytes
         raise HyperpruneError(
             f"the model cannot be exported to ONNX, as it fails in eval mode on the CPU ({gist(error)})."
         ) from error
+    if (found := list(tensors_in(returned))) and not any(x.ndim for x in found):
+        raise InputError(
+            "example_input: called like this, the model returns only a number, such as its loss. "
+            "Give `export` the inputs for which it returns predictions."
+        )
+    if free_batch and len(_named("", returned)) != len(_named("", again)):  # outputs of each example's own
+        return call_to_onnx(model, call.resized(1), free_batch=False)
     positions = chain(parameters_of(model), (f"{INPUT}_{i}" for i in count()))
     given = _named("", {**dict(zip(positions, call.args, strict=False)), **call.kwargs})
     inputs = given if len(given) > 1 else [INPUT]

@@ -57,14 +57,12 @@ class Call:
 
     @classmethod
     def of(cls, model: nn.Module, example: "Example | Call") -> "Call":
-        """A dict holds keywords, unless `forward` names none of its keys and takes it as one argument."""
+        """A dict holds keywords, unless `forward` cannot take them all, and takes it as one argument."""
         if isinstance(example, Mapping):
             names = parameters_of(model)
-            needs_one = any(
-                each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
-                for each in names.values()
-            )
-            whole = needs_one and names.keys().isdisjoint(example)
+            needed = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in names.values())
+            takes_all = names.keys() >= example.keys() or any(p.kind is p.VAR_KEYWORD for p in names.values())
+            whole = needed and (names.keys().isdisjoint(example) or (needed == 1 and not takes_all))
             example = cls((example,)) if whole else cls((), example)
         elif not isinstance(example, Call):
             example = cls(tuple(example) if isinstance(example, list | tuple) else (example,))
