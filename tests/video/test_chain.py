@@ -20,6 +20,7 @@ from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.errors import InputError
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.videos import Verdicts, combined
 from hyperprune.protocols import Replica
 from hyperprune.store.folder import save_model
@@ -120,7 +121,8 @@ def test_verdicts_agree_with_scikit_learn():
     torch.testing.assert_close(both.scores, a.scores.softmax(1) / 4 + 3 * b.scores.softmax(1) / 4)
     labels, guesses = both.labels, both.scores.argmax(1)
     assert both.confusion().tolist() == metrics.confusion_matrix(labels, guesses, labels=range(7)).tolist()
-    assert {k: both.figures()[k] for k in ("top1", "top5", "mean_class_top1", "examples")} == pytest.approx(
+    figures = both.figures(Classification())
+    assert {k: figures[k] for k in ("top1", "top5", "mean_class_top1", "examples")} == pytest.approx(
         {
             "top1": 100 * metrics.accuracy_score(labels, guesses),
             "top5": 100 * metrics.top_k_accuracy_score(labels, both.scores, k=5, labels=range(7)),
