@@ -154,8 +154,9 @@ def test_the_keys_of_torchvisions_published_files_are_read(build, new, old):
 
 
 def test_a_network_that_asks_for_its_version_loads_the_result():
-    net = models.mnasnet0_5(num_classes=4)
-    net.load_state_dict(match_weights(dict(net.state_dict()), net, lambda: net, "w"))
+    net, saved = models.mnasnet0_5(num_classes=4), dict(models.mnasnet0_5(num_classes=4).state_dict())
+    net.load_state_dict(match_weights(saved, net, lambda: net, "w"))
+    same(net.state_dict(), saved)
 
 
 def test_half_a_head_is_an_error(body):
