@@ -29,7 +29,7 @@ from hyperprune.runtimes.profile import table_for
 from hyperprune.structure import ChannelSpace, count_cost
 from hyperprune.structure.calls import Call, Example, parameters_of, tensors_in
 from hyperprune.structure.copying import duplicate
-from hyperprune.structure.cut import joined
+from hyperprune.structure.edits import joined
 from hyperprune.structure.parts import Parts
 from hyperprune.structure.recomputation import no_checkpointing
 from hyperprune.structure.soundness import unsound_weights

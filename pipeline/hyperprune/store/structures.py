@@ -15,6 +15,8 @@ GENERATOR = "devices.safetensors"  # beside it: the state of the devices' genera
 class Chosen(NamedTuple):
     structure: Structure
     budget: str | None
+    size: tuple[int, int] | None = None  # the height and width that inputs shrink to
+    int8: bool = False
 
 
 def _described(space: ChannelSpace, structure: Structure, budget: str | None) -> dict[str, Any]:

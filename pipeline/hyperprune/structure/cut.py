@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from hyperprune.errors import InputError, gist, some
 from hyperprune.structure.copying import fold
+from hyperprune.structure.edits import Edit, joined
 
-FORMAT = 1
+FORMAT = 2  # written only for a cut with edits
+_EDITS: dict[str, type[Edit]] = {}
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Cut:
     tensors: Mapping[str, TensorCut]  # parameters and buffers that shrink, by name
     attributes: Mapping[str, Mapping[str, Any]]  # new numbers or lists of numbers, by module path and name
     folded: tuple[str, ...] = ()  # modules whose parametrisations become plain weights first
+    edits: tuple[Edit, ...] = ()
 
     def apply(self, model: nn.Module) -> nn.Module:
         """Cut a dense `model` in place, and return it. One that does not fit is refused uncut."""
@@ -62,6 +65,8 @@ class Cut:
             held = vars(modules[path])
             for name, value in attributes.items():
                 held[name] = tuple(value) if isinstance(held[name], tuple) else _plain(value)
+        for edit in self.edits:
+            edit.apply(model)
         return model
 
     def within(self, outer: "Cut") -> "Cut":
@@ -76,7 +81,8 @@ class Cut:
                     kept[axis] = tuple(places[index] for index in indices)
             if kept:
                 tensors[name] = TensorCut(before.shape, kept)
-        return Cut(tensors, self.attributes)
+        edits = tuple(edit for edit in self.edits if edit not in outer.edits)
+        return Cut(tensors, self.attributes, (), edits)
 
     def then(self, later: "Cut") -> "Cut":
         """This cut, and a `later` one of what it leaves, as one."""
@@ -92,7 +98,7 @@ class Cut:
             path: {**self.attributes.get(path, {}), **later.attributes.get(path, {})}
             for path in {**self.attributes, **later.attributes}
         }
-        return Cut(tensors, attributes, self.folded + later.folded)
+        return Cut(tensors, attributes, self.folded + later.folded, self.edits + later.edits)
 
     def under(self, path: str) -> "Cut":
         """The cut of a submodule, as one of the model that holds it at `path`."""
@@ -100,6 +106,7 @@ class Cut:
             {joined(path, name): each for name, each in self.tensors.items()},
             {joined(path, name): each for name, each in self.attributes.items()},
             tuple(joined(path, name) for name in self.folded),
+            tuple(edit.under(path) for edit in self.edits),
         )
 
     def _misfits(self, modules: Mapping[str, nn.Module], tensors: Mapping[str, Tensor]) -> list[str]:
@@ -112,14 +119,14 @@ class Cut:
         for path, attributes in self.attributes.items():
             held = vars(modules[path])
             misfits += [f"{path}.{name}: no such size" for name in attributes if not is_size(held.get(name))]
-        return misfits
+        return misfits + [misfit for edit in self.edits for misfit in edit.misfits(modules)]
 
     def to_json(self) -> dict[str, Any]:
         """Many tensors keep the same indices, so each list is written once and referred to by position."""
         lists = dict.fromkeys(indices for cut in self.tensors.values() for indices in cut.kept.values())
         position = {indices: i for i, indices in enumerate(lists)}
         return {
-            "format": FORMAT,
+            "format": FORMAT if self.edits else 1,
             "folded": list(self.folded),
             "attributes": {
                 path: {k: _plain(v) for k, v in held.items()} for path, held in self.attributes.items()
@@ -133,7 +140,7 @@ class Cut:
                 for name, cut in self.tensors.items()
             },
             "indices": [list(indices) for indices in lists],
-        }
+        } | ({"edits": [{"kind": edit.kind, **edit.to_json()} for edit in self.edits]} if self.edits else {})
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Cut":
@@ -148,15 +155,12 @@ class Cut:
             attributes = {path: dict(held) for path, held in content["attributes"].items()}
             if not all(is_size(value) for held in attributes.values() for value in held.values()):
                 raise ValueError("an attribute is neither a number nor a list of numbers")
-            return cls(tensors, attributes, tuple(map(str, content["folded"])))
+            edits = tuple(_EDITS[each["kind"]].from_json(each) for each in content.get("edits", ()))
+            return cls(tensors, attributes, tuple(map(str, content["folded"])), edits)
         except InputError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"The cut is damaged ({gist(error)}). Restore it, or export again.") from None
-
-
-def joined(*paths: str) -> str:
-    return ".".join(filter(None, paths))
 
 
 def is_size(value: Any) -> bool:

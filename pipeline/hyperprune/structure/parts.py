@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hyperprune.structure.calls import Call
-from hyperprune.structure.cut import joined
+from hyperprune.structure.edits import joined
 
 
 @dataclass(frozen=True)
