@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hyperprune import cli
 from hyperprune.cli.run import config_from
+from hyperprune.config.stages import STAGES
 from hyperprune.plan.entries import ENTRIES
 from hyperprune.plan.families import make_plan
 from hyperprune.plan.jobs import PREPARE, REPORT, Plan
@@ -14,7 +15,6 @@ from hyperprune.stages.job import start_logging
 from hyperprune.workflow.folder import check_places, run_folder
 from hyperprune.workflow.staleness import explanation, stale_jobs
 
-STAGES = ("prepare", "pretrain", "search", "export", "retrain", "evaluate", "report")
 IMPORTS = [
     *(f"hyperprune.stages.{entry.replace(':', '.')}" for entry in ENTRIES),
     *("torch._dynamo", "torch.onnx", "torchvision", "onnx"),
@@ -56,7 +56,7 @@ def chain(words, until):
     plan.save(folder)
     os.chdir(folder)
     for job in map(plan.jobs.get, stale):
-        if STAGES.index(job.stage) <= STAGES.index(until):
+        if [*STAGES].index(job.stage) <= [*STAGES].index(until):
             start_logging(job, Path(os.devnull))
             if job.stage == REPORT:
                 report(Path.cwd())

@@ -10,6 +10,7 @@ from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS
 from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of, parse_budget
 from hyperprune.config.federated import FederatedConfig, require_inside
 from hyperprune.config.fields import SettingError
+from hyperprune.config.levers import check_levers
 from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, SPACE_NAMES, ModelConfig
 from hyperprune.config.nas import searches_operations
 from hyperprune.config.paths import file_named, split_function
@@ -42,6 +43,7 @@ def check_combinations(config: Config) -> None:
     budgets, methods = budgets_of(config), methods_of(config)
     if not budgets and any(method.name != "given" for method in methods):
         raise SettingError("search.budgets", "is empty. Give a budget, or set search.methods to [].")
+    check_levers(config, methods)
     if searches_operations(config.model):
         check_space(config, methods)
     elif config.federated is not None:

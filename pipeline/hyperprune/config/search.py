@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
+from hyperprune.config.budget import LEVERS
 from hyperprune.config.fields import setting
 from hyperprune.config.nas import GivenConfig, MethodConfig, OneShotConfig, PathsConfig, SupernetConfig
 
@@ -131,7 +132,14 @@ class SearchConfig(GivenConfig, DartsConfig, OneShotConfig, CotrainConfig, Froze
         "An entry may be `{name, label, ...}` with its own values for the method's settings.",
     )
     budgets: list[str] = setting(
-        ["macs=50%"], "Ceilings: `macs=50%`, `macs=20M`, `params=30%`, `latency=60%`, `latency=5ms`."
+        ["macs=50%"],
+        "Goals: `speedup=6x`, `size=2MB`. "
+        "Ceilings: `macs=50%`, `macs=20M`, `params=30%`, `latency=60%`, `latency=5ms`.",
+    )
+    levers: list[str] | None = setting(
+        None,
+        "What may be used to meet them. Default: all that the run allows for a goal, `width` for a ceiling.",
+        choices=LEVERS,
     )
     exclude: list[str] = setting([], "Glob patterns of layers whose outputs stay whole.")
     recalibrate: int = setting(

@@ -5,9 +5,10 @@ from typing import Any
 
 from hyperprune.config.fields import SettingError, setting
 from hyperprune.config.merge import merge
+from hyperprune.config.stages import STAGES
 from hyperprune.errors import suggest
 
-RULES = ("prepare", "pretrain", "search", "export", "retrain", "evaluate")
+RULES = tuple(name for name, stage in STAGES.items() if stage.submitted)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any
 from hyperprune.config.budget import Budget
 from hyperprune.config.entries import MethodEntry
 from hyperprune.config.fields import restore
+from hyperprune.config.levers import levers_of
 from hyperprune.config.nas import GivenConfig, PathsConfig, searches_operations
 from hyperprune.config.schema import Config
 from hyperprune.config.search import CotrainConfig, DartsConfig, LearntConfig
@@ -25,11 +26,12 @@ def make_plan(config: Config) -> Plan:
 
 class _Channels(Planner):
     def _prepare(self, methods: list[MethodEntry], common: dict[str, Any]) -> tuple[str, settings.Prepare]:
-        return "channels:prepare", settings.PrepareChannels(**common, **self._tracing(methods))
+        return "channels:prepare", settings.PrepareChannels(**common, **self._tracing(methods, common))
 
-    def _tracing(self, methods: list[MethodEntry]) -> dict[str, Any]:
+    def _tracing(self, methods: list[MethodEntry], common: dict[str, Any]) -> dict[str, Any]:
         aligns = sorted({method.settings.align or 0 for method in methods})
-        return {"exclude": self.config.search.exclude, "aligns": aligns}
+        levers = {key: levers_of(self.config, Budget.parse(text)) for key, text in common["budgets"].items()}
+        return {"exclude": self.config.search.exclude, "aligns": aligns, "levers": levers}
 
     def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
         dense = self._dense(seed, methods)
@@ -78,6 +80,7 @@ class _Channels(Planner):
             recalibrate=config.search.recalibrate,
             # Co-trained weights have made up for the closed channels, and clients share no activations.
             compensate=config.search.compensate and start == dense and not config.federated,
+            levers=searching.levers,
         )
         export = self._add(folder, "channels:export", {"model": start, "search": search}, cutting)
         own += [search, export, self._retrain(folder, seed, export, dense, start == dense, search)]
@@ -86,7 +89,8 @@ class _Channels(Planner):
     def _searching(self, seed: int, method: MethodEntry, budget: Budget) -> settings.Search:
         federated = self.config.federated
         shared = federated.shared_budget if federated and method.settings.per_device else None
-        timed = budget.resource == "latency" or (shared and Budget.parse(shared).resource == "latency")
+        levers = levers_of(self.config, budget)
+        timed = settings.needs_bench(budget, levers) or (shared and Budget.parse(shared).timed)
         return settings.Search(
             seed=seed,
             engine=self.fitting if isinstance(method.settings, LearntConfig) else None,
@@ -97,6 +101,8 @@ class _Channels(Planner):
             latency=self.timing if timed else None,
             exceptions=federated.device_budgets if federated else {},
             shared_budget=shared,
+            levers=levers,
+            retrained=levers != settings.WIDTH and self.config.retrain.epochs > 0,
         )
 
     def _retrain(
@@ -124,7 +130,7 @@ class _Backbones(_Channels):
         config = self.config
         return "slimmable:prepare", settings.PrepareBackbone(
             **common,
-            **self._tracing(methods),
+            **self._tracing(methods, common),
             widths=config.slimmable.narrow() if config.slimmable else [],
             labels_optional=config.pretrain.task != "supervised" and not methods,
             probes=config.retrain.mode == "probe",

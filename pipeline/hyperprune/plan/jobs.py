@@ -7,6 +7,7 @@ from typing import Any
 
 from hyperprune.config.fields import restore
 from hyperprune.config.paths import PLAN, STATE
+from hyperprune.config.stages import STAGES
 from hyperprune.files import read_json, write_json
 from hyperprune.plan.entries import ENTRIES
 from hyperprune.plan.settings import Settings
@@ -19,7 +20,7 @@ SUPERSEDED = "superseded"  # where replaced results go
 RECORD = "stage.json"  # in every result: the settings and inputs that made it
 TRAFFIC = "traffic.json"  # in the result of federated training: bytes sent and seconds spent averaging
 CONFUSION = "confusion.json"  # in the evaluation of a video network: "true predicted count" for each cell
-EVENTS = "events.jsonl"  # in every result of the five stages: what is mirrored to MLflow
+EVENTS = "events.jsonl"  # in every result of a variant's stages: what is mirrored to MLflow
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Variant:
     """One network to compare: a row of the summary, and a parent run in MLflow."""
 
     network: str
-    method: str  # a method's label, "dense" or "control"
+    method: str  # a method's label, "dense", "control" or "int8"
     budget: str | None
     seed: int
     folder: str
@@ -84,6 +85,9 @@ class Plan:
     functions: dict[str, str] = field(default_factory=dict)  # the settings that name the user's own code
     device: str = "auto"  # like the next, it is no part of a key
     checkpoint_seconds: float = 60
+
+    def device_of(self, job: Job) -> str:
+        return self.device if STAGES[job.stage].on_device else "cpu"
 
     def save(self, run: Path) -> None:
         jobs = {folder: job.to_json() for folder, job in self.jobs.items()}

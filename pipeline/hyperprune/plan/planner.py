@@ -1,7 +1,7 @@
 """Adding jobs to a plan, each with just the settings that it reads."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from hyperprune.config.budget import Budget
@@ -82,9 +82,8 @@ class Planner(ABC):
         stage, kind = ENTRIES[entry]
         assert type(own) is kind
         folder, values, revision = f"{parent}/{stage}".lstrip("/"), asdict(own), REVISIONS[stage].number
-        keyed = {each.name: values[each.name] for each in fields(own) if each.compare}
         upstream = {role: self.jobs[source].key for role, source in inputs.items()}
-        key = digest([folder, entry, revision, self.origin, keyed, upstream])
+        key = digest([folder, entry, revision, self.origin, own.keyed(), upstream])
         paths = {each: self._paths[each] for each in files or () if each}
         self.jobs[folder] = Job(stage, folder, inputs, values, key, entry, revision, self.origin, paths)
         return folder

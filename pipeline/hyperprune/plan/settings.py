@@ -1,8 +1,9 @@
 """What each entry may read of the config. A file is given by its fingerprint, wherever it lies."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from hyperprune.config.budget import Budget
 from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import PartitionConfig, RoundConfig
 from hyperprune.config.fields import restore
@@ -13,6 +14,13 @@ from hyperprune.config.search import METHODS, OPERATION_METHODS, BaselineConfig
 from hyperprune.config.slimmable import ContrastiveConfig, InPlaceConfig, ProbeConfig, SlimmableConfig
 from hyperprune.config.training import PretrainConfig, RetrainConfig, TrainConfig
 from hyperprune.config.video import VideoConfig, ViewsConfig
+
+WIDTH = ["width"]  # the levers of a plain budget
+
+
+def needs_bench(budget: Budget, levers: list[str]) -> bool:
+    """Whether meeting it takes real files, to time or to weigh."""
+    return budget.timed or budget.is_goal or "int8" in levers
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,17 @@ class Settings:
     def timed(self) -> bool:
         """Whether the job measures latency, and so must have a machine to itself."""
         return False
+
+    def keyed(self) -> dict[str, Any]:
+        """What the job's key is made of. Settings of levers count only where more than width is allowed."""
+        values = asdict(self)
+        names = [each.name for each in fields(self) if each.compare]
+        idle = ("levers", "retrained") if self._width_alone else ()
+        return {name: values[name] for name in names if name not in idle}
+
+    @property
+    def _width_alone(self) -> bool:
+        return getattr(self, "levers", WIDTH) == WIDTH
 
 
 @dataclass(frozen=True)
@@ -59,15 +78,20 @@ class Prepare(Settings):
     teacher: str | None
     ensemble: list[str]
 
-    @property
-    def timed(self) -> bool:
-        return any(budget.startswith("latency") for budget in self.budgets.values())
-
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareChannels(Prepare):
     exclude: list[str]
     aligns: list[int]  # 0 for the default
+    levers: dict[str, list[str]]  # by the key of each budget
+
+    @property
+    def timed(self) -> bool:
+        return any(needs_bench(Budget.parse(text), self.levers[key]) for key, text in self.budgets.items())
+
+    @property
+    def _width_alone(self) -> bool:
+        return all(levers == WIDTH for levers in self.levers.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +136,8 @@ class Search(Settings):
     latency: LatencyConfig | None = None
     exceptions: dict[str, str] = field(default_factory=dict)  # budgets, by device
     shared_budget: str | None = None  # where each device gets a structure of its own
+    levers: list[str] = field(default_factory=WIDTH.copy)
+    retrained: bool = False  # whether retraining follows; set only where levers are more than width
 
     @property
     def config(self) -> BaselineConfig:
@@ -126,6 +152,7 @@ class Search(Settings):
 class Export(Settings):
     exclude: list[str]
     compensate: bool
+    levers: list[str] = field(default_factory=WIDTH.copy)
 
 
 @dataclass(frozen=True, kw_only=True)

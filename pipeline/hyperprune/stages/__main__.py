@@ -1,4 +1,4 @@
-"""A job's process, in the run folder. torchrun starts it for each of the five stages."""
+"""A job's process, in the run folder. torchrun starts it for each stage of a variant."""
 
 import argparse
 import os
@@ -29,7 +29,7 @@ def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
     from hyperprune.stages.context import Context
 
     tune(max(1, threads // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    context = Context(plan, job, join(plan.device), events)
+    context = Context(plan, job, join(plan.device_of(job)), events)
     context.note(
         {k: v for k, v in job.values.items() if v is not None} | {"processes": context.replica.count}
     )

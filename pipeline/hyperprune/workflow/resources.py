@@ -9,6 +9,7 @@ from typing import Any
 
 from hyperprune.config.schema import Config
 from hyperprune.config.slurm import RULES
+from hyperprune.config.stages import STAGES
 from hyperprune.errors import InputError
 from hyperprune.workflow.slurm import partition
 
@@ -37,15 +38,14 @@ def kind(rule: str, timed: bool) -> str:
 
 def local_needs(config: Config, rule: str, timed: bool, cores: int) -> Needs:
     """A job that measures latency takes all cores, so that it runs alone."""
-    launch = config.launch
+    launch, stage = config.launch, STAGES[rule]
     # A client's data stays with its process. Pooled data is exported by one process, and scored on one node.
-    spread = rule != "prepare" and (rule != "export" or config.federated is not None)
-    trains = rule in ("pretrain", "search", "retrain")
+    spread = stage.shared or (stage.on_device and config.federated is not None)
     processes = launch.processes if spread else 1
     return {
         "threads": cores if timed or rule == "prepare" else launch.threads or cores,
         "processes": processes,
-        "nodes": launch.nodes if trains or (spread and config.federated) else 1,
+        "nodes": launch.nodes if stage.trains or (spread and config.federated) else 1,
         "mem_mb": launch.memory_mb * processes,
     }
 
@@ -85,7 +85,7 @@ def _request(config: Config, rule: str, timed: bool) -> Needs:
     gpus = asked.gpus
     if gpus is None:
         wanted = config.engine.device == "cuda" or (config.engine.device == "auto" and offered.gpus)
-        gpus = processes if wanted and rule != "prepare" else 0
+        gpus = processes if wanted and STAGES[rule].on_device else 0
     options = [
         f"--signal=TERM@{config.slurm.warning_seconds}",
         *["--exclusive"] * (timed and asked.exclusive),

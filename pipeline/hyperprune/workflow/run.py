@@ -95,7 +95,7 @@ class Run:
 
     @property
     def results(self) -> str:
-        """A pattern for the folders of the five stages' results."""
+        """A pattern for the folders of the variants' results."""
         return "|".join(re.escape(folder) for folder in self.plan.jobs if folder not in (PREPARE, REPORT))
 
     def _explain(self) -> None:
@@ -132,8 +132,8 @@ class Run:
         elif job.stage == PREPARE:
             words = ["hyperprune.stages", *own]
         else:
-            needs = self.needs(job)
-            words = ["hyperprune.workflow.launch", needs["nodes"], needs["processes"], self.plan.device, *own]
+            needs, device = self.needs(job), self.plan.device_of(job)
+            words = ["hyperprune.workflow.launch", needs["nodes"], needs["processes"], device, *own]
         tied = ["setpriv", "--pdeathsig", "TERM"] if shutil.which("setpriv") else []
         line = shlex.join(map(str, [*tied, sys.executable, "-m", *words]))
         return f"cd {shlex.quote(str(self.folder))} && exec {line}" if self._is_module else f"exec {line}"

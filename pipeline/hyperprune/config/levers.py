@@ -1,0 +1,60 @@
+"""Which levers a run allows, and which runs take goals."""
+
+from hyperprune.config.budget import Budget, levers_for
+from hyperprune.config.entries import MethodEntry, device_budgets_of, parse_budget
+from hyperprune.config.fields import SettingError
+from hyperprune.config.nas import searches_operations
+from hyperprune.config.schema import Config
+from hyperprune.errors import InputError
+
+INT8 = "int8"  # the lever, and the method of the dense network's row in that precision
+_KEY = "search.levers"
+
+
+def levers_of(config: Config, budget: Budget) -> list[str]:
+    try:
+        return [name for name in levers_for(budget, config.search.levers) if name not in _barred(config)]
+    except InputError as error:
+        raise SettingError(_KEY, str(error)) from None
+
+
+def _barred(config: Config) -> dict[str, str]:
+    """Each with the reason and the fix."""
+    barred = {}
+    if config.latency.runtime != "onnxruntime":
+        barred[INT8] = "runs in ONNX Runtime only. Remove it, or set latency.runtime=onnxruntime."
+    if config.video:
+        barred["resolution"] = "is offered for images only. Remove it."
+    return barred
+
+
+def check_levers(config: Config, methods: list[MethodEntry]) -> None:
+    budgets, given = device_budgets_of(config), config.search.levers or []
+    if config.federated:
+        key = "federated.shared_budget"
+        budgets[key] = parse_budget(key, config.federated.shared_budget)
+    refusing = {
+        "a federated run": config.federated,
+        "an architecture search": searches_operations(config.model),
+        "a run with retrain.mode=probe": config.retrain.mode == "probe",
+    }
+    for run in filter(refusing.get, refusing):
+        for key, budget in budgets.items():
+            if budget.is_goal:
+                raise SettingError(
+                    key, f"{budget} is a goal, which {run} does not take. Use macs= or params=."
+                )
+        if others := [name for name in given if name != "width"]:
+            raise SettingError(_KEY, f"{others[0]} is not offered in {run}. Remove it.")
+    for name, problem in _barred(config).items():
+        if name in given:
+            raise SettingError(_KEY, f"{name} {problem}")
+    for key, budget in budgets.items() if methods else ():
+        if budget.resource == "size" and config.latency.runtime != "onnxruntime":
+            raise SettingError(
+                key,
+                f"{budget} limits the ONNX file, which latency.runtime=pytorch goes without. "
+                "Use params=, or set latency.runtime=onnxruntime.",
+            )
+        if INT8 in levers_of(config, budget) and any(each.slug.lower() == INT8 for each in methods):
+            raise SettingError("search.methods", f"the label {INT8!r} is taken. Use another `label`.")
