@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from hyperprune.errors import InputError, gist, some
 from hyperprune.structure.copying import fold
 from hyperprune.structure.edits import Edit, joined
+from hyperprune.structure.resize import Resize
 
 FORMAT = 2  # written only for a cut with edits
-_EDITS: dict[str, type[Edit]] = {}
+_EDITS: dict[str, type[Edit]] = {Resize.kind: Resize}
 
 
 @dataclass(frozen=True)
