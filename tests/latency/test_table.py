@@ -47,7 +47,7 @@ def space():
 @pytest.fixture
 def table(space, monkeypatch):
     monkeypatch.setattr(
-        profile, "time_layers", lambda probes, _: [layer_ms(p.inputs, p.outputs) for p in probes]
+        profile, "time_layers", lambda probes, *_: [layer_ms(p.inputs, p.outputs) for p in probes]
     )
     return profile.table_for(space, Clock(space.model))
 

@@ -10,30 +10,37 @@ from torch import Tensor, nn
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.models.classifier import Classifier
 from hyperprune.runtimes.clock import Call, in_turns
-from hyperprune.runtimes.onnx_file import INPUT, session, to_onnx
+from hyperprune.runtimes.onnx_file import call_to_onnx, feed_of, runner, to_onnx
+from hyperprune.runtimes.quantiser import Quantisation, Quantiser
+from hyperprune.structure import calls
 from hyperprune.structure.copying import duplicate
 
+_SLACK = 64  # bytes; the exporter's numbering of tensors may change with the weights
 
-def timed_call(model: nn.Module, example: Tensor, config: LatencyConfig, onnx: bytes | None = None) -> Call:
+
+def timed_call(
+    model: nn.Module, example: Tensor | calls.Call, config: LatencyConfig, onnx: bytes | None = None
+) -> Call:
     """One forward pass on the CPU in the chosen runtime, on a batch of examples like `example`'s first."""
-    batch = example[:1].cpu().repeat_interleave(config.batch_size, 0).contiguous()
+    call = calls.Call.of(model, example)
     if config.runtime == "onnxruntime":
-        runtime, feed = (
-            session(onnx or to_onnx(model, example, checked=False), config.threads),
-            {INPUT: batch.numpy()},
-        )
-        return lambda: runtime.run(None, feed)
+        return runner(onnx or _exported(model, example, checked=False), feed_of(model, call), config)
+    batch = call.resized(1).resized(config.batch_size).map(lambda x: x.cpu().contiguous())
     # In the layout that `hyperprune.load` gives, which is the one that the user will run.
     plain = duplicate(model).cpu().eval()
     for parameter in plain.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-    return lambda: plain(batch)
+    return lambda: batch.on(plain)
 
 
-def interleaved(calls: Sequence[Call], threads: int, seconds: float = 1.0, rounds: int = 15) -> list[float]:
+def _exported(model: nn.Module, example: Tensor | calls.Call, checked: bool) -> bytes:
+    return to_onnx(model, example, checked) if isinstance(example, Tensor) else call_to_onnx(model, example)
+
+
+def interleaved(timed: Sequence[Call], threads: int, seconds: float = 1.0, rounds: int = 15) -> list[float]:
     """The milliseconds of each call, timed in turns."""
     with limited_threads(threads):
-        return in_turns(calls, threads, seconds, rounds)
+        return in_turns(timed, threads, seconds, rounds)
 
 
 @contextmanager
@@ -54,22 +61,35 @@ class Bench:
     def __init__(
         self,
         dense: nn.Module,
-        example: Tensor,
+        example: Tensor | calls.Call,
         config: LatencyConfig,
         wrap: Callable[[nn.Module], nn.Module] = lambda net: net,
     ) -> None:
         self.config, self._dense, self._example, self._wrap = config, dense, example, wrap
 
-    def beside_dense(self, net: nn.Module, seconds: float) -> list[float]:
-        """The milliseconds of `net` and of the dense network."""
-        return interleaved([self._call(net), self._dense_call], self.config.threads, seconds)
+    def beside_dense(self, net: nn.Module, seconds: float, int8: Quantisation | None = None) -> list[float]:
+        """The milliseconds of `net`, quantised if `int8` says how, and of the dense network in float32."""
+        return interleaved([self._call(net, int8), self._dense_call], self.config.threads, seconds)
+
+    def size(self, net: nn.Module, int8: Quantisation | None = None) -> int:
+        """The most bytes that its file can have, however it is trained."""
+        net, generator = duplicate(net).cpu(), torch.Generator().manual_seed(0)
+        for tensor in net.state_dict().values():  # equal tensors are stored once, and training parts them
+            if isinstance(tensor, Tensor) and tensor.is_floating_point():
+                tensor.data.add_(torch.rand(tensor.shape, generator=generator), alpha=1e-4)
+        return len(self._file(self._wrap(net), int8, checked=True)) + _SLACK
 
     @cached_property
     def _dense_call(self) -> Call:
-        return self._call(self._dense)
+        return self._call(self._dense, None)
 
-    def _call(self, net: nn.Module) -> Call:
-        return timed_call(self._wrap(net), self._example, self.config)
+    def _call(self, net: nn.Module, int8: Quantisation | None) -> Call:
+        model = self._wrap(net)
+        return timed_call(model, self._example, self.config, int8 and self._file(model, int8, checked=False))
+
+    def _file(self, model: nn.Module, int8: Quantisation | None, checked: bool) -> bytes:
+        file = _exported(model, self._example, checked)
+        return Quantiser(file, feeds=None)(int8) if int8 else file
 
 
 def bench_for(model: Classifier, config: LatencyConfig) -> Bench:

@@ -3,14 +3,16 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.structure.calls import Call, parameters_of, tensors_in
 from hyperprune.structure.copying import duplicate
@@ -38,6 +40,39 @@ def session(onnx: bytes, threads: int = 1, profile: Path | None = None) -> Any:
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     return onnxruntime.InferenceSession(onnx, options, providers=["CPUExecutionProvider"])
+
+
+def optimise(onnx: bytes, path: Path, portable: bool) -> None:
+    """Write the graph that the runtime makes of a file: for this machine, or else in ONNX's own operators."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.optimized_model_filepath = str(path)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    if portable:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    left_out = ["MatMulAddFusion", "ConstantSharing"] if portable else []  # they rename what they touch
+    onnxruntime.InferenceSession(onnx, options, ["CPUExecutionProvider"], disabled_optimizers=left_out)
+
+
+def runner(onnx: bytes, feed: Mapping[str, np.ndarray], config: LatencyConfig) -> Callable[[], object]:
+    """One call of the file, to be timed, on a batch of examples like `feed`'s first."""
+    runtime, batch = session(onnx, config.threads), {}
+    for port in runtime.get_inputs():
+        x = feed[port.name]
+        batch[port.name] = x[:1].repeat(config.batch_size, 0) if is_batched(port) else x
+    return lambda: runtime.run(None, batch)
+
+
+def is_batched(port: Any) -> bool:
+    return bool(port.shape) and not isinstance(port.shape[0], int)
+
+
+def feed_of(model: nn.Module, call: Call) -> dict[str, np.ndarray]:
+    """The tensors of `call`, by their names in the file of `call_to_onnx`."""
+    arrays = (x.detach().cpu().contiguous().numpy() for x in call.tensors)
+    return dict(zip(_input_names(model, call), arrays, strict=True))
 
 
 def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> bytes:
@@ -71,9 +106,7 @@ def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> bytes
         )
     if free_batch and len(_named("", returned)) != len(_named("", again)):  # outputs of each example's own
         return call_to_onnx(model, call.resized(1), free_batch=False)
-    positions = chain(parameters_of(model), (f"{INPUT}_{i}" for i in count()))
-    given = _named("", {**dict(zip(positions, call.args, strict=False)), **call.kwargs})
-    inputs = given if len(given) > 1 else [INPUT]
+    inputs = _input_names(model, call)
     outputs = [
         f"output_{name}" if name in inputs or name.isdigit() else name for name in _named("", returned)
     ]
@@ -82,6 +115,12 @@ def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> bytes
     free = [name for name, (a, b) in zip(inputs + outputs, pairs, strict=False) if a.shape[:1] != b.shape[:1]]
     ports = _Ports(inputs, outputs, free)
     return _export(_Flat(model, call).eval(), traced.tensors, [each.tensors for each in trials], ports)
+
+
+def _input_names(model: nn.Module, call: Call) -> list[str]:
+    positions = chain(parameters_of(model), (f"{INPUT}_{i}" for i in count()))
+    given = _named("", {**dict(zip(positions, call.args, strict=False)), **call.kwargs})
+    return given if len(given) > 1 else [INPUT]
 
 
 def _named(name: str, thing: Any) -> list[str]:

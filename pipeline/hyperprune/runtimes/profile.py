@@ -3,7 +3,10 @@
 import itertools
 import logging
 import math
+import operator
 import platform
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +17,44 @@ from scipy.optimize import nnls
 from hyperprune.errors import InputError
 from hyperprune.runtimes.layers import Probe, time_layers
 from hyperprune.runtimes.measure import Bench
+from hyperprune.runtimes.quantiser import Quantisation
 from hyperprune.runtimes.table import TERMS, Table, Terms, signature
 from hyperprune.structure import ChannelSpace, Layer, Structure
 
 log = logging.getLogger("hyperprune")
 # Whole networks to calibrate on: the range from which each group's kept share is drawn.
 _SHARES = ((0, 0), (0.25, 0.25), (0.5, 0.5), (0.75, 0.75), (0.1, 0.9), (0.4, 1))
+_INT8_ALIGN = 16  # the quickest integer kernels take no other widths
 
 
-def table_for(space: ChannelSpace, bench: Bench) -> Table:
-    """The table that `latency.table` names, or else one measured now."""
+def table_for(space: ChannelSpace, bench: Bench, int8: bool = False) -> Table:
+    """The table that `latency.table` names, or else one measured now. With `int8`, it has that part too."""
     if bench.config.table is None:
-        return _profile(space, bench)
+        table = _profile(space, bench)
+        return replace(table, int8=_profile(space, bench, table)) if int8 else table
     table = Table.load(Path(bench.config.table))
     table.require_match(space, bench.config)
+    if int8 and table.int8 is None:
+        raise InputError(
+            "latency.table: has no times in INT8. Make it again with `hyperprune profile`, "
+            "or leave int8 out of the levers."
+        )
     return table
 
 
-def _profile(space: ChannelSpace, bench: Bench) -> Table:
-    log.info("timing the layers in %s", bench.config.runtime)
+def _profile(space: ChannelSpace, bench: Bench, float32: Table | None = None) -> Table:
+    """In float32, or in INT8 once that is known."""
+    cpu, config, int8 = torch.cpu.get_capabilities(), bench.config, float32 is not None
+    log.info("timing the layers in %s%s", config.runtime, ", in INT8" * int8)
     if not space.layers:
         raise InputError("A latency budget needs convolution or linear layers to measure. Use macs instead.")
-    cpu, config = torch.cpu.get_capabilities(), bench.config
-    align = 16 if cpu.get("avx512_f") else 8
-    layers = _time_grids({signature(layer): layer for layer in space.layers}, align, bench)
+    align = _INT8_ALIGN if int8 else 16 if cpu.get("avx512_f") else 8
+    layers = _time_grids({signature(layer): layer for layer in space.layers}, align, bench, int8)
     terms, random = Terms(space, layers), np.random.default_rng(0)
+    beside_dense = partial(bench.beside_dense, int8=Quantisation()) if int8 else bench.beside_dense
     amounts, shares, dense = [terms(torch.tensor([g.units for g in space.groups]))], [1.0], []
+    if int8:
+        shares = [operator.truediv(*beside_dense(space.model, seconds=0.5))]
     for low, high in _SHARES:
         counts = [
             _on_grid(group.units, random.uniform(low, high), group.stride(align)) for group in space.groups
@@ -47,21 +62,23 @@ def _profile(space: ChannelSpace, bench: Bench) -> Table:
         kept = Structure(
             {group.name: range(count) for group, count in zip(space.groups, counts, strict=True)}
         )
-        ms, dense_ms = bench.beside_dense(space.extract(kept), seconds=0.5)
+        ms, dense_ms = beside_dense(space.extract(kept), seconds=0.5)
         amounts.append(terms(torch.tensor(counts)))
         shares.append(ms / dense_ms)
         dense.append(dense_ms)
-    dense_ms = min(dense)
-    weights = _calibrate(torch.stack(amounts).numpy(), np.array(shares) * dense_ms)
+    ms = np.array(shares) * (float32.dense_ms if float32 else min(dense))
+    weights = _calibrate(torch.stack(amounts).numpy(), ms)
     machine = f"{cpu.get('cpu_name') or platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
-    return Table(machine, config.runtime, config.batch_size, config.threads, align, dense_ms, weights, layers)
+    return Table(
+        machine, config.runtime, config.batch_size, config.threads, align, float(ms[0]), weights, layers
+    )
 
 
 def _on_grid(dense: int, share: float, step: int) -> int:
     return dense if share == 1 else min(dense, max(1, round(dense * share / step)) * step)
 
 
-def _time_grids(layers: dict[str, Layer], align: int, bench: Bench) -> dict[str, dict[str, Any]]:
+def _time_grids(layers: dict[str, Layer], align: int, bench: Bench, int8: bool) -> dict[str, dict[str, Any]]:
     """Each layer at its narrowest, half and full width, on both sides."""
     grids: dict[str, dict[str, Any]] = {}
     for name, layer in layers.items():
@@ -83,7 +100,7 @@ def _time_grids(layers: dict[str, Layer], align: int, bench: Bench) -> dict[str,
             Probe(layer, grids[name]["inputs"][j if layer.depthwise else i], grids[name]["outputs"][j])
             for name, layer in layers.items()
         ]
-        for grid, ms in zip(grids.values(), time_layers(probes, bench.config), strict=True):
+        for grid, ms in zip(grids.values(), time_layers(probes, bench.config, int8), strict=True):
             grid["ms"][i][j] = ms
     return grids
 

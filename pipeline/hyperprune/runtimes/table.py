@@ -1,7 +1,7 @@
 """The latency table: layer times on a grid of widths, and how they add up to a network's."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from hyperprune.errors import InputError, gist, some
 from hyperprune.files import read_json, write_json
 from hyperprune.structure import ChannelSpace, Layer
 
-FORMAT = 1
+FORMAT = 2  # a table without INT8 is written as 1
 TABLE = "latency.json"
 TERMS = ("layers", "activations", "other_macs", "constant")
 
@@ -40,24 +40,33 @@ class Table:
     dense_ms: float
     weights: dict[str, float]  # milliseconds for one of each of TERMS
     layers: dict[str, dict[str, Any]]  # by signature: three "inputs", three "outputs", and 3×3 "ms"
+    int8: "Table | None" = None  # the same for the network in INT8
 
     def save(self, path: Path) -> None:
-        write_json(path, asdict(self), FORMAT)
+        write_json(path, self._content(), FORMAT if self.int8 else 1)
+
+    def _content(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "int8"}
+        return own | ({"int8": self.int8._content()} if self.int8 else {})
 
     @classmethod
     def load(cls, path: Path) -> "Table":
         content = read_json(path, FORMAT)
         try:
-            table = cls(**{name: value for name, value in content.items() if name != "format"})
-            numbers = [table.dense_ms, table.align, *(table.weights[term] for term in TERMS)]
-            for grid in table.layers.values():
-                numbers += torch.tensor([grid["inputs"], grid["outputs"], *grid["ms"]]).view(15).tolist()
-            if not all(0 <= number < math.inf for number in numbers) or not table.dense_ms * table.align:
-                raise ValueError("a number is negative or not finite")
+            return cls._of({name: value for name, value in content.items() if name != "format"})
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(
                 f"{path}: is not a latency table ({gist(error)}). Make one with `hyperprune profile`."
             ) from None
+
+    @classmethod
+    def _of(cls, content: dict[str, Any]) -> "Table":
+        table = cls(**content | ({"int8": cls._of(content["int8"])} if "int8" in content else {}))
+        numbers = [table.dense_ms, table.align, *(table.weights[term] for term in TERMS)]
+        for grid in table.layers.values():
+            numbers += torch.tensor([grid["inputs"], grid["outputs"], *grid["ms"]]).view(15).tolist()
+        if not all(0 <= number < math.inf for number in numbers) or not table.dense_ms * table.align:
+            raise ValueError("a number is negative or not finite")
         return table
 
     def require_match(self, space: ChannelSpace, config: LatencyConfig) -> None:
