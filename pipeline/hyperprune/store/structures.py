@@ -35,9 +35,9 @@ def _described(space: ChannelSpace, structure: Structure, budget: str | None) ->
 
 
 def save_structure(space: ChannelSpace, folder: Path, shared: Chosen, members: Sequence[Chosen] = ()) -> None:
-    content = _described(space, *shared)
+    content = _described(space, *shared[:2])
     if members:
-        content["members"] = [_described(space, *member) for member in members]
+        content["members"] = [_described(space, *member[:2]) for member in members]
     write_json(folder / STRUCTURE, content, FORMAT)
 
 
