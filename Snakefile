@@ -1,4 +1,4 @@
-# pretrain → search → export → retrain → evaluate, for every seed, method and budget.
+# pretrain → search → export → retrain → (quantise) → evaluate, for every seed, method and budget.
 
 
 include: "workflow/rules/common.smk"

@@ -165,6 +165,22 @@ def test_a_method_entry_overrides_the_section():
         ("search: {budgets: [macs=150%]}", "at most 100%"),
         ("search: {budgets: [latency=5]}", "ms"),
         ("search: {budgets: [macs=50%, macs=50.0%]}", "twice"),
+        ("search: {budgets: [speedup=50%]}", "speedup=1.5x.*latency=50%"),
+        ("search: {budgets: [speedup=0.5x]}", "slower than the dense"),
+        ("search: {budgets: [size=2M]}", "unit of bytes"),
+        ("search: {budgets: [size=2Mb]}", "bits.*size=2MB"),
+        ("search: {levers: [int4]}", "levers.*int8"),
+        ("search: {levers: []}", "cannot meet macs=50%"),
+        ("search: {budgets: [size=1MB], levers: [resolution]}", "cannot meet size=1MB"),
+        ("search: {levers: [width, int8]}\nlatency: {runtime: pytorch}", "levers: int8 runs in ONNX"),
+        ("search: {budgets: [size=1MB]}\nlatency: {runtime: pytorch}", "size=1MB limits the ONNX file"),
+        ("search: {budgets: [speedup=2x]}\nfederated: {clients: 3}", "speedup=2x.*federated"),
+        ("federated: {shared_budget: size=1MB}", "shared_budget: size=1MB is a goal"),
+        ("federated: {device_budgets: {device0: speedup=2x}}", "device0: speedup=2x is a goal"),
+        ("search: {levers: [depth]}\nfederated: {clients: 3}", "depth is not offered in a federated"),
+        ("extends: demo_darts\nsearch: {budgets: [speedup=2x]}", "architecture search does not take"),
+        ("search: {budgets: [speedup=2x]}\nretrain: {mode: probe}", "probe does not take"),
+        ("extends: demo_video\nsearch: {levers: [resolution]}", "images only"),
         ("search: {methods: [uniform, uniform]}", "own `label`"),
         ("search: {methods: [{name: hypernet, step: 3}]}", r"methods\[0\].step.*steps"),
         ("search: {methods: [cotrain]}\npretrain: {epochs: 0}", "search.epochs"),
@@ -190,11 +206,26 @@ def test_bad_settings_name_the_place_and_the_fix(tmp_path, text, message):
         ("MACs = 1.5m", 1.5e6, "macs1.5M"),
         ("params=50", 50, "params50x"),
         ("latency=500us", 0.5, "latency500us"),
+        ("speedup=4X", 50, "speedup4x"),
+        ("Speedup = 2.50 \N{MULTIPLICATION SIGN}", 80, "speedup2.5x"),
+        ("size=2 mb", 2_000_000, "size2MB"),
+        ("size=500KB", 500_000, "size500kB"),
+        ("size=1.5MiB", 1_572_864, "size1.5MiB"),
     ],
 )
 def test_budgets(text, ceiling, slug):
     budget = Budget.parse(text)
     assert (budget.ceiling(200), budget.slug, Budget.parse(str(budget))) == (ceiling, slug, budget)
+
+
+@pytest.mark.parametrize(
+    ("text", "best", "dense", "advice"),
+    [("speedup=9x", 3, 20, "speedup=6.66x"), ("size=1kB", 12_341, 90_000, "size=12.4kB")],
+)
+def test_an_unreachable_goal_names_one_that_can_be_had(text, best, dense, advice):
+    with pytest.raises(InputError, match=f"(?s)out of reach.*Use {advice}"):
+        Budget.parse(text).require_reachable(best, dense, "net")
+    Budget.parse(advice).require_reachable(best, dense, "net")
 
 
 def test_planning_imports_neither_torch_nor_mlflow(tmp_path):

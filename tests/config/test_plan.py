@@ -27,6 +27,13 @@ def jobs(variants, stages):
         ("retrain.distill.features=0", jobs("hypernet-macs50 magnitude-macs50", ["retrain", "evaluate"])),
         ("search.recalibrate=3", jobs("hypernet-macs50 magnitude-macs50", AFTER_SEARCH[1:])),
         ("search.budgets=[macs=50%,params=9%]", jobs("hypernet-params9 magnitude-params9", AFTER_SEARCH)),
+        ("search.levers=width", set()),
+        ("search.levers=[depth,width]", jobs("hypernet-macs50 magnitude-macs50", AFTER_SEARCH)),
+        (
+            "search.budgets=[macs=50%,size=9kB]",
+            jobs("hypernet-size9kB magnitude-size9kB", [*AFTER_SEARCH, "quantise"])
+            | jobs("int8", ["quantise", "evaluate"]),
+        ),
         ("retrain.control=true", jobs("control", ["retrain", "evaluate"])),
         ("latency.threads=2", jobs("dense hypernet-macs50 magnitude-macs50", ["evaluate"])),
         ("launch.processes=2", set()),
@@ -46,6 +53,22 @@ def test_seeds_methods_and_budgets_fan_out_from_one_pretraining():
     assert {folder for folder in folders if folder.endswith("pretrain")} == {
         f"seed{seed}/{kind}/pretrain" for seed in (0, 1) for kind in ("dense", "cotrain")
     }
+
+
+@pytest.mark.parametrize(
+    ("words", "levers"),
+    [
+        (["demo"], ["width", "depth", "resolution", "int8"]),
+        (["demo", "latency.runtime=pytorch"], ["width", "depth", "resolution"]),
+        (["demo", "search.levers=int8"], ["int8"]),
+        (["demo_video"], ["width", "depth", "int8"]),
+        (["demo_video", "video.full_resolution=true"], ["width", "depth"]),
+    ],
+)
+def test_a_goal_gets_the_levers_that_the_run_allows(words, levers):
+    planned = make_plan(config_from([*words, "search.budgets=speedup=2x"])).jobs
+    assert planned["seed0/hypernet-speedup2x/search"].settings.levers == levers
+    assert any(job.stage == "quantise" for job in planned.values()) == ("int8" in levers)
 
 
 def test_a_file_counts_by_its_content(tmp_path):

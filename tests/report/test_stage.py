@@ -38,6 +38,8 @@ def test_the_stage_writes_summary_page_and_plots_and_mirrors_them(run, uri, capf
         **{"network": "tiny", "method": "hypernet", "budget": "macs=50%", "seed": 0, "member": None},
         **{"top1": 88, "top5": 99, "val_top1": 89, "examples": 360, "macs": 1_000_000, "params": 25_000},
         **{"latency_ms": 1, "dense_latency_ms": 2, "speedup": 2, "model": "seed0/method0-macs50/retrain"},
+        **{"precision": "fp32", "onnx": (file := "seed0/method0-macs50/retrain/model.onnx")},
+        "size_bytes": len((run / file).read_bytes()),
         "run_id": mirrored.info.run_id,
     }
     assert summary["choice"].items() >= {"method": "hypernet", "budget": "macs=50%", "tolerance": 2}.items()

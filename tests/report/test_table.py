@@ -37,6 +37,25 @@ def test_the_table_has_the_mean_and_sample_deviation_over_seeds(run):
     assert results.entries[1].kept["layers.1.conv"] == [16, 15, 15]
 
 
+def test_goals_give_files_a_curve_and_word_of_a_miss(run):
+    plan = plan_run(run, budgets=("speedup=2x", "speedup=4x"), seeds=(0, 1))
+    for variant in plan.variants:
+        ms = {None: 2, "speedup=2x": 1.04, "speedup=4x": 0.5 + 0.1 * variant.seed}[variant.budget]
+        file = {"precision": "int8", "size_bytes": 51_200, "onnx": "a.onnx"} if variant.budget else {}
+        for folder in variant.jobs:
+            finish(run, plan, variant, plan.jobs[folder], latency_ms=ms, **file)
+    results = read_results(run, plan)
+    lines = as_text(results, choice := choose(results, 9)).splitlines()
+    assert lines[2].endswith("202 B fp32") and lines[3].endswith("51.2 kB int8")
+    assert max(map(len, lines)) <= 120
+    assert [text for text in remarks(results) if "misses" in text] == [
+        "hypernet speedup=4x misses its goal with seed 1: it measures 3.33x."
+    ]
+    assert (choice.resource, choice.entry.budget) == ("latency", "speedup=4x")
+    curve = next(line for line in _cost(results, "speedup", None).lines if line.get_marker() == "o")
+    assert list(curve.get_xdata()) == pytest.approx([2 / 1.04, (4 + 2 / 0.6) / 2])
+
+
 def test_a_long_or_unprintable_label_keeps_the_table_in_shape(run):
     results = results_of(run, methods=("\x1b[2J\n" + "long" * 50,), budgets=BUDGETS, seeds=(0, 1))
     lines = as_text(results, choose(results, 1)).splitlines()

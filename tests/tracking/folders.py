@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper, save
 
+from hyperprune.config.budget import Budget
 from hyperprune.config.schema import Config
 from hyperprune.files import digest, write_json, write_text
 from hyperprune.plan.jobs import EVENTS, Job, Plan, Variant
@@ -58,7 +59,7 @@ def begin(run: Path, job: Job) -> EventLog:
 def finish(run: Path, plan: Plan, variant: Variant, job: Job, groups=3, **figures):
     """Complete one job. Accuracy is 90 + seed, less a point for each 25% of the cost that is cut."""
     log, staged = begin(run, job), run / job.staged
-    share = float(variant.budget.partition("=")[2].rstrip("%")) / 100 if variant.budget else 1.0
+    share = Budget.parse(variant.budget).ceiling(1) if variant.budget else 1.0
     top1 = 90 + variant.seed - 4 * (1 - share)
     if job.stage in ("pretrain", "retrain"):
         for epoch in range(1, plan.config["retrain"]["epochs"] + 1):

@@ -1,4 +1,4 @@
-# The checks before the five stages.
+# The checks before all other stages.
 
 
 rule prepare:

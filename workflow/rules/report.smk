@@ -1,4 +1,4 @@
-# The summary and the report, after the five stages.
+# The summary and the report, after all other stages.
 
 
 rule report:

@@ -1,4 +1,4 @@
-# The five stages. Each is a torchrun job, which writes its own log and draws its progress on standard output.
+# A variant's stages. Each is a torchrun job, which writes its own log and draws its progress on standard output.
 
 
 rule pretrain:
@@ -89,6 +89,28 @@ rule retrain:
         "exec 2> {log.stderr:q}; {params.command}"
 
 
+rule quantise:
+    input:
+        inputs_of("quantise"),
+    output:
+        stamp_of("quantise"),
+    log:
+        log_of("quantise", "log"),
+        stderr=log_of("quantise", "stderr"),
+    benchmark:
+        log_of("quantise", "benchmark.tsv")
+    conda:
+        "../envs/tools.yaml"
+    threads: need("quantise", "threads")
+    resources:
+        **resources_of("quantise"),
+    params:
+        settings=settings_of("quantise"),
+        command=command_of("quantise"),
+    shell:
+        "exec 2> {log.stderr:q}; {params.command}"
+
+
 rule evaluate:
     input:
         inputs_of("evaluate"),
@@ -119,5 +141,5 @@ rule result:
         update(RUN.path("{result}/{file}")),
     wildcard_constraints:
         result=RUN.results,
-        file=r"([^/]+/)?(model\.(onnx|json|safetensors)|structure\.json|metrics\.json)",
+        file=r"([^/]+/)?(model\.((int8\.)?onnx|json|safetensors)|(structure|quantisation|metrics)\.json)",
     localrule: True

@@ -46,7 +46,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     inspect.add_argument("--exclude", metavar="GLOB", action="append", default=[], help="as search.exclude")
 
     predict = command("predict", "Print the label of each image or video.")
-    predict.add_argument("model", metavar="MODEL_DIR", type=Path)
+    predict.add_argument(
+        "model", metavar="MODEL_DIR", type=Path, help="a model folder, or an ONNX file in one"
+    )
     predict.add_argument(
         "files", metavar="FILE", type=Path, nargs="+", help="images or videos, or folders of them"
     )

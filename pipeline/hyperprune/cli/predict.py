@@ -11,15 +11,23 @@ from hyperprune.data.images import images_in, load_input
 from hyperprune.errors import InputError, gist
 from hyperprune.models.classifier import Card
 from hyperprune.runtimes.onnx_file import INPUT, session
+from hyperprune.stages.shipping import shipped
 from hyperprune.store.cards import damaged, is_shape, read_card
 from hyperprune.store.folder import ONNX, load_classifier, require_logits
 
 
-def predict(folder: Path, files: list[Path], top: int) -> int:
-    """A file that cannot be read is named, and the others are still labelled."""
+def predict(target: Path, files: list[Path], top: int) -> int:
+    """`target` is a model folder, or an ONNX file in one.
+
+    A file that cannot be read is named, and the others are still labelled.
+    """
+    named = target.suffix == ".onnx" and not target.is_dir()
+    folder, onnx = (target.parent, target) if named else (target, shipped(target))
     card, status = read_card(folder), 0
     kind, find, read = _reader(folder, card)
-    model = _model(folder, card)
+    model = _model(folder, onnx, card)
+    if onnx and onnx != target and onnx.name != ONNX:
+        print(f"Running {onnx}. For float32, name {folder / ONNX}.", file=sys.stderr)
     for given in files:
         paths = find(given) if given.is_dir() else [given]
         if not paths:
@@ -68,14 +76,14 @@ def _reader(folder: Path, card: Card) -> tuple[str, Callable[[Path], list[Path]]
     return "videos", videos_in, lambda path: load_clip(path, card.preprocess)
 
 
-def _model(folder: Path, card: Card) -> Callable[[Tensor], Tensor]:
+def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], Tensor]:
     """The ONNX file where there is one, since it needs none of the user's code."""
-    if not (folder / ONNX).exists():
+    if onnx is None:
         return torch.no_grad()(load_classifier(folder))
     try:
-        runtime = session((folder / ONNX).read_bytes(), torch.get_num_threads())
+        runtime = session(onnx.read_bytes(), torch.get_num_threads())
     except Exception as error:
-        raise InputError(f"{folder / ONNX}: cannot be read ({gist(error)}). Copy it again.") from None
+        raise InputError(f"{onnx}: cannot be read ({gist(error)}). Copy it again.") from None
     if (shape := runtime.get_inputs()[0].shape[1:]) != card.input_shape:
-        raise damaged(folder, f"`input_shape` is not that of {ONNX}, {shape}")
+        raise damaged(folder, f"`input_shape` is not that of {onnx.name}, {shape}")
     return lambda images: torch.from_numpy(runtime.run(None, {INPUT: images.numpy()})[0])

@@ -23,6 +23,10 @@ def _barred(config: Config) -> dict[str, str]:
     barred = {}
     if config.latency.runtime != "onnxruntime":
         barred[INT8] = "runs in ONNX Runtime only. Remove it, or set latency.runtime=onnxruntime."
+    elif config.video and config.video.full_resolution:
+        barred[INT8] = (
+            "cannot be scored on larger frames than its file takes. Turn video.full_resolution off."
+        )
     if config.video:
         barred["resolution"] = "is offered for images only. Remove it."
     return barred

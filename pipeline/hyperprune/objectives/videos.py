@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,7 @@ from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
 from hyperprune.engine.replicas import merged
 from hyperprune.engine.scores import measure, scored
-from hyperprune.models.classifier import Classifier
-from hyperprune.protocols import Batch, Objective
+from hyperprune.protocols import Batch, Forward, Objective
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,18 @@ class Verdicts:
 
 
 @torch.no_grad()
-def judge(model: Classifier, data: VideoData, split: str, views: ViewsConfig, batch_size: int) -> Verdicts:
+def judge(
+    model: Forward,
+    preprocess: dict[str, Any],
+    data: VideoData,
+    split: str,
+    views: ViewsConfig,
+    batch_size: int,
+) -> Verdicts:
     """Each video's logits are the mean over its views."""
     own = {
         index: (torch.cat([model(part).float() for part in clips.split(batch_size)]).mean(0).cpu(), label)
-        for index, label, clips in data.views(split, model.card.preprocess, views)
+        for index, label, clips in data.views(split, preprocess, views)
     }
     scores, labels = zip(*merged(own, data.replica).values(), strict=True)
     return Verdicts(torch.stack(scores), torch.tensor(labels))

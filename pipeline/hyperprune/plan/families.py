@@ -6,7 +6,7 @@ from typing import Any
 from hyperprune.config.budget import Budget
 from hyperprune.config.entries import MethodEntry
 from hyperprune.config.fields import restore
-from hyperprune.config.levers import levers_of
+from hyperprune.config.levers import INT8, levers_of
 from hyperprune.config.nas import GivenConfig, PathsConfig, searches_operations
 from hyperprune.config.schema import Config
 from hyperprune.config.search import CotrainConfig, DartsConfig, LearntConfig
@@ -38,9 +38,17 @@ class _Channels(Planner):
         if self.config.retrain.control:
             control = self._retrain(f"seed{seed}/control", seed, dense, dense, inherited=True)
             self._evaluate(f"seed{seed}/control", "control", None, seed, [control], dense)
+        if any(INT8 in levers_of(self.config, budget) for budget in budgets):
+            folder, own = f"seed{seed}/{INT8}", self._quantising(seed, None)
+            quantised = self._add(folder, "quantise", {"model": dense}, own)
+            self._evaluate(folder, INT8, None, seed, [quantised], dense)
         for method in methods:
             for budget in budgets:
                 self._prune(seed, method, budget, dense)
+
+    def _quantising(self, seed: int, budget: Budget | None) -> settings.Quantise:
+        limit = str(budget) if budget and not (budget.timed and self.timing.table) else None
+        return settings.Quantise(seed=seed, latency=replace(self.timing, table=None), budget=limit)
 
     def _dense(self, seed: int, methods: list[MethodEntry]) -> str:
         """Add the variants that no search makes. Returns the folder of the pretrained network."""
@@ -73,7 +81,8 @@ class _Channels(Planner):
             first = settings.Pretrain(seed=seed, stop_epoch=method.settings.start_epoch, **training)
             start = self._add(f"seed{seed}/{method.slug}", "channels:pretrain", {}, first)
             own += [start] if new else []
-        search = self._add(folder, "channels:search", {"model": start}, searching)
+        quantised = {"quantised": f"seed{seed}/{INT8}/quantise"} if INT8 in searching.levers else {}
+        search = self._add(folder, "channels:search", {"model": start} | quantised, searching)
         cutting = settings.Export(
             seed=seed,
             exclude=config.search.exclude,
@@ -84,6 +93,9 @@ class _Channels(Planner):
         )
         export = self._add(folder, "channels:export", {"model": start, "search": search}, cutting)
         own += [search, export, self._retrain(folder, seed, export, dense, start == dense, search)]
+        if quantised:
+            inputs = {"model": own[-1], "search": search, "dense": dense} | quantised
+            own.append(self._add(folder, "quantise", inputs, self._quantising(seed, budget)))
         self._evaluate(folder, method.label, str(budget), seed, own, dense)
 
     def _searching(self, seed: int, method: MethodEntry, budget: Budget) -> settings.Search:
@@ -120,6 +132,12 @@ class _Channels(Planner):
             if federated.retrain == "adaptive" and searched.engine:  # a baseline has no generator to adapt
                 own = settings.Adapt(searched=searched, **values)
                 return self._add(folder, "channels:adapt", inputs | {"search": search}, own, [self.teacher])
+        if search and isinstance(searched, settings.Search) and searched.chooses:
+            chosen, inputs = (
+                settings.RetrainChosen(budget=searched.budget, **values),
+                inputs | {"search": search},
+            )
+            return self._add(folder, "channels:retrain_chosen", inputs, chosen, [self.teacher])
         return self._add(folder, "channels:retrain", inputs, settings.Retrain(**values), [self.teacher])
 
 

@@ -18,6 +18,7 @@ REVISIONS = {
     "search": Revision(2, "latency is timed so that it holds on a busy machine"),
     "export": Revision(2, "a cut network must give finite outputs"),
     "retrain": Revision(2, "training never hands on a worse network than it was given"),
+    "quantise": Revision(1, ""),
     "evaluate": Revision(2, "a seed's latencies come from one clock, and each class is scored"),
     "report": Revision(2, "the table and the choice use that clock and those scores"),
 }

@@ -147,6 +147,11 @@ class Search(Settings):
     def timed(self) -> bool:
         return self.latency is not None
 
+    @property
+    def chooses(self) -> bool:
+        """Whether it is more than a plain budget, met by width."""
+        return self.levers != WIDTH or Budget.parse(self.budget).is_goal
+
 
 @dataclass(frozen=True, kw_only=True)
 class Export(Settings):
@@ -184,6 +189,11 @@ class Retrain(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RetrainChosen(Retrain):
+    budget: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Adapt(Retrain):
     searched: Search
 
@@ -199,6 +209,16 @@ class ProbeWidths(Settings):
     widths: list[float] | None  # None for a backbone that is not slimmable
     train: RetrainConfig
     probe: ProbeConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantise(Settings):
+    latency: LatencyConfig
+    budget: str | None = None  # None for the dense network, and where another machine's table gives the times
+
+    @property
+    def timed(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,17 @@
 import math
 from dataclasses import dataclass
 
+from hyperprune.config.budget import Budget
+from hyperprune.config.levers import INT8
 from hyperprune.report.results import Entry, Results
 
 # A budget's resource → its figure, and its name in a sentence.
-_COSTS = {"macs": ("macs", "MACs"), "params": ("params", "parameters"), "latency": ("latency_ms", "latency")}
+_COSTS = {
+    "macs": ("macs", "MACs"),
+    "params": ("params", "parameters"),
+    "latency": ("latency_ms", "latency"),
+    "size": ("size_bytes", "size"),
+}
 _ALIKE = 1.03  # within this ratio, costs differ by how a budget was filled, and times by the clock's noise
 _NO_VALIDATION = "No variant is chosen, as there is no validation split. Set data.validation to get one."
 _GUESSES = "No variant is chosen, as none validates better than always guessing the commonest class."
@@ -31,8 +38,10 @@ def choose(results: Results, tolerance: float) -> Choice | None:
     budgets = {entry.budget for entry in pruned if entry.budget}
     if len(budgets) < 2 or results.dense is None:
         return None
-    named = {budget.partition("=")[0] for budget in budgets}
-    resource = next(name for name in ("latency", "macs", "params") if name in named)
+    named = {"latency" if each.timed else each.resource for each in map(Budget.parse, budgets)}
+    resource = next(name for name in ("latency", "size", "macs", "params") if name in named)
+    if resource in ("latency", "size"):
+        pruned += [entry for entry in results.entries if (entry.method, entry.budget) == (INT8, None)]
     entry, reason = _decide(results, results.dense, pruned, resource, tolerance)
     return Choice(entry, resource, results.metric.key, tolerance, reason)
 
@@ -63,7 +72,8 @@ def _decide(
     if not (good := [entry for entry in useful if score(dense) - score(entry) <= tolerance + 1e-9]):
         closest = max(useful, key=score)
         return None, f"No variant is {within}. The closest is {closest.label}: {against(closest)}."
-    if not (gains := [e for e in good if speedup(e) > (1 if resource == "latency" else 1 / _ALIKE)]):
+    slowest = {"latency": 1, "size": 0}.get(resource, 1 / _ALIKE)
+    if not (gains := [entry for entry in good if speedup(entry) > slowest]):
         fastest = max(good, key=speedup)
         return None, (
             f"No variant is chosen, as none of those {within} is faster than dense. "

@@ -41,10 +41,11 @@ _STYLE: dict[Any, Any] = {
     "legend.fontsize": 8,
 }
 _COLOURS = ("#2563c9", "#e07b00", "#14946b", "#c8406b", "#7b52c7", "#1aa3c4", "#8c5a2b", "#9a9a14")
-_UNPRUNED = {"dense": "#1f2933", "control": "#8794a3"}
+_UNPRUNED = {"dense": "#1f2933", "control": "#8794a3", "int8": "#52606d"}
 _MARKERS = "osD^vPX"
 _DASHES = ("-", "--", ":", "-.")
 _COSTS = {"macs": "MACs", "params": "Parameters", "latency_ms": "Latency (ms)"}
+_SHIPPED = {"speedup": "Speed-up", "size_bytes": "File size (bytes)"}
 Owner = tuple[str, int]  # an entry's label, and a seed
 
 
@@ -70,9 +71,9 @@ def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plo
 
 
 def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axes]]:
-    for figure in _COSTS:
+    for figure in (_SHIPPED if results.has_levers else {}) | _COSTS:
         if any(entry.deployed(figure) and entry.deployed(results.metric.key) for entry in results.entries):
-            yield "cost", f"accuracy-{figure.removesuffix('_ms')}", _cost(results, figure, chosen)
+            yield "cost", f"accuracy-{figure.partition('_')[0]}", _cost(results, figure, chosen)
     if results.widths:
         yield "widths", "kept-widths", heatmaps.kept_widths(results)
     if results.clients:
@@ -185,13 +186,17 @@ def _looks(results: Results) -> dict[str, tuple[str, str]]:
         method: (_COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)])
         for index, method in enumerate(pruning)
     }
-    return looks | {"dense": (_UNPRUNED["dense"], "*"), "control": (_UNPRUNED["control"], "h")}
+    return looks | {
+        "dense": (_UNPRUNED["dense"], "*"),
+        "control": (_UNPRUNED["control"], "h"),
+        "int8": (_UNPRUNED["int8"], "p"),
+    }
 
 
 def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
-    name, metric = _COSTS[figure], results.metric
+    name, metric = (_COSTS | _SHIPPED)[figure], results.metric
     axes = _axes(
-        name.removesuffix(" (ms)"),
+        name.partition(" (")[0],
         f"{name}, mean over the devices" if results.clients else name,
         metric.axis("mean client test" if results.clients and metric == results.metrics[0] else "test"),
     )
@@ -223,7 +228,9 @@ def _cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
     axes.set_xlim(0, axes.dataLim.x1 * 1.08 or 1)
     if metric.percent:
         axes.set_ylim(top=min(axes.get_ylim()[1], 100.5))
-    if figure != "latency_ms":
+    if figure == "speedup":
+        axes.xaxis.set_major_formatter("{x:g}x")
+    elif figure != "latency_ms":
         axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
     _legend(axes, handles)
     return axes

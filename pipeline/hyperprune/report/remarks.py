@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from hyperprune.report.results import Results
+from hyperprune.report.results import Entry, Results, Row
 
 _SPLITS = {"val": "validation", "test": "test"}
 _LISTED = 10
+_MET = 0.95  # of a speed-up goal; the rest is the clock's noise
 
 
 def remarks(results: Results) -> list[str]:
@@ -26,7 +27,44 @@ def remarks(results: Results) -> list[str]:
             f"The given weights may have been trained on the {_splits(results.seen)}, as they score no "
             "worse there than on the training data. So those figures may be too good."
         )
+    if results.unquantised:
+        found.append("The dense network could not be quantised, so the run went on without INT8.")
+    for entry in results.entries if results.has_levers else ():
+        found += [*_missed(entry), *_levers(entry)]
     return found
+
+
+def _missed(entry: Entry) -> list[str]:
+    if not entry.goal or not entry.goal.timed:
+        return []
+    return [
+        f"{entry.label} misses its goal{_with_seed(entry, row)}: it measures {row['speedup']:.2f}x."
+        for row in entry.rows
+        if row["speedup"] < _MET * float(entry.goal.number)
+    ]
+
+
+def _levers(entry: Entry) -> list[str]:
+    """One line where the seeds agree."""
+    used = [_used(row) for row in entry.rows] if entry.budget else []
+    if len(set(used)) == 1:
+        return [f"{entry.label} uses {used[0]}."]
+    return [
+        f"{entry.label} uses{_with_seed(entry, row)}: {text}."
+        for row, text in zip(entry.rows, used, strict=False)
+    ]
+
+
+def _used(row: Row) -> str:
+    details = {
+        "depth": f" ({row['blocks_kept']} of {row['blocks']} blocks kept)",
+        "resolution": f" ({'x'.join(map(str, row['input_size'] or ()))} inside)",
+    }
+    return ", ".join(lever + details.get(lever, "") for lever in row["levers"]) or "no lever"
+
+
+def _with_seed(entry: Entry, row: Row) -> str:
+    return f" with seed {row['seed']}" if len(entry.rows) > 1 else ""
 
 
 def _splits(splits: Sequence[str]) -> str:

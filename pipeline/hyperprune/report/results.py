@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hyperprune.config.budget import Budget
 from hyperprune.config.federated import member_name
+from hyperprune.config.levers import INT8
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
-from hyperprune.plan.jobs import CONFUSION, EVENTS, PREPARE, Plan
+from hyperprune.plan.jobs import CONFUSION, EVENTS, PREPARE, Plan, Variant
 from hyperprune.report.metric import Metric
 from hyperprune.report.searches import Search, read_search
 from hyperprune.tracking.events import read_events
-from hyperprune.tracking.sources import is_client, metrics_of, rows_of
+from hyperprune.tracking.sources import file_of, is_client, metrics_of, rows_of
 
 Row = dict[str, Any]
 Curve = dict[int, float]  # step → value
@@ -60,6 +62,10 @@ class Entry:
     def label(self) -> str:
         return " ".join(filter(None, (self.method, self.budget, self.member)))
 
+    @property
+    def goal(self) -> Budget | None:
+        return budget if self.budget and (budget := Budget.parse(self.budget)).is_goal else None
+
     def spread(self, figure: str) -> Spread | None:
         return Spread.of(row.get(figure) for row in self.rows)
 
@@ -100,6 +106,7 @@ class Results:
     space: str | None = None  # only an architecture search has one
     costliest: Entry | None = None  # that space's costliest network, of which only the costs are known
     seen: list[str] = field(default_factory=list)  # the splits that given weights may have been trained on
+    unquantised: bool = False  # whether the quantiser refused the dense network
 
     @property
     def dense(self) -> Entry | None:
@@ -115,6 +122,12 @@ class Results:
     @property
     def beside(self) -> list[Metric]:
         return [each for each in self.metrics[1:] if self.has(each.key)]
+
+    @property
+    def has_levers(self) -> bool:
+        """Whether there is a goal, or a network that uses more than width."""
+        used = {lever for _, row in self.rows for lever in row["levers"]}
+        return bool(used - {"width"}) or any(entry.goal for entry in self.entries)
 
     def lacking(self, split: str) -> list[str]:
         """The classes of which the split has no example."""
@@ -138,9 +151,16 @@ def read_results(run: Path, plan: Plan) -> Results:
         identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
         own: list[Entry] = []
         rows = rows_of(run, variant)
+        if (variant.method, variant.budget) == (INT8, None) and rows[0]["precision"] != INT8:
+            results.unquantised = True
+            continue
+        structure = _structure(run, plan, variant)
         results.metrics = [Metric(**each) for each in metrics_of(rows)]
         for measured in rows:
-            row = identity | {name: _finite(value) for name, value in measured.items()}
+            row = (
+                identity | {name: _finite(value) for name, value in measured.items()} | file_of(run, measured)
+            )
+            row |= _levers(structure, row)
             if "metric" not in row:  # of release 0.1
                 name = results.metrics[0].name
                 row |= {"metric": name, "score": row.get(name), "val_score": row.get(f"val_{name}")}
@@ -166,7 +186,6 @@ def read_results(run: Path, plan: Plan) -> Results:
             for metric, curve in _curves(run / folder / EVENTS).items():
                 own[0].curves.setdefault((stage, metric), []).append(curve)
             if stage == "search":
-                structure = read_json(run / folder / "structure.json", 1)
                 if structure.get("space"):
                     results.space = structure["space"]
                     results.costliest = Entry("costliest", None, None, [structure["costliest"]])
@@ -190,6 +209,25 @@ def read_results(run: Path, plan: Plan) -> Results:
             for index, client in enumerate(data["clients"])
         ]
     return results
+
+
+def _structure(run: Path, plan: Plan, variant: Variant) -> dict[str, Any]:
+    """What the variant's search wrote, if it has one."""
+    searches = [folder for folder in variant.jobs if plan.jobs[folder].stage == "search"]
+    return read_json(run / searches[0] / "structure.json", 2) if searches else {}
+
+
+def _levers(structure: dict[str, Any], row: Row) -> Row:
+    """Those that the row's network uses. A search that names none had only width."""
+    narrowed = any(group["kept"] < group["width"] for group in structure.get("groups", ()))
+    used = [name for name in structure.get("levers", ["width"] * narrowed) if name != INT8]
+    blocks = structure.get("blocks") or {"total": 0, "removed": []}
+    return {
+        "levers": used + [INT8] * (row["precision"] == INT8),
+        "blocks": blocks["total"] or None,
+        "blocks_kept": blocks["total"] - len(blocks["removed"]) if blocks["total"] else None,
+        "input_size": structure.get("input_size"),
+    }
 
 
 def _finite(value: Any) -> Any:

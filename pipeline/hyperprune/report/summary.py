@@ -23,7 +23,8 @@ def _columns(results: Results) -> list[str]:
     return [
         *("network", "method", "budget", "seed", "member", key, *found("top5"), f"val_{key}", "examples"),
         *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms", "speedup"),
-        *("metric", "score", "val_score"),
+        *("metric", "score", "val_score", "precision", "size_bytes", "onnx"),
+        *(("levers", "blocks", "blocks_kept", "input_size") if results.has_levers else ()),
         *found(*beside, *(f"val_{each}" for each in beside), "beats_guessing", "val_beats_guessing"),
         *found("client", "member_budget"),
         *found(*(f"{kind}_client_{key}" for kind in ("mean", "worst", "pooled", "val_mean"))),
@@ -42,11 +43,17 @@ def write_summary(
         for folder, row in results.rows
     ]
     sheet = io.StringIO()
-    csv.writer(sheet).writerows([columns, *(map(inert, row.values()) for row in rows)])
+    csv.writer(sheet).writerows([columns, *(map(_cell, row.items()) for row in rows)])
     write_text(run / "summary.csv", sheet.getvalue())
     content: dict[str, Any] = {"rows": rows, "choice": _stored(choice), "tracking_uri": store}
     content |= {"untested_classes": results.lacking("test"), "remarks": remarks(results)}
     write_json(run / "summary.json", content, FORMAT)
+
+
+def _cell(entry: tuple[str, Any]) -> Any:
+    name, value = entry
+    joint = "x" if name == "input_size" else " "
+    return inert(joint.join(map(str, value)) if isinstance(value, list) else value)
 
 
 def _stored(choice: Choice | None) -> dict[str, Any] | None:

@@ -5,13 +5,14 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hyperprune.config.budget import short
+from hyperprune.config.budget import amount, short
 from hyperprune.report.choice import Choice
 from hyperprune.report.metric import capital
 from hyperprune.report.remarks import remarks
 from hyperprune.report.results import Entry, Results, Spread
 
 WIDTH = 120
+_LABEL = 24  # columns for a variant's label, to which the cost shares give way
 _COSTS = {"macs": "MACs", "params": "Params", "latency_ms": "Latency ms"}
 
 
@@ -38,12 +39,16 @@ def _figures(results: Results) -> dict[str, str]:
     """With their headings. An architecture search has no dense network to be faster than."""
     scores = {each.key: each.heading() for each in (results.metrics[0], *results.beside)}
     scores[f"val_{results.metric.key}"] = results.metric.heading("val")
-    return scores | _COSTS | ({} if results.space else {"speedup": "Speed-up"})
+    speedup = {} if results.space else {"speedup": "Speed-up"}
+    return scores | _COSTS | speedup | ({"size_bytes": "File"} if results.has_levers else {})
 
 
 def _cell(results: Results, entry: Entry, figure: str) -> Cell:
     if figure == "speedup":
         return Cell(f"{speedup:.2f}x" if (speedup := results.speedup(entry)) else "-")
+    if figure == "size_bytes":
+        precisions = "/".join(sorted({row["precision"] for row in entry.rows}))
+        return Cell(amount(size, "size"), precisions) if (size := entry.mean(figure)) else Cell("-")
     if figure in ("macs", "params"):
         return cost_cell(entry, results.dense or results.costliest, figure)
     if figure == "latency_ms":
@@ -79,8 +84,14 @@ def over_seeds(results: Results) -> str:
 
 def as_text(results: Results, choice: Choice | None) -> str:
     figures = [headings(results)[1:], *([str(cell) for cell in line] for line in body(results))]
+    if results.has_levers and sum(size + 2 for size in column_sizes(figures)) > WIDTH - _LABEL:
+        figures[1:] = ([_unshared(cell) for cell in line] for line in body(results))
     lines = [*lay_out(results, choice, figures, WIDTH), *notes(caption(results), results, choice, WIDTH)]
     return "\n".join(lines) + "\n"
+
+
+def _unshared(cell: Cell) -> str:
+    return cell.value if cell.aside.endswith("%)") else str(cell)
 
 
 def column_sizes(figures: Sequence[Sequence[str]]) -> list[int]:

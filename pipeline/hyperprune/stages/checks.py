@@ -14,7 +14,7 @@ from hyperprune.engine.validation import Validation
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.classifier import Classifier
 from hyperprune.objectives.training import sample_of
-from hyperprune.protocols import Batch, Source
+from hyperprune.protocols import Batch, Forward, Source
 from hyperprune.stages.context import Context
 from hyperprune.structure.copying import duplicate, in_mode
 from hyperprune.structure.recalibration import recalibrate
@@ -48,7 +48,7 @@ def assess(context: Context, model: Classifier, calibrated: bool = False) -> dic
     return scored(objective, chain.from_iterable(all_gather(parts, context.replica)))
 
 
-def scores_on(context: Context, model: Classifier, batches: Iterable[Batch]) -> dict[str, float]:
+def scores_on(context: Context, model: Forward, batches: Iterable[Batch]) -> dict[str, float]:
     """Over the `batches` of all processes."""
     objective = context.objective()
     return scored_by_all(objective, measure(objective, model, batches), context.replica)

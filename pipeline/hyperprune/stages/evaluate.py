@@ -1,4 +1,4 @@
-"""Accuracy, cost and latency of finished networks. No other stage reads the test split."""
+"""Accuracy, cost and latency of the files to ship. No other stage reads the test split."""
 
 import logging
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from hyperprune.engine.federation import over_clients
 from hyperprune.engine.replicas import merged
 from hyperprune.engine.scores import measure, scored
 from hyperprune.files import digest, read_json, write_json
-from hyperprune.models.classifier import Classifier
 from hyperprune.plan.jobs import FORMAT, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Evaluate
-from hyperprune.protocols import Metrics
+from hyperprune.protocols import Forward, Metrics
 from hyperprune.stages.accuracy import accuracy, of_clients, standing, told
 from hyperprune.stages.checks import scores_on
 from hyperprune.stages.context import Context
 from hyperprune.stages.exposure import seen_splits
+from hyperprune.stages.shipping import described, forward_of, shipped
 from hyperprune.stages.timing import Baseline
 from hyperprune.store.members import Member, read_members
 from hyperprune.structure import count_cost
@@ -28,10 +28,17 @@ _TIMED_TOGETHER = 10
 
 
 def evaluate(context: Context, settings: Evaluate) -> None:
-    def scores(model: Classifier, split: str) -> dict[str, float]:
-        return scores_on(context, model, context.batches(split))
+    def scores(forward: Forward, split: str) -> dict[str, float]:
+        return scores_on(context, forward, context.batches(split))
 
     save_rows(context, rows_of(context, settings.latency, scores))
+
+
+def _forward(context: Context, latency: LatencyConfig, member: str | None) -> Forward:
+    """What is scored is what is timed."""
+    if latency.runtime == "onnxruntime" and (file := shipped(_folder(context, member))):
+        return forward_of(file, latency.batch_size)
+    return context.model("model", member)
 
 
 def save_rows(context: Context, rows: list[dict[str, Any]]) -> None:
@@ -41,7 +48,7 @@ def save_rows(context: Context, rows: list[dict[str, Any]]) -> None:
 
 
 def rows_of(
-    context: Context, latency: LatencyConfig, scores_of: Callable[[Classifier, str], dict[str, float]]
+    context: Context, latency: LatencyConfig, scores_of: Callable[[Forward, str], dict[str, float]]
 ) -> list[dict[str, Any]]:
     """Only the first process gets them."""
     members, objective = read_members(context.input("model")), context.objective()
@@ -50,10 +57,10 @@ def rows_of(
     sums: dict[int, dict[str, Metrics]] = {}  # by client and split
     for member in members:
         if member.client is None:
-            model = context.model("model", member.name)
+            model = _forward(context, latency, member.name)
             scores[member.name] = {split: scores_of(model, split) for split in splits}
         elif member.client in context.hosted:
-            model, own = context.model("model", member.name), context.images.client(member.client)
+            model, own = _forward(context, latency, member.name), context.images.client(member.client)
             size = context.inference_batch
             sums[member.client] = {s: measure(objective, model, own.batches(s, size)) for s in splits}
     sums, seen = merged(sums, context.replica), _seen_splits(context)
@@ -84,7 +91,12 @@ def _seen_splits(context: Context) -> list[str]:
 
 def _row(context: Context, member: Member, scores: Scores, whole: Scores) -> dict[str, Any]:
     metric, folder = context.objective().metric, _folder(context, member.name)
-    row = {"member": member.name, **accuracy(metric, scores, whole), "model": str(folder)}
+    row = {
+        "member": member.name,
+        **accuracy(metric, scores, whole),
+        "model": str(folder),
+        **described(folder),
+    }
     if member.client is None:
         row |= standing(metric, scores, context.data.info.classes)
     if context.data.info.clients:

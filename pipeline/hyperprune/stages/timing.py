@@ -10,7 +10,12 @@ from hyperprune.plan.jobs import FORMAT
 from hyperprune.runtimes.clock import Call
 from hyperprune.runtimes.measure import interleaved, timed_call
 from hyperprune.stages.context import Context
-from hyperprune.store.folder import ONNX
+from hyperprune.stages.shipping import shipped
+
+
+def call_of(context: Context, folder: Path, config: LatencyConfig) -> Call:
+    model, file = context.load(folder), shipped(folder)
+    return timed_call(model, model.example(), config, file.read_bytes() if file else None)
 
 
 class Baseline:
@@ -27,8 +32,7 @@ class Baseline:
             (self.ms,) = interleaved([self._call], self.config.threads)
 
     def call(self, folder: Path) -> Call:
-        model, onnx = self._context.load(folder), folder / ONNX
-        return timed_call(model, model.example(), self.config, onnx.read_bytes() if onnx.exists() else None)
+        return call_of(self._context, folder, self.config)
 
     def time(self, calls: Sequence[Call]) -> list[float]:
         """The milliseconds that each would have taken when the baseline took `ms`."""

@@ -4,6 +4,7 @@ import json
 import shutil
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import yaml
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
@@ -11,6 +12,7 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from hyperprune.plan.jobs import Plan, Variant
 from hyperprune.tracking.receipt import Sizes
 from hyperprune.tracking.sharing import without_paths
+from hyperprune.tracking.sources import file_of
 
 
 def sizes_in(folder: Path) -> Sizes:
@@ -25,19 +27,19 @@ def holds(repository: ArtifactRepository, sizes: Sizes) -> bool:
     return sizes.items() <= found.items()
 
 
-def gather(run: Path, plan: Plan, variant: Variant, model: str | None, target: Path) -> None:
-    """Fill the empty folder `target`."""
+def gather(run: Path, plan: Plan, variant: Variant, row: dict[str, Any], target: Path) -> None:
+    """Fill the empty folder `target`. `row` is the first of the variant's evaluation."""
     config = yaml.safe_dump(without_paths(plan.config), sort_keys=False, allow_unicode=True)
     (target / "config.yaml").write_text(config, encoding="utf-8")
     shutil.copy(run / variant.jobs[-1] / "metrics.json", target)
     for folder in variant.jobs:
         if plan.jobs[folder].stage == "search":
             shutil.copy(run / folder / "structure.json", target)
-    if model and (run / model / "model.onnx").exists():  # an ensemble has none
-        _save_model(run / model, target / "model")
+    if file := file_of(run, row)["onnx"]:
+        _save_model(run / file, target / "model")
 
 
-def _save_model(source: Path, target: Path) -> None:
+def _save_model(file: Path, target: Path) -> None:
     """MLflow's ONNX flavour holds no pickle. Naming the requirements spares inferring them."""
     import mlflow.onnx
     import numpy as np
@@ -45,10 +47,10 @@ def _save_model(source: Path, target: Path) -> None:
     from mlflow.models import ModelSignature
     from mlflow.types import Schema, TensorSpec
 
-    about = json.loads((source / "model.json").read_bytes())
+    about = json.loads(file.with_name("model.json").read_bytes())
     floats = np.dtype("float32")
     mlflow.onnx.save_model(
-        onnx.load(source / "model.onnx"),
+        onnx.load(file),
         target,
         signature=ModelSignature(
             Schema([TensorSpec(floats, (-1, *about["input_shape"]), "input")]),

@@ -26,7 +26,15 @@ from hyperprune.tracking.ledger import Ledger
 from hyperprune.tracking.locations import Locations
 from hyperprune.tracking.receipt import Sizes
 from hyperprune.tracking.sharing import without_paths
-from hyperprune.tracking.sources import Attempt, attempts_of, figures_of, folder_id, params_of, rows_of
+from hyperprune.tracking.sources import (
+    Attempt,
+    attempts_of,
+    figures_of,
+    file_of,
+    folder_id,
+    params_of,
+    rows_of,
+)
 from hyperprune.tracking.store import artifacts_of
 
 KIND = "kind"  # "variant", or the stage's name
@@ -135,9 +143,13 @@ class Mirror:
         repository = get_artifact_repository(location, tracking_uri=self._client.tracking_uri)
         if _FILES not in tags or not artifacts.holds(repository, json.loads(tags[_FILES])):
             rows, end = rows_of(self._run, variant), evaluation.events[-1]["time"]
-            self._log(run, _points(figures_of(rows), end, 0))
+            self._log(
+                run,
+                _points(figures_of(rows), end, 0),
+                tags={"precision": file_of(self._run, rows[0])["precision"]},
+            )
             with tempfile.TemporaryDirectory() as folder:
-                artifacts.gather(self._run, self._plan, variant, rows[0]["model"], Path(folder))
+                artifacts.gather(self._run, self._plan, variant, rows[0], Path(folder))
                 repository.log_artifacts(folder)
                 sizes = artifacts.sizes_in(Path(folder))
             self._set_status(run, "FINISHED", end)

@@ -75,6 +75,16 @@ def rows_of(run: Path, variant: Variant) -> list[dict[str, Any]]:
     return read_json(run / variant.jobs[-1] / "metrics.json", 1)["rows"]
 
 
+def file_of(run: Path, row: Mapping[str, Any]) -> dict[str, Any]:
+    """What the row says of its file to ship. Rows of earlier releases are of their folder's float32 file."""
+    if "onnx" in row:
+        return {name: row[name] for name in ("precision", "size_bytes", "onnx")}
+    file = f"{row['model']}/model.onnx"
+    if not (row["model"] and (run / file).exists()):
+        return {"precision": "fp32", "size_bytes": None, "onnx": None}
+    return {"precision": "fp32", "size_bytes": (run / file).stat().st_size, "onnx": file}
+
+
 def metrics_of(rows: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
     """Descriptions of the objective's metric, and of those that are shown beside it."""
     return rows[0].get("metrics", _ACCURACIES)

@@ -96,6 +96,13 @@ class VideoData:
         for indices, inputs in zip(wanted, clips, strict=True):
             yield Batch(inputs, to_device(frame_cache.labels[indices], self.replica.device), len(indices))
 
+    def unaugmented(self) -> "VideoData":
+        """The same data, whose `feed` shuffles and draws the frames, but crops as evaluation does."""
+        unchanged = VideoData(self.folder, self.replica)
+        unchanged._frame_caches["train"] = self._frame_cache("train")
+        unchanged._framing = replace(self._framing, crop=False, flip=False)
+        return unchanged
+
     def names(self, split: str) -> list[str]:
         return [video.name for video in self._frame_cache(split).videos]
 

@@ -20,12 +20,13 @@ def ensemble(context: Context, settings: Ensemble) -> None:
     models = [context.load(context.file(each)) for each in settings.models]
     scores = {}
     for split in filter(context.data.info.counts.get, ("val", "test")):
-        verdicts = [verdicts_of(context, settings.views, model, split) for model in models]
+        verdicts = [verdicts_of(context, settings.views, model, model.card, split) for model in models]
         scores[split] = recorded(context, split, combined(verdicts, settings.weights, settings.softmax))
     if not context.leads:
         return
     metric = context.objective().metric
     row = {"member": None, **accuracy(metric, scores, scores), "model": None}
+    row |= {"precision": "fp32", "size_bytes": None, "onnx": None}
     row |= standing(metric, scores, context.data.info.classes)
     costs, baseline = (
         [count_cost(model, model.example()) for model in models],

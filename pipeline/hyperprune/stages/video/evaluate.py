@@ -7,26 +7,33 @@ from typing import Any
 from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
 from hyperprune.files import inert, write_json, write_text
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.classifier import Card
 from hyperprune.objectives.videos import Verdicts, judge
 from hyperprune.plan.jobs import CONFUSION, FORMAT
 from hyperprune.plan.settings import EvaluateVideo
+from hyperprune.protocols import Forward
 from hyperprune.stages.context import Context
 from hyperprune.stages.evaluate import rows_of, save_rows
+from hyperprune.store.cards import read_card
 
 
 def evaluate(context: Context, settings: EvaluateVideo) -> None:
-    def scores(model: Classifier, split: str) -> dict[str, float]:
-        return recorded(context, split, verdicts_of(context, settings.views, model, split))
+    card = read_card(context.input("model"))
+
+    def scores(forward: Forward, split: str) -> dict[str, float]:
+        if settings.views.full_resolution and split == "test":  # the ONNX file takes frames of one size only
+            forward = context.model("model")
+        return recorded(context, split, verdicts_of(context, settings.views, forward, card, split))
 
     save_rows(context, rows_of(context, settings.latency, scores))
 
 
-def verdicts_of(context: Context, views: ViewsConfig, model: Classifier, split: str) -> Verdicts:
+def verdicts_of(context: Context, views: ViewsConfig, model: Forward, card: Card, split: str) -> Verdicts:
     """Validation keeps to the one view that chose the checkpoint."""
     data: Any = context.data
     assert isinstance(data, VideoData)
-    return judge(model, data, split, views if split == "test" else ViewsConfig(), context.inference_batch)
+    views = views if split == "test" else ViewsConfig()
+    return judge(model, card.preprocess, data, split, views, context.inference_batch)
 
 
 def recorded(context: Context, split: str, verdicts: Verdicts) -> dict[str, float]:
