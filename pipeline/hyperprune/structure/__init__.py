@@ -3,6 +3,8 @@
 `trace` records the forward pass (`recording`), follows an id for every channel through it (`analysis`,
 `ops`), collects tied ids into groups (`grouping`) and proves them by trial cuts (`proof`). The result is a
 `ChannelSpace`, which prices (`cost`), gates (`gating`) and cuts (`layout`, `cut`) any `Structure`.
+Residual branches are found in the same graphs (`wiring`, `branches`), proved by trial runs (`depth`), and
+removed by edits (`removal`, `stand_ins`).
 """
 
 from hyperprune.structure.cost import Cost, Layer

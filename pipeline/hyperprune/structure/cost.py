@@ -7,10 +7,12 @@ from typing import Generic, Literal, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hyperprune.structure.branches import Branch
 from hyperprune.structure.flow import Flow
-from hyperprune.structure.graph import Graph, Node
+from hyperprune.structure.graph import Node
 from hyperprune.structure.grouping import Grouping
 from hyperprune.structure.macs import CONVOLUTIONS, dense_macs, is_transposed, products
 from hyperprune.structure.ties import Ids
@@ -81,9 +83,35 @@ class Polynomial:
         return result
 
 
+class Presence:
+    """For each of some things, the product of the gates of the branches that hold it."""
+
+    def __init__(self, holders: Sequence[Sequence[int]], branches: int) -> None:
+        depth = max(map(len, holders), default=0)
+        padded = [[*found, *[branches] * (depth - len(found))] for found in holders]
+        self._holders = torch.tensor(padded, dtype=torch.int64, device="cpu").view(len(holders), depth).T
+
+    def of(self, gates: Tensor) -> Tensor:
+        """From gates [..., branches] to [..., things], in float64."""
+        if self._holders.device != gates.device:
+            with torch.inference_mode(False):  # a later backward pass has to keep it
+                self._holders = self._holders.to(gates.device)
+        gates = F.pad(gates.double(), (0, 1), value=1.0) if len(self._holders) else gates.double()
+        result = gates.new_ones(*gates.shape[:-1], self._holders.shape[1])
+        for holder in self._holders:
+            result = result * gates.index_select(-1, holder)
+        return result
+
+
 class CostModel:
-    def __init__(self, model: nn.Module, graph: Graph, batch: int, flow: Flow, grouping: Grouping) -> None:
-        self._batch = batch
+    def __init__(
+        self, model: nn.Module, batch: int, flow: Flow, grouping: Grouping, branches: Sequence[Branch]
+    ) -> None:
+        graph, self._batch, self._channel_groups = flow.graphs[0], batch, len(grouping.groups)
+
+        def holders(node: Node) -> list[int]:
+            return [i for i, branch in enumerate(branches) if node in branch.nodes]
+
         work = [
             [(flow[x][dim], x.shape[dim]) for x, dim in term]
             for node in graph.nodes
@@ -92,6 +120,10 @@ class CostModel:
         sizes = [list(zip(flow.tensors[name], p.shape, strict=True)) for name, p in model.named_parameters()]
         self._split = len(work)
         self._cost = Polynomial(grouping, work + sizes)
+        held = [holders(node) for node in graph.nodes for _ in products(node)]
+        for name, _ in model.named_parameters():
+            held.append([i for i, branch in enumerate(branches) if name in branch.tensors])
+        self._terms_present = Presence(held, len(branches))
 
         nodes = [
             node
@@ -101,14 +133,19 @@ class CostModel:
         self.layers = tuple(_layer(flow, node, batch) for node in nodes)
         ends = [(x, 1 - node.args["weight"].ndim) for node in nodes for x in (node.first, node.output)]
         self._widths = Polynomial(grouping, [[(flow[x][dim], x.shape[dim])] for x, dim in ends])
+        self._layers_present = Presence(list(map(holders, nodes)), len(branches))
 
     def cost(self, counts: Tensor) -> Cost[Tensor]:
-        terms = self._cost.terms(counts)
+        terms = self._cost.terms(counts[..., : self._channel_groups])
+        terms = terms * self._terms_present.of(counts[..., self._channel_groups :])
         return Cost(terms[..., : self._split].sum(-1) / self._batch, terms[..., self._split :].sum(-1))
 
     def layer_widths(self, counts: Tensor) -> tuple[Tensor, Tensor]:
-        widths = self._widths.terms(counts)
+        widths = self._widths.terms(counts[..., : self._channel_groups])
         return widths[..., 0::2], widths[..., 1::2]
+
+    def presence(self, counts: Tensor) -> Tensor:
+        return self._layers_present.of(counts[..., self._channel_groups :])
 
 
 def _layer(flow: Flow, node: Node, batch: int) -> Layer:

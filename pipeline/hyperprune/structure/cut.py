@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from hyperprune.errors import InputError, gist, some
 from hyperprune.structure.copying import fold
 from hyperprune.structure.edits import Edit, joined
+from hyperprune.structure.removal import Removal
 from hyperprune.structure.resize import Resize
 
 FORMAT = 2  # written only for a cut with edits
-_EDITS: dict[str, type[Edit]] = {Resize.kind: Resize}
+_EDITS: dict[str, type[Edit]] = {Removal.kind: Removal, Resize.kind: Resize}
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class Cut:
             edit.apply(model)
         return model
 
+    def removes(self, path: str) -> bool:
+        """Whether the module or tensor at `path` goes with a residual branch."""
+        return any(isinstance(edit, Removal) and edit.covers(path) for edit in self.edits)
+
     def within(self, outer: "Cut") -> "Cut":
         """The cut that leads to the same network from what `outer` leaves, which must hold all of it."""
         tensors = {}
@@ -80,10 +85,11 @@ class Cut:
                 places = {index: i for i, index in enumerate(before.kept.get(axis, range(cut.dense[axis])))}
                 if len(indices) < len(places):
                     kept[axis] = tuple(places[index] for index in indices)
-            if kept:
+            if kept and not outer.removes(name):
                 tensors[name] = TensorCut(before.shape, kept)
         edits = tuple(edit for edit in self.edits if edit not in outer.edits)
-        return Cut(tensors, self.attributes, (), edits)
+        attributes = {path: held for path, held in self.attributes.items() if not outer.removes(path)}
+        return Cut(tensors, attributes, (), edits)
 
     def then(self, later: "Cut") -> "Cut":
         """This cut, and a `later` one of what it leaves, as one."""

@@ -1,4 +1,7 @@
-"""Switching units off without cutting: gates scale the weights that read them, and weigh statistics."""
+"""Switching units off without cutting: gates scale the weights that read them, and weigh statistics.
+
+The gate of a residual branch scales it at its addition.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,19 +12,21 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hyperprune.structure.branches import Branch
 from hyperprune.structure.flow import Flow
 from hyperprune.structure.graph import CallKey
 from hyperprune.structure.grouping import Grouping
 from hyperprune.structure.hooks import around_calls
 from hyperprune.structure.recomputation import differentiated, no_checkpointing
-from hyperprune.structure.statistics import GATED_FUNCTIONS, CallCounter, GatedCall, Reduction
+from hyperprune.structure.statistics import GATED_FUNCTIONS, CallCounter, GatedCall, Reduction, adds_tensors
 from hyperprune.structure.ties import Ids
 
 Reductions = Mapping[CallKey, tuple[Reduction, Tensor]]
+Additions = Mapping[CallKey, tuple[int, Tensor]]  # the operand to scale, and its gate
 
 
 class Gating:
-    def __init__(self, model: nn.Module, flow: Flow, grouping: Grouping) -> None:
+    def __init__(self, model: nn.Module, flow: Flow, grouping: Grouping, branches: Sequence[Branch]) -> None:
         distinct: dict[bytes, tuple[int, Ids]] = {}  # many layers read the same channels
 
         def number(slots: Ids) -> int:
@@ -39,12 +44,18 @@ class Gating:
         self._lengths = [len(slots) for _, slots in distinct.values()]
         self._slots = torch.tensor([slot for _, slots in distinct.values() for slot in slots.tolist()]).long()
         self._homes = _homes(model)
+        self._additions = {
+            key: (side, group)
+            for group, branch in enumerate(branches, len(grouping.groups))
+            for key, side in branch.sides.items()
+        }
+        self._channel_groups = len(grouping.groups)
 
     def _spread(self, gates: Sequence[Tensor]) -> Sequence[Tensor]:
         """From a gate for each unit to a gate for each position of each gated axis."""
         if not self._lengths:
             return []
-        flat = torch.cat([*gates, gates[0].new_ones(1)])
+        flat = torch.cat([*gates[: self._channel_groups], gates[0].new_ones(1)])
         if self._slots.device != flat.device:
             with torch.inference_mode(False):  # a later backward pass has to keep it
                 self._slots = self._slots.to(flat.device)
@@ -55,11 +66,16 @@ class Gating:
             weight = weight * spread[number].to(weight).view(-1, *[1] * (weight.ndim - axis - 1))
         return weight
 
-    def _statistics(self, model: nn.Module, spread: Sequence[Tensor]) -> "_Statistics":
+    def _calls(
+        self, model: nn.Module, gates: Sequence[Tensor], spread: Sequence[Tensor], entry: str = ""
+    ) -> "_GatedCalls":
         reductions = {
             key: (reduction, spread[number]) for key, (reduction, number) in self._reductions.items()
         }
-        return _Statistics({module: path for path, module in model.named_modules()}, reductions)
+        additions = {key: (side, gates[group]) for key, (side, group) in self._additions.items()}
+        inside = set(model.get_submodule(entry).modules())
+        paths = {module: path for path, module in model.named_modules() if module in inside}
+        return _GatedCalls(CallCounter(paths, entry), reductions, additions)
 
     def inputs(self, name: str, gates: Sequence[Tensor]) -> Tensor | None:
         """The gate of each input that the weight `name` reads, if it has any."""
@@ -83,8 +99,9 @@ class Gating:
                 path: model.get_submodule(path) for name in self._columns for path, _ in self._homes[name]
             }
             with no_checkpointing(), differentiated(layers), ExitStack() as stack:
-                for entry in map(model.get_submodule, entries if self._reductions else ()):
-                    stack.enter_context(around_calls(entry, self._statistics(model, spread).running))
+                for entry in entries if self._reductions or self._additions else ():
+                    calls = self._calls(model, gates, spread, entry)
+                    stack.enter_context(around_calls(model.get_submodule(entry), calls.running))
                 yield
         finally:
             for store, key, weight in swapped:
@@ -98,10 +115,10 @@ class Gating:
             path, key = self._homes[name][0]
             weight = _store(model, path, key)[key]
             weight.copy_(self._scaled(name, weight, spread))
-        if self._reductions:
-            statistics = self._statistics(model, spread)
-            model.register_forward_pre_hook(statistics.start, prepend=True)
-            model.register_forward_hook(statistics.stop, always_call=True)
+        if self._reductions or self._additions:
+            calls = self._calls(model, gates, spread)
+            model.register_forward_pre_hook(calls.start, prepend=True)
+            model.register_forward_hook(calls.stop, always_call=True)
         return model
 
 
@@ -122,13 +139,12 @@ class Gated:
         return self.gating.applied(model, self.gates, entries)
 
 
-class _Statistics(TorchFunctionMode):
-    """Replaces the calls that combine channels by their gate-weighted forms."""
+class _GatedCalls(TorchFunctionMode):
+    """Replaces the calls that combine channels, or add a branch, by their gate-weighted forms."""
 
-    def __init__(self, paths: Mapping[nn.Module, str], reductions: Reductions) -> None:
-        self.reductions = reductions
+    def __init__(self, counter: CallCounter, reductions: Reductions, additions: Additions) -> None:
+        self.counter, self.reductions, self.additions = counter, reductions, additions
         self.functions = {function for _, function, _ in reductions}
-        self.counter = CallCounter(paths)
         self.stack = ExitStack()
 
     @contextmanager
@@ -146,6 +162,15 @@ class _Statistics(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if (
+            self.additions
+            and adds_tensors(name, args)
+            and (key := self.counter.next("add")) in self.additions
+        ):
+            side, gate = self.additions[key]
+            args, gate = list(args), gate.to(args[side].device).view(())
+            in_place = side == 0 and name in ("add_", "__iadd__")
+            args[side] = args[side].mul_(gate) if in_place else args[side] * gate
         if name not in self.functions or (key := self.counter.next(name)) not in self.reductions:
             return func(*args, **kwargs)
         (reduction, gates), x = self.reductions[key], args[0]

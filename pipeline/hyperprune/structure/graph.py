@@ -32,6 +32,8 @@ class Scope:
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
     nodes: list["Node"] = field(default_factory=list)  # its own, not its children's
+    span: slice = field(default_factory=lambda: slice(0))  # of the graph's nodes, its children's too
+    returns_tensor: bool = False  # and not a container
 
     @property
     def title(self) -> str:
@@ -48,6 +50,8 @@ class Node:
     scope: Scope
     place: str  # the same for this operation in every repeat of its block
     call: CallKey | None = None  # the torch function around it, if that had the same first argument
+    views: bool = False  # its outputs share the memory of its first argument
+    writes: bool = False  # to its first argument
 
     @property
     def inputs(self) -> list[Value]:

@@ -17,15 +17,17 @@ from hyperprune.structure.ties import FIXED, Ids
 
 @dataclass(frozen=True)
 class Group:
-    """Channels that several layers share, and that can be removed a unit at a time."""
+    """Channels that several layers share, and that can be removed a unit at a time; or a residual branch."""
 
     name: str  # the layer that makes them
     width: int  # channels
     units: int  # fewer than the channels where those are tied, as within a head
+    branch: bool = False  # it has one unit, and may keep none
+    inside: tuple[str, ...] = ()  # the branches that take it with them
 
     def stride(self, align: int) -> int:
         """How many units go together, so that the width stays a multiple of `align`."""
-        return align // math.gcd(align, self.width // self.units)
+        return 1 if self.branch else align // math.gcd(align, self.width // self.units)
 
 
 class Whole(NamedTuple):

@@ -59,6 +59,11 @@ class Prover:
                 trial, passed = (trial + 1) % len(self.trials), passed + 1
         return candidate
 
+    def all_whole(self) -> Candidate:
+        candidate = self.first_reading()
+        candidate.flow.pins.insert(0, (np.arange(candidate.flow.count), "width is not pruned"))
+        return replace(candidate, layout=Layout(candidate.flow))
+
     def first_reading(self) -> Candidate:
         """The likeliest choices, except those that the graph itself shows to lead nowhere."""
         candidate = self.read(Reading())

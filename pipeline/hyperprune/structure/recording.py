@@ -27,7 +27,7 @@ from hyperprune.structure.macs import FORMULAS
 from hyperprune.structure.ops import OPS
 from hyperprune.structure.recomputation import no_checkpointing
 from hyperprune.structure.rules import rule_for
-from hyperprune.structure.statistics import GATED_FUNCTIONS, CallCounter
+from hyperprune.structure.statistics import GATED_FUNCTIONS, CallCounter, adds_tensors
 
 # These leave no node, because whether they run at all depends on strides and sizes.
 COPIES = {"alias", "clone", "contiguous", "detach", "lift_fresh", "to", "_to_copy", "type_as"}
@@ -116,7 +116,9 @@ class _Recorder:
             return
         path = self.paths.get(module, "")
         kind = f"{re.sub(r'[0-9]+', '#', path)}:{type(module).__name__}"
-        self.graph.scopes.append(Scope(path, kind, self.values_of([args, kwargs])))
+        self.graph.scopes.append(
+            Scope(path, kind, self.values_of([args, kwargs]), span=slice(len(self.graph.nodes), None))
+        )
         self.stack.append((self.graph.scopes[-1], Counter()))
         if self.strict and (rule := rule_for(module)) and rule.channelwise:
             self.opaque = module
@@ -129,7 +131,8 @@ class _Recorder:
                 "channelwise", {"inputs": scope.inputs, "own": self.values_of(named_tensors(module))}, outputs
             )
         if self.opaque is None:
-            scope.outputs = self.values_of(outputs)
+            scope.outputs, scope.returns_tensor = self.values_of(outputs), isinstance(outputs, Tensor)
+            scope.span = slice(scope.span.start, len(self.graph.nodes))
             self.stack.pop()
 
     def note(self, op: str, args: dict[str, Any], outputs: Any) -> Node:
@@ -147,9 +150,10 @@ class _Recorder:
 
     def note_memory(self, node: Node, func: Any) -> None:
         """Data written through a view reaches the tensor behind it too."""
-        if func.is_view or func._schema.is_mutable:
+        node.views, node.writes = func.is_view, func._schema.is_mutable
+        if node.views or node.writes:
             self.bases.update(dict.fromkeys(node.outputs, node.first))
-        if func._schema.is_mutable and node.outputs and node.output.live:
+        if node.writes and node.outputs and node.output.live:
             value = node.output
             while value in self.bases:
                 value = self.bases[value]
@@ -172,8 +176,8 @@ class _Functions(TorchFunctionMode):
         recorder, name = self.recorder, getattr(func, "__name__", "")
         if name in READERS and recorder.opaque is None:
             recorder.refuse_if_live(name, args)
-        if name in GATED_FUNCTIONS:
-            key = recorder.counter.next(name)
+        if name in GATED_FUNCTIONS or adds_tensors(name, args):
+            key = recorder.counter.next(name if name in GATED_FUNCTIONS else "add")
             recorder.graph.calls.add(key)
             recorder.call = key, next(iter(recorder.values_of(args[:1])), None)
         try:

@@ -1,4 +1,4 @@
-"""A structure: which units of each group stay."""
+"""A structure: which units of each group stay. A residual branch that is removed keeps none."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -21,8 +21,8 @@ class Structure:
                 f"A structure maps group names to lists of whole numbers ({gist(error)})."
             ) from None
         for name, units in self._kept.items():
-            if not units or units[0] < 0 or len(set(units)) < len(units):
-                raise InputError(f"Group {name!r} must keep at least one unit, each once and counted from 0.")
+            if min(units, default=0) < 0 or len(set(units)) < len(units):
+                raise InputError(f"Group {name!r} must list its units each once, counted from 0.")
 
     @property
     def kept(self) -> Mapping[str, tuple[int, ...]]:

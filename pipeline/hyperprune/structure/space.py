@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
 import numpy as np
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.errors import HyperpruneError, InputError, gist, suggest
+from hyperprune.structure.branches import Branch, Unremovable
 from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate, named_tensors
 from hyperprune.structure.cost import Cost, CostModel, Layer
 from hyperprune.structure.cut import Cut
+from hyperprune.structure.depth import Depth
 from hyperprune.structure.flow import Flow
 from hyperprune.structure.gating import Gated, Gating
 from hyperprune.structure.grouping import Group, Whole
@@ -37,13 +39,17 @@ class ModelSource:
 class ChannelSpace:
     """Made by `trace`. It works on `model`, its own copy, which may be trained or moved in place."""
 
-    def __init__(self, model: nn.Module, origin: ModelSource, flow: Flow, layout: Layout) -> None:
+    def __init__(
+        self, model: nn.Module, origin: ModelSource, flow: Flow, layout: Layout, depth: Depth
+    ) -> None:
         self.model = model
-        self.groups: list[Group] = layout.grouping.groups
+        self.groups: list[Group] = _groups(layout, depth.branches)
         self.whole: list[Whole] = layout.grouping.whole
-        self._origin, self._layout = origin, layout
-        self._costs = CostModel(model, flow.graphs[0], origin.batch, flow, layout.grouping)
-        self._gating = Gating(model, flow, layout.grouping)
+        self.unremovable: list[Unremovable] = depth.unremovable
+        self._origin, self._layout, self._depth = origin, layout, depth
+        self._channel_groups = len(layout.grouping.groups)
+        self._costs = CostModel(model, origin.batch, flow, layout.grouping, depth.branches)
+        self._gating = Gating(model, flow, layout.grouping, depth.branches)
         self._weight_axes = sorted(flow.rows | flow.columns)
         self.layers: tuple[Layer, ...] = self._costs.layers
 
@@ -51,23 +57,31 @@ class ChannelSpace:
         return Structure({group.name: range(group.units) for group in self.groups})
 
     def smallest(self) -> Structure:
-        return Structure({group.name: [0] for group in self.groups})
+        return Structure({group.name: [] if group.branch else [0] for group in self.groups})
 
-    def sample(self, keep: float = 0.5, seed: int = 0) -> Structure:
-        """A random structure with the share `keep` of each group's units, rounded, and at least one."""
+    def sample(self, keep: float = 0.5, seed: int = 0, blocks: float = 1.0) -> Structure:
+        """A random structure with the share `keep` of each group's units, rounded, and at least one.
+
+        It keeps the share `blocks` of the removable residual branches.
+        """
+        if not (isinstance(blocks, Real) and 0 <= blocks <= 1):
+            raise InputError(f"blocks={blocks!r} is not a share of the branches. Use a number from 0 to 1.")
         if not (isinstance(keep, Real) and 0 < keep <= 1):
             raise InputError(f"keep={keep!r} is not a share of the channels. Use a number above 0, up to 1.")
         if not (isinstance(seed, Integral) and seed >= 0):
             raise InputError(f"seed={seed!r} cannot seed a sample. Use a whole number, 0 or more.")
         generator = np.random.default_rng(seed)
-        return Structure(
-            {g.name: generator.permutation(g.units)[: max(1, round(keep * g.units))] for g in self.groups}
-        )
+        channels, branches = self.groups[: self._channel_groups], self.groups[self._channel_groups :]
+        kept = {g.name: generator.permutation(g.units)[: max(1, round(keep * g.units))] for g in channels}
+        stays = generator.permutation(len(branches)) < round(blocks * len(branches))
+        return Structure({**kept, **{g.name: range(int(n)) for g, n in zip(branches, stays, strict=True)}})
 
     def widths(self, structure: Structure) -> dict[str, int]:
-        """The channels that each group keeps."""
-        pairs = zip(self.groups, self._kept(structure), strict=True)
-        return {group.name: len(units) * group.width // group.units for group, units in pairs}
+        """The channels that each group keeps: none inside a removed branch. A branch that stays counts 1."""
+        return {
+            g.name: len(units) * g.width // g.units if all(map(structure.kept.get, g.inside)) else 0
+            for g, units in zip(self.groups, self._kept(structure), strict=True)
+        }
 
     def cost(self, structure: Structure | None = None) -> Cost[int]:
         """Exact MACs for one example, and parameters. Without a structure, those of the dense model."""
@@ -86,9 +100,15 @@ class ChannelSpace:
         """The input and output channels [..., layers] of `layers`, for `counts` [..., groups] kept units."""
         return self._costs.layer_widths(self._checked(counts))
 
+    def presence(self, counts: Tensor) -> Tensor:
+        """For each of `layers` [..., layers], the product of the counts of the branches that hold it."""
+        return self._costs.presence(self._checked(counts))
+
     def gates(self, structure: Structure) -> list[Tensor]:
         """For each group, 1 for a unit that stays and 0 for one that goes."""
-        mask = torch.from_numpy(self._layout.mask(self._kept(structure))[:-1])
+        kept = self._kept(structure)
+        branches = np.array([bool(units) for units in kept[self._channel_groups :]], bool)
+        mask = torch.from_numpy(np.append(self._layout.mask(kept[: self._channel_groups])[:-1], branches))
         return self._by_group(mask.to(self._device(), torch.float32))
 
     def gated(self, gates: Sequence[Tensor]) -> Gated:
@@ -101,13 +121,18 @@ class ChannelSpace:
         return Gated(self._gating, self.model, gates)
 
     def masked(self, structure: Structure) -> nn.Module:
-        """A full-size copy of the model with the dropped channels switched off."""
+        """A full-size copy of the model with the dropped channels and branches switched off."""
         gates = self.gates(structure)
         return self._gating.fix(duplicate(self.model), gates)
 
     def cut(self, structure: Structure) -> Cut:
         """The record of what `extract` does, to store and apply to a fresh dense model."""
-        return self._layout.cut(self.model, self._layout.mask(self._kept(structure)), self._origin.folded)
+        mask = self._layout.mask(self._kept(structure)[: self._channel_groups])
+        cut = self._layout.cut(self.model, mask, self._origin.folded)
+        gone = [branch for branch in self._depth.branches if not structure.kept[branch.name]]
+        lost = set().union(*(branch.tensors for branch in gone))
+        tensors = {name: each for name, each in cut.tensors.items() if name not in lost}
+        return replace(cut, tensors=tensors, edits=self._depth.removals(gone))
 
     def extract(self, structure: Structure) -> nn.Module:
         """A smaller copy of the model, of its own class, that computes what `masked` does."""
@@ -115,14 +140,20 @@ class ChannelSpace:
 
     @torch.no_grad()
     def magnitudes(self) -> list[Tensor]:
-        """For each unit, the L2 norm of the weights that make it and that read it."""
+        """For each unit, the L2 norm of the weights that make it and read it, or that a branch holds."""
         tensors, device = named_tensors(self.model), self._device()
         squares = torch.zeros(self._layout.grouping.units + 1, dtype=torch.float64)
         for name, axis in self._weight_axes:
             if (slots := self._layout.tensors[name].get(axis)) is not None:
                 rows = tensors[name].float().movedim(axis, 0).reshape(len(slots), -1)
                 squares.index_add_(0, torch.from_numpy(slots), rows.square().sum(1).double().cpu())
-        return self._by_group(squares[:-1].sqrt().to(device, torch.float32))
+        weights = {name for name, _ in self._weight_axes}
+        branches = [
+            sum(float(tensors[name].float().square().sum()) for name in sorted(branch.tensors & weights))
+            for branch in self._depth.branches
+        ]
+        squares = torch.cat([squares[:-1], squares.new_tensor(branches)])
+        return self._by_group(squares.sqrt().to(device, torch.float32))
 
     def verify(self, structure: Structure, inputs: Example | Call) -> float:
         """The largest gap between masked and extracted outputs, over their scale where that exceeds 1."""
@@ -157,7 +188,9 @@ class ChannelSpace:
         for group in self.groups:
             if group.name not in kept:
                 raise InputError(f"The structure leaves out group {group.name!r}. Make it for this model.")
-            if kept[group.name][-1] >= group.units:
+            if not (kept[group.name] or group.branch):
+                raise InputError(f"Group {group.name!r} must keep at least one unit: it is not a branch.")
+            if max(kept[group.name], default=0) >= group.units:
                 raise InputError(
                     f"The structure keeps unit {kept[group.name][-1]} of {group.name!r}, "
                     f"which has {group.units}. Make it for this model."
@@ -176,6 +209,22 @@ class ChannelSpace:
 
     def _by_group(self, units: Tensor) -> list[Tensor]:
         return [part.clone() for part in units.split([group.units for group in self.groups])]
+
+
+def _groups(layout: Layout, branches: Sequence[Branch]) -> list[Group]:
+    """Channels are inside a branch if all tensors that have them go with it."""
+    grouping = layout.grouping
+    tensors: list[set[str]] = [set() for _ in range(len(grouping.groups) + 1)]
+    for name, axes in layout.tensors.items() if branches else ():
+        for slots in axes.values():
+            for group in np.unique(grouping.group_of_slot[slots]):
+                tensors[group].add(name)
+    return [
+        replace(group, inside=tuple(branch.name for branch in branches if names and names <= branch.tensors))
+        for group, names in zip(grouping.groups, tensors, strict=False)
+    ] + [
+        Group(b.name, 1, 1, True, tuple(outer.name for outer in branches if outer.holds(b))) for b in branches
+    ]
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ With hard gates, each gives on the kept channels what the plain function gives i
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.structure.graph import CallKey
+from hyperprune.structure.stand_ins import ADDITIONS
 
 TINY = 1e-12
 
@@ -28,11 +29,16 @@ class Reduction:
     correction: float = 0  # of a variance
 
 
+def adds_tensors(function: str, args: Sequence[Any]) -> bool:
+    """Such calls are counted as "add", since they may end a residual branch."""
+    return function in ADDITIONS and len(args) == 2 and all(isinstance(x, Tensor) for x in args)
+
+
 class CallCounter:
     """Names each call of a torch function in the same way on every forward pass."""
 
-    def __init__(self, paths: Mapping[nn.Module, str]) -> None:
-        self.paths = paths
+    def __init__(self, paths: Mapping[nn.Module, str], outermost: str = "") -> None:
+        self.paths, self.outermost = paths, outermost
         self.seen = Counter[tuple[str, str]]()
 
     def next(self, function: str) -> CallKey:
@@ -47,7 +53,7 @@ class CallCounter:
             if frame.f_code.co_name == "_call_impl" and frame.f_locals["self"] in self.paths:
                 return self.paths[frame.f_locals["self"]]
             frame = frame.f_back
-        return ""
+        return self.outermost
 
 
 @dataclass

@@ -12,6 +12,7 @@ from hyperprune.errors import InputError, gist, suggest
 from hyperprune.structure.calls import Call, Example
 from hyperprune.structure.copying import duplicate, fold
 from hyperprune.structure.cost import Cost
+from hyperprune.structure.depth import Depth, prove_depth
 from hyperprune.structure.macs import dense_macs
 from hyperprune.structure.proof import Prover
 from hyperprune.structure.recording import DependsOnData
@@ -20,18 +21,32 @@ from hyperprune.structure.space import ChannelSpace, ModelSource
 from hyperprune.structure.trial import Pass, run
 
 
-def trace(model: nn.Module, example_input: Example, exclude: Iterable[str] = ()) -> ChannelSpace:
+def trace(
+    model: nn.Module,
+    example_input: Example,
+    exclude: Iterable[str] = (),
+    depth: bool = False,
+    width: bool = True,
+) -> ChannelSpace:
     """Find the channels of `model` that can be removed. The model is left as it was.
 
     `example_input` is a batch, a tuple of the arguments of `forward`, or a dict of its keyword arguments.
-    `exclude` holds glob patterns of modules whose output channels stay whole.
+    `exclude` holds glob patterns of modules whose output channels stay whole, and whose branches stay.
+    With `depth`, residual branches can be removed too; without `width`, no channels can.
     """
     require_traceable(model)
-    return trace_calls(model, [Call.of(model, example_input)], excluded_by(model, exclude), model)
+    calls = [Call.of(model, example_input)]
+    return trace_calls(model, calls, excluded_by(model, exclude), model, depth=depth, width=width)
 
 
 def trace_calls(
-    model: nn.Module, calls: Sequence[Call], excluded: set[str], original: nn.Module, lends: bool = False
+    model: nn.Module,
+    calls: Sequence[Call],
+    excluded: set[str],
+    original: nn.Module,
+    lends: bool = False,
+    depth: bool = False,
+    width: bool = True,
 ) -> ChannelSpace:
     """The channels that can be removed under all of `calls`. Costs are those of the first.
 
@@ -47,9 +62,11 @@ def trace_calls(
             passes.append([evaluation, *_training_pass(own, call, original, evaluation)])
         for each in () if lends else chain(*passes):
             each.graph.stored.clear()
-        proven = Prover(own, passes, excluded).prove()
+        prover = Prover(own, passes, excluded)
+        proven = prover.prove() if width else prover.all_whole()
+        branches = prove_depth(own, prover.passes, excluded) if depth else Depth()
         origin = ModelSource(folded, sum(p.numel() for p in model.parameters()), passes[0][0].inputs.batch)
-        return ChannelSpace(own, origin, proven.flow, proven.layout)
+        return ChannelSpace(own, origin, proven.flow, proven.layout, branches)
 
 
 def count_cost(model: nn.Module, example_input: Example | Call) -> Cost[int]:
