@@ -55,6 +55,7 @@ def test_a_training_job_asks_for_a_gpu_for_each_process_on_each_node(needs):
     assert (found["export"]["nodes"], found["export"]["gres"]) == (1, "gpu:a100:1")
     assert "gres" not in found["prepare"] | needs()["retrain"]
     assert "--exclusive" in found["search timed"]["slurm_extra"]
+    assert (found["quantise timed"]["processes"], found["quantise timed"].get("gres")) == (1, None)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def cut_devices(
     outer = space.cut(shared.structure)
     members = [Member(None, None, shared.budget, space.widths(shared.structure))]
     for client in range(len(context.data.info.clients)):
-        structure, budget = devices[client] if devices else shared
+        structure, budget, *_ = devices[client] if devices else shared
         cut = space.cut(structure).within(outer).to_json() if devices else None
         members.append(Member(member_name(client), client, budget, space.widths(structure), cut))
     return members
