@@ -98,6 +98,11 @@ def soft_gates(z: Tensor, temperature: float, generator: torch.Generator) -> Ten
     return torch.sigmoid((z + gumbel(z, generator)) / temperature)
 
 
+def open_chance(z: Tensor) -> Tensor:
+    """That a hard gate is open."""
+    return -torch.expm1(-z.exp())
+
+
 def harden(soft: Tensor) -> Tensor:
     """Exactly 0 or 1, with the gradient of `soft`."""
     return (soft >= 0.5).to(soft.dtype) + (soft - soft.detach())

@@ -16,6 +16,7 @@ from hyperprune.search.gates import (
     GENERATORS,
     THRESHOLD,
     harden,
+    open_chance,
     resource_loss,
     soft_gates,
 )
@@ -25,10 +26,17 @@ from hyperprune.structure.gating import Gated
 from hyperprune.structure.recalibration import frozen
 
 Loss = Callable[[Gated, Batch], Metrics]  # of the network under some gates, on a batch
+_PACE = 400  # the steps that the generators' rates suit; a shorter search takes longer strides
+_DUE = 0.1, 0.5  # shares of the steps between which the cost should fall to the budget
+_URGENCY = 24.0  # the most that ln(pressure) gains over a search
 
 
 class Gates(nn.Module):
     """The generator of the shared structure, and that of the devices if they have `targets`."""
+
+    pressure: Tensor  # a factor on the shared resource loss
+    taken: Tensor  # steps
+    fewest: Tensor  # units, for each group
 
     def __init__(
         self,
@@ -43,13 +51,17 @@ class Gates(nn.Module):
         self.units = [group.units for group in space.groups]
         self.shared = GENERATORS[kind](self.units)
         self.devices = DEVICE_GENERATORS[kind](self.units, len(targets)) if targets else None
+        self.register_buffer("pressure", torch.ones(()))
+        self.register_buffer("taken", torch.zeros(()))
+        fewest = torch.tensor([float(not getattr(group, "branch", 0)) for group in space.groups])
+        self.register_buffer("fewest", fewest, persistent=False)
         self.to(next(space.model.parameters()).device)
 
     def optimiser(self, batch_size: int, drop_at: float) -> Optimiser:
         groups: list[dict[str, Any]] = [{"params": self.shared.parameters()}]
         if self.devices is not None:
             groups.append({"params": self.devices.parameters(), "steady": True})
-        rate = self.config.lr or self.shared.RATE
+        rate = self.config.lr or self.shared.RATE * max(1, _PACE / self.config.steps)
         core = torch.optim.AdamW(groups, rate, weight_decay=self.shared.DECAY, foreach=True)
         return Optimiser(core, drops([drop_at]), batch_size)
 
@@ -61,14 +73,27 @@ class Gates(nn.Module):
     def soft(self, z: Tensor, noise: torch.Generator) -> Tensor:
         return soft_gates(z, self.config.temperature, noise)
 
+    @torch.no_grad()
+    def press(self, z: Tensor) -> None:
+        """Raise the price while the task keeps the expected cost from falling in time, as in dual ascent."""
+        self.taken += 1
+        whole, cost = (self._cost(each, self.target) for each in (torch.ones_like(z), open_chance(z)))
+        due = ((self.taken / self.config.steps - _DUE[0]) / (_DUE[1] - _DUE[0])).clamp(0, 1)
+        behind = (cost / whole).log() - due * (self.target.ceiling / whole).log()
+        rise = (10 * (behind - 0.05)).clamp(-0.5, 1) * _URGENCY / self.config.steps
+        self.pressure.mul_(rise.exp()).clamp_(1, 1e3)
+
+    def _cost(self, gates: Tensor, target: Target) -> Tensor:
+        counts = torch.stack([each.sum() for each in gates.split(self.units)])
+        return target.price(counts + (counts.clamp_min(self.fewest) - counts).detach())
+
     def resource(self, hard: Tensor, target: Target, prefix: str = "") -> Metrics:
-        counts = torch.stack([gates.sum() for gates in hard.split(self.units)])
-        cost = target.price(counts + (counts.clamp_min(1) - counts).detach())
+        cost = self._cost(hard, target)
         loss = resource_loss(cost, target.ceiling).float()
         return {f"{prefix}resource_loss": loss, f"{prefix}cost_ratio": cost / target.dense}
 
     def penalised(self, metrics: Metrics, resources: Metrics) -> Metrics:
-        penalty = sum(value for name, value in resources.items() if name.endswith("resource_loss"))
+        penalty = self.pressure * resources.get("resource_loss", 0) + resources.get("device_resource_loss", 0)
         total = metrics["loss"] + self.config.resource_weight * penalty
         return metrics | resources | {"loss": total, "task_loss": metrics["loss"]}
 
@@ -97,6 +122,7 @@ class LearnGates(Task):
     def after_sync(self, step: Step, repeat: int = 0) -> None:
         logits = self.gates(step.clients)
         z = logits.detach().requires_grad_()
+        self.gates.press(z[0])
         step.input_gradient(
             "search", lambda batch: self._loss(batch, z, step, f"gates {step.index} {repeat}"), z
         )
