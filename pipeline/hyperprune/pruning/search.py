@@ -1,8 +1,8 @@
-"""The recipe's first step: choose which channels stay."""
+"""The recipe's first step: choose which channels and blocks stay, the resolution and the precision."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from torch import Tensor, nn
@@ -17,9 +17,11 @@ from hyperprune.protocols import Batch, Metrics, Objective, Source
 from hyperprune.runtimes.measure import Bench
 from hyperprune.runtimes.table import Table
 from hyperprune.search.learnt import Loss
+from hyperprune.search.levers import Levers, Trial, choose_levers, needs_no_cut, not_reached, starting_point
 from hyperprune.search.methods import Problem, rank
-from hyperprune.search.targets import settle, target_for
-from hyperprune.structure import ChannelSpace, Structure
+from hyperprune.search.targets import Costs, Form, described
+from hyperprune.structure import ChannelSpace, Cost, Structure
+from hyperprune.structure.calls import Call
 from hyperprune.structure.gating import Gated
 from hyperprune.structure.parts import Parts
 
@@ -30,18 +32,21 @@ IMITATION, _LOGITS, _TEMPERATURE = 3.0, 0.03, 4.0  # much more would outweigh th
 @dataclass(frozen=True)
 class Limits:
     budget: Budget | None  # if None, one structure has to suit all the devices
-    network: str  # its name, for errors
     devices: Sequence[Budget] = ()  # for each client, of a structure inside the shared one
     table: Table | None = None  # a budget of latency needs this
     bench: Bench | None = None  # and with this, it is met by measurement
+    levers: Levers = field(default_factory=Levers)
+    example: Call | None = None  # of the traced parts
 
 
 @dataclass(frozen=True)
 class Found:
     structure: Structure
+    form: Form
     budget: Budget
     devices: list[tuple[Structure, Budget]]
     generator: Mapping[str, Tensor] | None  # of the devices' gates
+    cost: Cost[int] | None = None  # at its resolution
 
 
 def imitating(objective: Objective, dense: nn.Module, maps: FeatureMaps) -> Objective:
@@ -61,39 +66,58 @@ def search(
     config: BaselineConfig,
     examples: int = 1,
     train: tuple[Objective, TrainConfig] | None = None,
+    trial: Trial | None = None,
 ) -> Found:
     """The structure within `limits` under which `model` best keeps its `objective`.
 
     `space` is that of its `parts`, and `data` has so many `examples`. A method that trains the weights takes
-    their objective and settings from `train`.
+    their objective and settings from `train`. The limits are known to be within reach.
     """
-    budget, devices = limits.budget, limits.devices
-    targets = {
-        each: target_for(space, each, limits.network, config.align, limits.table)
-        for each in {budget, *devices}
+    budget, devices, levers = limits.budget, limits.devices, limits.levers
+    costs = {
+        each: Costs(space, each, config.align, limits.table, limits.bench, limits.example, engine.replica)
+        for each in dict.fromkeys([budget, *devices])
         if each
     }
     if budget is None:
-        budget, devices = min(devices, key=lambda each: targets[each].ceiling), []
-    loss, wanted = _gated_loss(model, parts, objective), [targets[each] for each in devices]
-    problem = Problem(space, targets[budget], data, examples, loss, engine, devices=wanted)
-    if train is not None:
-        problem = replace(problem, train=train[1], train_loss=_gated_loss(model, parts, train[0]))
+        budget, devices = min(devices, key=lambda each: costs[each].target().ceiling), []
+    own = costs[budget]
+    forms, start = starting_point(own, levers)
+    if train is None and (budget.is_goal or levers.int8) and not start and needs_no_cut(own, forms[0]):
+        log.info("%s is met with nothing cut", budget)
+        return _reported(own, Found(space.full(), forms[0], budget, [], None), engine)
+
+    loss, wanted = _gated_loss(model, parts, objective), [costs[each].target() for each in devices]
+    problem = Problem(space, own.target(forms[start]), data, examples, loss, engine, devices=wanted)
+    if train is not None:  # the weights then suit that one target, so there is nothing to try
+        problem, trial = (
+            replace(problem, train=train[1], train_loss=_gated_loss(model, parts, train[0])),
+            None,
+        )
     ranking = rank(method, problem, config)
-    shared = settle(space, ranking, targets[budget], budget, limits.bench)
+    shared, form = choose_levers(own, levers, ranking, forms, start, trial)
 
     @cache
     def for_device(view: int | None, each: Budget) -> tuple[Structure, Budget]:
-        own = ranking if view is None else ranking.devices[view]
-        return settle(space, own, targets[each], each, limits.bench, within=shared), each
+        found = costs[each].settle(ranking if view is None else ranking.devices[view], within=shared)
+        if found is None:
+            raise not_reached(each)
+        return found, each
 
     chosen = [for_device(client if ranking.devices else None, each) for client, each in enumerate(devices)]
-    cost = space.cost(shared)
+    return _reported(own, Found(shared, form, budget, chosen, ranking.generator), engine)
+
+
+def _reported(costs: Costs, found: Found, engine: Engine) -> Found:
+    cost, chosen = (
+        costs.cost(found.structure, found.form),
+        described(costs.space, found.structure, found.form),
+    )
     engine.record({"macs": cost.macs, "params": cost.params}, 0)
-    log.info("chose %s MACs and %s parameters", short(cost.macs), short(cost.params))
-    if macs := [space.cost(structure).macs for structure, _ in chosen]:
+    log.info("chose %s MACs and %s parameters: %s", short(cost.macs), short(cost.params), chosen)
+    if macs := [costs.space.cost(structure).macs for structure, _ in found.devices]:
         log.info("inside it, the devices get %s to %s MACs", short(min(macs)), short(max(macs)))
-    return Found(shared, budget, chosen, ranking.generator)
+    return replace(found, cost=cost)
 
 
 def _gated_loss(model: nn.Module, parts: Parts, objective: Objective) -> Loss:

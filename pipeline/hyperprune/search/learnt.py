@@ -53,7 +53,7 @@ class Gates(nn.Module):
         self.devices = DEVICE_GENERATORS[kind](self.units, len(targets)) if targets else None
         self.register_buffer("pressure", torch.ones(()))
         self.register_buffer("taken", torch.zeros(()))
-        fewest = torch.tensor([float(not getattr(group, "branch", 0)) for group in space.groups])
+        fewest = torch.tensor([float(not group.branch) for group in space.groups])
         self.register_buffer("fewest", fewest, persistent=False)
         self.to(next(space.model.parameters()).device)
 
@@ -174,14 +174,15 @@ class Cotrain(Task):
 
     @torch.no_grad()
     def _draw(self, step: Step) -> list[Tensor]:
-        """Hard gates with each group's best unit open."""
+        """Hard gates with the best unit of each group of channels open."""
         gates, noise = self.gates, step.generator(f"draw {step.index // self.hold}")
         if self._logits is None:
             self._logits = gates(range(len(gates.targets)))
         soft = gates.soft(self._logits[0], noise)
         if gates.devices is not None and step.client is not None:
             soft = torch.minimum(soft, gates.soft(self._logits[1 + step.client], noise))
-        return [((each >= 0.5) | (each == each.max())).float() for each in soft.split(gates.units)]
+        pairs = zip(gates.space.groups, soft.split(gates.units), strict=True)
+        return [((each >= 0.5) | ((each == each.max()) & (not g.branch))).float() for g, each in pairs]
 
     def after_sync(self, step: Step) -> None:
         if (step.index + 1) % self.interval == 0:

@@ -18,14 +18,17 @@ from hyperprune.config.search import (
 from hyperprune.config.training import CLIENT_BATCH, TrainConfig
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import for_weights
+from hyperprune.engine.replicas import add_up
 from hyperprune.objectives.training import epochs_of
 from hyperprune.protocols import Source
 from hyperprune.search.learnt import Cotrain, Gates, LearnGates, Loss
-from hyperprune.search.repair import Ranking, Target
+from hyperprune.search.repair import SURE, Ranking, Target
 from hyperprune.structure import ChannelSpace
 from hyperprune.structure.recalibration import frozen
 
 log = logging.getLogger("hyperprune")
+_MISSED = 1.1  # of the budget
+_PROBED = 32  # examples on which each branch is left out
 
 
 @dataclass(frozen=True)
@@ -95,16 +98,35 @@ def rank(method: str, problem: Problem, config: BaselineConfig) -> Ranking:
     if not problem.space.groups:
         return Ranking([])
     ranking = METHODS[method](problem, config)
-    if isinstance(config, LearntConfig):
-        share = problem.target.of(ranking.wanted()) / problem.target.ceiling
-        problem.engine.record({"cost_before_repair": share}, 0)
-        short = abs(share - 1) > 0.1
-        log.log(
-            logging.WARNING if short else logging.INFO,
-            "before repair, the structure costs %.1f%% of its budget%s",
-            *(100 * share, "; the search was too short, so give it more steps" if short else ""),
-        )
+    if not isinstance(config, LearntConfig):
+        return _with_branches(problem, ranking)
+    share = problem.target.of(ranking.wanted(problem.space.groups)) / problem.target.ceiling
+    problem.engine.record({"cost_before_repair": share}, 0)
+    log.info("before repair, the structure costs %.1f%% of its budget", 100 * share)
+    if share > _MISSED:
+        log.warning("the search was too short for so deep a cut, so give it more steps")
     return ranking
+
+
+@torch.no_grad()
+def _with_branches(problem: Problem, ranking: Ranking) -> Ranking:
+    """A baseline wants every branch, and most those whose loss hurts most for what it saves."""
+    space, engine = problem.space, problem.engine
+    if not (branches := [i for i, group in enumerate(space.groups) if group.branch]):
+        return ranking
+    size = min(problem.examples, max(_PROBED, 2 * engine.replica.count))
+    batch, whole = next(problem.data.feed(size, engine.seed, "branches")), space.gates(space.full())
+
+    def without(branch: int | None) -> tuple[float, float]:
+        gates = [each * (i != branch) for i, each in enumerate(whole)]
+        loss = add_up({"loss": problem.loss(space.gated(gates), batch)["loss"]}, engine.replica)["loss"]
+        return loss, problem.target.of([int(each.sum()) for each in gates])
+
+    with frozen(space.model, batch_statistics=batch.size > 1):
+        (loss, cost), *others = map(without, [None, *branches])
+    worth = {i: (a - loss) / max(cost - b, 1e-12) for i, (a, b) in zip(branches, others, strict=True)}
+    places = {i: torch.tensor([SURE + place]) for place, i in enumerate(sorted(worth, key=worth.__getitem__))}
+    return replace(ranking, scores=[places.get(i, scores) for i, scores in enumerate(ranking.scores)])
 
 
 def gate_batch(config: GeneratorConfig, examples: int, engine: Engine) -> int:

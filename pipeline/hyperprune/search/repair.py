@@ -12,6 +12,7 @@ from torch import Tensor
 from hyperprune.structure import Group, Structure
 
 Price = Callable[[Tensor], Tensor]  # kept units [..., groups] → cost [...]; differentiable, never falling
+SURE = 1e6  # beyond any method's scores
 _FILL = 0.97  # below this share of the budget, default alignment gives way
 _NARROW = 16  # up to this width, ONNX Runtime gains little from alignment
 
@@ -36,8 +37,18 @@ class Ranking:
     devices: Sequence["Ranking"] = ()  # where each client has a view of its own
     generator: Mapping[str, Tensor] | None = None  # the state of what gave those
 
-    def wanted(self) -> list[int]:
-        return [max(1, int((scores >= self.threshold).sum())) for scores in self.scores]
+    def wanted(self, groups: Sequence[Group]) -> list[int]:
+        pairs = zip(groups, self.scores, strict=True)
+        return [max(int(not group.branch), int((scores >= self.threshold).sum())) for group, scores in pairs]
+
+
+def counts_of(groups: Sequence[Group], structure: Structure) -> list[int]:
+    return [len(structure.kept[group.name]) for group in groups]
+
+
+def present(groups: Sequence[Group], structure: Structure) -> list[Group]:
+    """Those that did not go with a branch around them."""
+    return [group for group in groups if all(structure.kept[name] for name in group.inside)]
 
 
 def widths_for(group: Group, align: int | None) -> list[int]:
@@ -46,6 +57,8 @@ def widths_for(group: Group, align: int | None) -> list[int]:
     Convolution kernels work on blocks of 8 or 16 channels, and ONNX Runtime leaves its fast path for widths
     that 4 does not divide. By default, wider groups can afford the larger blocks, and narrow widths are free.
     """
+    if group.branch:
+        return [0, 1]
     block = align or next(step for least, step in ((128, 16), (64, 8), (0, 4)) if group.width >= least)
     stride = group.stride(block)
     free = 0 if align else _NARROW * group.units // group.width
@@ -62,7 +75,7 @@ def choose(
 ) -> Structure:
     """Keep the wanted units, drop the worst while over budget, then restore the best that fit.
 
-    A group always keeps its best. Ties go to the lower index. The target must be within reach.
+    A group of channels keeps its best. Ties go to the lower index. The target must be within reach.
     """
     if within is not None:
         offered = {group.name: within.kept[group.name] for group in groups}
@@ -84,10 +97,10 @@ def choose(
 
     wanted = sum(-negated >= ranking.threshold for negated, *_ in blocks)
     fitting = bisect_left(range(1, wanted + 1), True, key=lambda n: target.of(top(n)) > target.ceiling)
-    counts = _restore(top(fitting), blocks, target, target.ceiling)
+    counts = _restore(groups, top(fitting), blocks, target, target.ceiling)
     if target.align is None:
         singles = _blocks(values, [widths_for(group, 1) for group in groups])
-        counts = _restore(counts, singles, target, _FILL * target.ceiling)
+        counts = _restore(groups, counts, singles, target, _FILL * target.ceiling)
     kept = zip(groups, ranked, counts, strict=True)
     return Structure({group.name: each.indices[:count].tolist() for group, each, count in kept})
 
@@ -107,11 +120,14 @@ def _blocks(values: list[Tensor], allowed: list[list[int]]) -> list[_Block]:
     return sorted(blocks)
 
 
-def _restore(counts: list[int], blocks: list[_Block], target: Target, enough: float) -> list[int]:
+def _restore(
+    groups: Sequence[Group], counts: list[int], blocks: list[_Block], target: Target, enough: float
+) -> list[int]:
     """Add each block that follows on from its group's kept ones and fits, until the cost is `enough`."""
-    cost = target.of(counts)
+    cost, place = target.of(counts), {group.name: i for i, group in enumerate(groups)}
     for _, group, start, end in blocks:
-        if cost < enough and counts[group] == start:
+        # Inside a removed branch, all would come back for nothing, and make the branch too dear to follow.
+        if cost < enough and counts[group] == start and all(counts[place[b]] for b in groups[group].inside):
             grown = [*counts[:group], end, *counts[group + 1 :]]
             if (price := target.of(grown)) <= target.ceiling:
                 counts, cost = grown, price

@@ -1,27 +1,32 @@
 """`prepare`'s checks that what the config asks for can be done with this model and data."""
 
 import logging
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from hyperprune.config.budget import Budget, short
 from hyperprune.config.federated import device_budgets, require_inside
 from hyperprune.config.fields import SettingError
-from hyperprune.config.schema import LatencyConfig
 from hyperprune.data import DataInfo
-from hyperprune.errors import InputError
+from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import read_json
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import rows_for
 from hyperprune.plan.jobs import FORMAT, PREPARE, RECORD, Job
 from hyperprune.plan.settings import Clients, PrepareChannels
-from hyperprune.runtimes.measure import bench_for
+from hyperprune.runtimes.measure import Bench, bench_for
 from hyperprune.runtimes.profile import table_for
+from hyperprune.runtimes.quantisation import Quantisation
 from hyperprune.runtimes.table import TABLE, Table
-from hyperprune.search.targets import target_for
+from hyperprune.search.levers import Levers, require_reachable
+from hyperprune.search.targets import Costs
+from hyperprune.stages.channels.spaces import example_of, space_of
 from hyperprune.stages.job import is_whole
 from hyperprune.store.folder import read_card
-from hyperprune.structure import ChannelSpace, trace
+from hyperprune.structure import ChannelSpace
 
 log = logging.getLogger("hyperprune")
 
@@ -35,12 +40,11 @@ def unchanged(job: Job, *names: str) -> bool:
     return same and earlier.get("origin") == job.origin
 
 
-def _latency_table(model: Classifier, space: ChannelSpace, job: Job, config: LatencyConfig) -> Table:
-    if Path(PREPARE, TABLE).exists() and unchanged(job, "latency"):
-        table = Table.load(Path(PREPARE, TABLE))
-    else:
-        config = replace(config, table=config.table and job.files[config.table])
-        table = table_for(space, bench_for(model, config))
+def _latency_table(space: ChannelSpace, bench: Bench, job: Job, int8: bool) -> Table:
+    earlier = Path(PREPARE, TABLE)
+    table = Table.load(earlier) if earlier.exists() and unchanged(job, "latency") else None
+    if table is None or (int8 and table.int8 is None):
+        table = table_for(space, bench, int8)
     table.save(job.staged / TABLE)
     return table
 
@@ -48,21 +52,47 @@ def _latency_table(model: Classifier, space: ChannelSpace, job: Job, config: Lat
 def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> None:
     if not settings.budgets:
         return
-    space = trace(model.net, model.normalise(model.example()), settings.exclude)
-    dense = space.cost()
-    log.info(
-        "%s has %s MACs, %s parameters and %d prunable groups",
-        *(model.card.name, short(dense.macs), short(dense.params), len(space.groups)),
-    )
     budgets = {key: Budget.parse(text) for key, text in settings.budgets.items()}
-    table = _latency_table(model, space, job, settings.latency) if settings.timed else None
+    allowed = {name for levers in settings.levers.values() for name in levers}
+    traced = cache(partial(space_of, model, settings.exclude))
+    space = traced(_cutting(allowed))
+    dense, branches = space.cost(), sum(group.branch for group in space.groups)
+    log.info(
+        "%s has %s MACs, %s parameters and %d prunable groups%s",
+        *(model.card.name, short(dense.macs), short(dense.params), len(space.groups) - branches),
+        f", and {branches} removable blocks" if branches else "",
+    )
+    config = settings.latency
+    bench = bench_for(model, replace(config, table=config.table and job.files[config.table]))
+    int8 = _quantisable(bench, model) if "int8" in allowed else None
+    timed = [key for key, budget in budgets.items() if budget.timed]
+    in_int8 = int8 is not None and any("int8" in settings.levers[key] for key in timed)
+    table = _latency_table(space, bench, job, in_int8) if timed else None
+    offered = Levers.of(space, example := example_of(model), "resolution" in allowed)
     for key, budget in budgets.items():
-        try:
-            targets = [target_for(space, budget, model.card.name, n or None, table) for n in settings.aligns]
-        except InputError as error:
-            raise SettingError(key, str(error)) from None
+        levers = settings.levers[key]
+        sizes = offered.sizes if "resolution" in levers else ()
+        own = replace(offered, sizes=sizes, int8=int8 if "int8" in levers else None)
+        for align in settings.aligns:
+            costs = Costs(traced(_cutting(levers)), budget, align or None, table, bench, example)
+            try:
+                require_reachable(costs, own, model.card.name)
+            except InputError as error:
+                raise SettingError(key, str(error)) from None
         if shared := budgets.get("federated.shared_budget"):
-            require_inside(key, budget, shared, targets[0].dense)
+            require_inside(key, budget, shared, costs.target().dense)
+
+
+def _quantisable(bench: Bench, model: Classifier) -> Quantisation | None:
+    """INT8 at its fastest, if the quantiser can take the model."""
+    with suppress(HyperpruneError):
+        bench.size(model.net, Quantisation())
+        return Quantisation()
+    return None
+
+
+def _cutting(levers: Collection[str]) -> tuple[str, ...]:
+    return tuple(name for name in ("width", "depth") if name in levers)
 
 
 def check_clients(info: DataInfo, settings: Clients) -> None:

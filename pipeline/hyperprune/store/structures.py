@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hyperprune.config.budget import LEVERS
 from hyperprune.files import read_json, write_json
-from hyperprune.structure import ChannelSpace, Structure
+from hyperprune.structure import ChannelSpace, Cost, Structure
 
-FORMAT = 1
+FORMAT = 2  # written only where more than width was allowed or chosen
 STRUCTURE = "structure.json"
 GENERATOR = "devices.safetensors"  # beside it: the state of the devices' generator
 
@@ -19,26 +20,49 @@ class Chosen(NamedTuple):
     int8: bool = False
 
 
-def _described(space: ChannelSpace, structure: Structure, budget: str | None) -> dict[str, Any]:
-    """`kept` is the structure; the rest is for people and reports."""
-    widths, cost = space.widths(structure), space.cost(structure)
+def levers_used(space: ChannelSpace, chosen: Chosen) -> list[str]:
+    kept = chosen.structure.kept
+    cut = {g.branch for g in space.groups if len(kept[g.name]) < g.units and all(map(kept.get, g.inside))}
+    used = False in cut, True in cut, chosen.size, chosen.int8
+    return [name for name, is_used in zip(LEVERS, used, strict=True) if is_used]
+
+
+def _described(space: ChannelSpace, chosen: Chosen, cost: Cost[int] | None = None) -> dict[str, Any]:
+    """`kept`, `input_size` and `precision` are the choice; the rest is for people and reports."""
+    structure, kept = chosen.structure, chosen.structure.kept
+    widths, cost = space.widths(structure), cost or space.cost(structure)
     groups = [
-        {"name": group.name, "width": group.width, "kept": widths[group.name]} for group in space.groups
+        {"name": g.name, "width": g.width, "kept": widths[g.name] * all(map(kept.get, g.inside))}
+        for g in space.groups
+        if not g.branch
     ]
+    branches = [group for group in space.groups if group.branch]
+    removed = [g.name for g in branches if not all(map(kept.get, (g.name, *g.inside)))]
     return {
         "macs": cost.macs,
         "params": cost.params,
-        "budget": budget,
+        "budget": chosen.budget,
+        "levers": levers_used(space, chosen),
+        "input_size": chosen.size,
+        "precision": "int8" if chosen.int8 else "fp32",
+        "blocks": {"total": len(branches), "removed": removed},
         "groups": groups,
         **structure.to_json(),
     }
 
 
-def save_structure(space: ChannelSpace, folder: Path, shared: Chosen, members: Sequence[Chosen] = ()) -> None:
-    content = _described(space, *shared[:2])
+def save_structure(
+    space: ChannelSpace,
+    folder: Path,
+    shared: Chosen,
+    members: Sequence[Chosen] = (),
+    cost: Cost[int] | None = None,  # where a resize changes it
+) -> None:
+    content = _described(space, shared, cost)
     if members:
-        content["members"] = [_described(space, *member[:2]) for member in members]
-    write_json(folder / STRUCTURE, content, FORMAT)
+        content["members"] = [_described(space, member) for member in members]
+    beyond_width = shared.size or shared.int8 or content["blocks"]["total"]
+    write_json(folder / STRUCTURE, content, FORMAT if beyond_width else 1)
 
 
 def read_structure(folder: Path) -> Structure:
@@ -48,6 +72,11 @@ def read_structure(folder: Path) -> Structure:
 def read_structures(folder: Path) -> list[Chosen]:
     """The one or shared structure, then each member's."""
     content = read_json(folder / STRUCTURE, FORMAT)
-    return [
-        Chosen(Structure(each["kept"]), each["budget"]) for each in (content, *content.get("members", ()))
-    ]
+    return [_chosen(each) for each in (content, *content.get("members", ()))]
+
+
+def _chosen(entry: dict[str, Any]) -> Chosen:
+    size = entry.get("input_size")
+    return Chosen(
+        Structure(entry["kept"]), entry["budget"], size and tuple(size), entry.get("precision") == "int8"
+    )

@@ -16,19 +16,20 @@ from hyperprune.search.adaptive import SHARE
 from hyperprune.search.learnt import Gates
 from hyperprune.search.targets import target_for
 from hyperprune.stages.channels.retrain import cuts_of, start, training
+from hyperprune.stages.channels.spaces import space_of
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in, cut_devices, deliver
 from hyperprune.store.folder import read_card, restore_weights
 from hyperprune.store.members import Member, read_members
 from hyperprune.store.structures import GENERATOR, Chosen, read_structures, save_structure
-from hyperprune.structure import ChannelSpace, Structure, trace
+from hyperprune.structure import ChannelSpace, Structure
 
 
 def adapt(context: Context, settings: Adapt) -> None:
     model, config = start(context, settings)
     members = read_members(context.input("model"))
     if config.epochs:
-        inner = _space_of(model, settings.searched)
+        inner = space_of(model, settings.searched.exclude)
         model = Classifier(inner.model, model.card).place(context.replica.device)
         objective, steps = training(context, settings, model, config)
         task = Regularised(model, objective, config, steps.total)
@@ -53,7 +54,7 @@ def _retrain_adaptively(
             0, context.engine.assess(untouched, context.data, step_range), snapshot(task.module)
         )
     step_range = replace(step_range, first=int(SHARE * step_range.total))
-    space = _space_of(context.model("dense"), searched)
+    space = space_of(context.model("dense"), searched.exclude)
     shared, *unadapted = read_structures(context.input("search"))
     devices = _adapt(
         context,
@@ -69,10 +70,6 @@ def _retrain_adaptively(
     if context.leads:
         save_structure(space, context.output, shared, devices if improved else unadapted)
     return adapted if improved else members
-
-
-def _space_of(model: Classifier, searched: Search) -> ChannelSpace:
-    return trace(model.net, model.normalise(model.example()), searched.exclude)
 
 
 def _adapt(

@@ -1,4 +1,4 @@
-"""Cut the channels out, check the cut against the masked network, and recover from it."""
+"""Make the cut, check it against the masked network, and recover from it."""
 
 import logging
 from dataclasses import replace
@@ -6,15 +6,18 @@ from functools import partial
 
 from hyperprune.engine.keeping import snapshot
 from hyperprune.models.classifier import Classifier
-from hyperprune.plan.settings import Export
+from hyperprune.plan.settings import WIDTH, Export
 from hyperprune.pruning.recover import FromSource, Recovered, recover
+from hyperprune.stages.channels.spaces import example_of, space_of
 from hyperprune.stages.checks import assess, split_name
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import cut_devices, deliver
 from hyperprune.store.folder import WEIGHTS, restore_weights
 from hyperprune.store.members import Member
 from hyperprune.store.structures import read_structures
-from hyperprune.structure import ChannelSpace, Structure, trace
+from hyperprune.structure import ChannelSpace, Structure
+from hyperprune.structure.copying import duplicate
+from hyperprune.structure.resolution import resizing
 
 log = logging.getLogger("hyperprune")
 _CHECKED_EXAMPLES = 8
@@ -22,10 +25,10 @@ _CHECKED_EXAMPLES = 8
 
 def export(context: Context, settings: Export) -> None:
     dense, data = context.model("model"), context.data
-    space = trace(dense.net, dense.normalise(dense.example()), settings.exclude)
+    space = space_of(dense, settings.exclude, settings.levers)
     shared, *devices = read_structures(context.input("search"))
     structure = shared.structure
-    if (context.input("search") / WEIGHTS).exists():
+    if cotrained := (context.input("search") / WEIGHTS).exists():
         _take_cotrained(context, dense, space, structure)
 
     checked = next(context.batches("train")).inputs[:_CHECKED_EXAMPLES]
@@ -34,10 +37,15 @@ def export(context: Context, settings: Export) -> None:
     context.record({"masked_gap": gap})
     log.info("masked and cut logits differ by at most %.1e", gap)
     cut = space.cut(structure)
+    if shared.size:
+        cut = cut.then(resizing(space.model, example_of(dense), shared.size))
     card = replace(dense.card, cuts=[*dense.card.cuts, cut.to_json()])
-    plain = Classifier(space.extract(structure), card).place(context.replica.device)
+    plain = Classifier(cut.apply(duplicate(space.model)), card).place(context.replica.device)
     if data.info.clients:
         deliver(context, plain, cut_devices(context, space, shared, devices), onnx=False)
+        return
+    if settings.levers != WIDTH and structure == space.full() and not (shared.size or cotrained):
+        deliver(context, plain, [Member()], onnx=False)
         return
 
     examples, metric = data.info.counts["train"], context.objective().metric

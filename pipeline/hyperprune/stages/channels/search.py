@@ -1,23 +1,47 @@
-"""Choose which channels stay."""
+"""Choose which channels and blocks stay, the resolution and the precision."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hyperprune.config.search import BaselineConfig, FrozenConfig
+from hyperprune.config.training import FEATURES, RetrainConfig
+from hyperprune.engine.loop import StepRange
+from hyperprune.engine.optimisers import typical_size
+from hyperprune.engine.validation import Validation
 from hyperprune.models.classifier import Classifier
 from hyperprune.objectives.feature_distillation import feature_maps
+from hyperprune.objectives.training import sample_of
 from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import Search
 from hyperprune.protocols import Objective
 from hyperprune.pruning import search as recipe
+from hyperprune.pruning.finetune import distilled, finetune
+from hyperprune.pruning.recover import FromSource
+from hyperprune.pruning.trials import (
+    BATCH,
+    PATIENCE,
+    RECOVERY_BATCHES,
+    RECOVERY_EXAMPLES,
+    Divergence,
+    quickly_recovered,
+    trial_engine,
+    trial_examples,
+)
 from hyperprune.runtimes.measure import bench_for
+from hyperprune.runtimes.quantisation import QUANTISATION, Quantised
 from hyperprune.runtimes.table import TABLE, Table
+from hyperprune.search.levers import Levers, Trial
+from hyperprune.stages.channels.retrain import maps_of
+from hyperprune.stages.channels.spaces import example_of, space_of
 from hyperprune.stages.checks import require_finite
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import budgets_in
 from hyperprune.store.folder import WEIGHTS, save_weights
 from hyperprune.store.structures import GENERATOR, Chosen, save_structure
-from hyperprune.structure import Cut, trace
+from hyperprune.structure import Cut
+from hyperprune.structure.copying import duplicate
 from hyperprune.structure.parts import Parts
 
 log = logging.getLogger("hyperprune")
@@ -25,15 +49,16 @@ log = logging.getLogger("hyperprune")
 
 def search(context: Context, settings: Search) -> None:
     dense, info = context.model("model"), context.data.info
-    space = trace(dense.net, dense.normalise(dense.example()), settings.exclude)
+    space, example = space_of(dense, settings.exclude, settings.levers), example_of(dense)
     model = Classifier(space.model, dense.card)
     budget, devices = budgets_in(settings, info)
     limits = recipe.Limits(
         None if devices and not settings.shared_budget else budget,
-        dense.card.name,
         devices,
-        Table.load(Path(PREPARE, TABLE)) if settings.latency else None,
+        Table.load(Path(PREPARE, TABLE)) if any(each.timed for each in (budget, *devices)) else None,
         bench_for(dense, settings.latency) if settings.latency and context.leads else None,
+        Levers.of(space, example, "resolution" in settings.levers, _quantised(context)),
+        example,
     )
     train = settings.train and context.training(settings.train, dense if context.weights_given else None)
 
@@ -49,17 +74,48 @@ def search(context: Context, settings: Search) -> None:
         settings.config,
         info.counts["train"],
         (context.objective(train), train) if train else None,
+        _trial(context, dense, settings.retrained),
     )
 
     if context.leads:
         chosen = [Chosen(structure, str(each)) for structure, each in found.devices]
-        save_structure(space, context.output, Chosen(found.structure, str(found.budget)), chosen)
+        shared = Chosen(found.structure, str(found.budget), found.form.size, found.form.int8 is not None)
+        save_structure(space, context.output, shared, chosen, found.cost)
         if found.generator is not None:
             save_weights(found.generator, context.output / GENERATOR)
         if train is not None:
             cut = Classifier(space.extract(found.structure), dense.card)
             require_finite(context, cut.place(context.replica.device))
             save_weights(space.model.state_dict(), context.output / WEIGHTS)
+
+
+def _quantised(context: Context) -> Quantised | None:
+    """The dense network's, if INT8 is allowed and the quantiser can take it."""
+    file = context.input("quantised") / QUANTISATION if "quantised" in context.job.inputs else None
+    return Quantised.load(file) if file and file.exists() else None
+
+
+def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
+    data, counts, engine = context.data, context.data.info.counts, trial_engine(context.engine)
+    held_out = partial(Validation(context.inference_batch, sample_of(counts)).batches, data, context.seed)
+    divergence = Divergence(dense, held_out, context.replica)
+    examples = min(RECOVERY_EXAMPLES, counts["train"])
+    calibration = FromSource(data, examples, dense.example(1), BATCH, context.seed, RECOVERY_BATCHES)
+
+    def error(cut: Cut) -> float:
+        card = replace(dense.card, cuts=[*dense.card.cuts, cut.to_json()])
+        model = Classifier(cut.apply(duplicate(dense.net)), card).place(context.replica.device)
+        model = quickly_recovered(dense, model, cut.under("net"), calibration, divergence)
+        if retrained:
+            config = RetrainConfig(epochs=1, batch_size=max(BATCH, 2 * context.replica.count))
+            config = config.resolved(counts["train"], typical_size(model))
+            maps = maps_of(model, dense) if context.pooled_images else None
+            objective = distilled(context.objective(), dense, config.distill, maps, FEATURES)
+            steps = max(1, trial_examples(counts["train"]) // (config.batch_size or 1))
+            finetune(model, objective, data, engine, config, StepRange(steps, steps))
+        return divergence(model)
+
+    return Trial(error, PATIENCE * retrained)
 
 
 def _objective(context: Context, model: Classifier, dense: Classifier, config: BaselineConfig) -> Objective:

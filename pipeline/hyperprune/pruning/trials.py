@@ -1,0 +1,75 @@
+"""Trials, by which a search compares candidates: the rest of the recipe, in little."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hyperprune.engine.loop import Engine
+from hyperprune.engine.replicas import add_up
+from hyperprune.objectives.distillation import distillation
+from hyperprune.protocols import Batch, Metric, Replica
+from hyperprune.pruning.recover import Calibration, recover
+from hyperprune.structure import Cut
+from hyperprune.structure.copying import in_mode
+
+BATCH, RECOVERY_EXAMPLES, RECOVERY_BATCHES = 32, 128, 4
+# A lost block or channel goes on healing long after a trial ends, and lost pixels do not.
+PATIENCE = 1.0
+_SCORED, _TEMPERATURE = 512, 2.0
+_ERROR = Metric("error", "error", higher_is_better=False)
+M = TypeVar("M", bound=nn.Module)
+
+
+def trial_examples(examples: int) -> int:
+    """How many a trial trains on, where an epoch has so many."""
+    return min(8192, max(examples // 8, min(384, examples)))
+
+
+def trial_engine(engine: Engine) -> Engine:
+    """It leaves no resume state and no curves."""
+    return replace(engine.phase("trial"), title="trial", resume=None, record=lambda values, step: None)
+
+
+def quickly_recovered(
+    dense: nn.Module, plain: M, cut: Cut, calibration: Calibration, error: Callable[[M], float]
+) -> M:
+    return recover(
+        dense, plain, cut, calibration, lambda each: {"error": error(each)}, _ERROR, shown=False
+    ).model
+
+
+def first_of(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """As many as a trial is scored on."""
+    seen = 0
+    for batch in batches:
+        if seen >= _SCORED:
+            return
+        seen += batch.total
+        yield batch
+
+
+class Divergence:
+    """Of a classifier's outputs from the dense network's. It tells more than top-1 does of a few examples."""
+
+    def __init__(self, dense: nn.Module, batches: Callable[[], Iterable[Batch]], replica: Replica) -> None:
+        self._dense, self._batches, self._replica = dense, batches, replica
+
+    def __call__(self, model: nn.Module) -> float:
+        pairs = list(zip(self._logits(model), self._targets, strict=True))
+        total = sum(len(ours) * float(distillation(ours, theirs, _TEMPERATURE)) for ours, theirs in pairs)
+        sums = {"total": total, "examples": sum(len(ours) for ours, _ in pairs)}
+        added = add_up({name: torch.tensor(each) for name, each in sums.items()}, self._replica)
+        return added["total"] / added["examples"]
+
+    @cached_property
+    def _targets(self) -> list[Tensor]:
+        return self._logits(self._dense)
+
+    @torch.no_grad()
+    def _logits(self, model: nn.Module) -> list[Tensor]:
+        with in_mode(model, False):
+            return [model(batch.inputs) for batch in first_of(self._batches()) if batch.size]
