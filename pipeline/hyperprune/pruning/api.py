@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice, permutations
+from itertools import permutations
 from math import inf
 from numbers import Integral, Real
 from typing import Any
@@ -18,16 +18,15 @@ from hyperprune.config.search import METHODS, SearchConfig
 from hyperprune.config.training import RetrainConfig
 from hyperprune.errors import HyperpruneError, InputError, suggest
 from hyperprune.pruning.calibration import norms_of
+from hyperprune.pruning.limits import allowed_levers, limits_for
 from hyperprune.pruning.loader import Endless
 from hyperprune.pruning.pool import Pool
 from hyperprune.pruning.result import Result, require_type, whole_cost
-from hyperprune.pruning.search import Limits
 from hyperprune.pruning.session import Session
 from hyperprune.pruning.user_model import Losses
-from hyperprune.runtimes.measure import Bench
-from hyperprune.runtimes.profile import table_for
-from hyperprune.structure import ChannelSpace, count_cost
-from hyperprune.structure.calls import Call, Example, parameters_of, tensors_in
+from hyperprune.search.levers import require_reachable
+from hyperprune.search.targets import Costs
+from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.edits import joined
 from hyperprune.structure.parts import Parts
@@ -56,17 +55,19 @@ def prune(
     epochs: int = 0,
     lr: float | None = None,
     val_loader: Iterable[Any] | None = None,
+    levers: Sequence[str] | None = None,
 ) -> Result:
     """Find a structure within `budget`, cut it out of a copy of `model`, and recover from the cut.
 
-    With `epochs`, the copy is then retrained by distillation from `model`. `val_loader` chooses among the
-    recovered networks and the epochs.
+    A goal, such as "speedup=4x" or "size=2MB", may use all of width, depth, resolution and int8, and any
+    other budget width alone, unless `levers` lists others. With `epochs`, the copy is then retrained by
+    distillation from `model`. `val_loader` chooses among the recovered networks and the epochs.
 
     `loader` yields `(input, ..., target)` for `loss(outputs, target)`, by default cross-entropy, or inputs
     alone, on which the model's outputs are imitated. For any other kind of batch, or a model that computes
     its own loss, give `batch_loss(model, batch)`; the model then stays in the mode that you set. With `part`,
-    only that submodule is traced and pruned, or those of a list, and the budget is theirs: a detector's
-    "backbone", say. `exclude`, `align` and `latency` are as in the config.
+    only that submodule is traced and pruned, or those of a list: a detector's "backbone", say. A budget is
+    then theirs, and a goal the whole model's. `exclude`, `align` and `latency` are as in the config.
     """
     require_traceable(model)
     require_type("method", method, str, "a method's name")
@@ -87,6 +88,7 @@ def prune(
     shared = merge(SearchConfig, [{"steps": int(steps), "align": None if align is None else int(align)}])
     training = merge(RetrainConfig, [{"epochs": int(epochs), "lr": None if lr is None else float(lr)}])
     timing = merge(LatencyConfig, [dict(latency or {})], "latency.")
+    allowed = allowed_levers(limit, levers, timing)
     device = next(model.parameters(), torch.empty(0)).device
 
     generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
@@ -95,34 +97,35 @@ def prune(
         pool = partial(Pool, seed=seed, normalises=bool(norms_of(model)), classes=loss is batch_loss is None)
         wanted = shared.steps + shared.recalibrate
         data = Endless(loader, val_loader, partial(losses.read, model), device, pool, wanted)
-        session = Session(model, parts, losses, data, example_input, excluded, seed)
+        session = Session(model, parts, losses, data, example_input, excluded, seed, allowed)
         space, example = session.space, session.example
         if not _finite(space.model, example):
             raise InputError(
                 "The model's outputs are not finite in eval mode, though its weights are. "
                 "Check the scale of its weights, its running statistics and its inputs."
             )
-        session.cut_out(space.sample(), retrained=epochs > 0)  # to fail early
-        bench = table = None
-        if limit.resource == "latency":
-            table = table_for(space, bench := Bench(space.model, _only(space, example), timing))
-        limits = Limits(limit, " + ".join(own.entries) or type(space.model).__name__, (), table, bench)
+        session.cut_out(space.cut(space.sample(blocks=0.5)), retrained=epochs > 0)  # to fail early
+        limits = limits_for(model, own, session, limit, allowed, timing)
+        costs = Costs(space, limit, shared.align, limits.table, limits.bench, example)
+        require_reachable(costs, limits.levers, " + ".join(own.entries) or type(space.model).__name__)
 
         with _unfused_attention():
-            structure = session.search(limits, method, METHODS[method](**shared.shared_with(METHODS[method])))
-            smaller, cut = session.cut_out(structure)
-            if structure != space.full():
+            config = METHODS[method](**shared.shared_with(METHODS[method]))
+            found = session.search(limits, method, config, retrained=epochs > 0)
+            structure, form = found.structure, found.form
+            smaller, cut = session.cut_out(space.cut(structure).then(form.resize))
+            if changed := structure != space.full() or form.size:
                 smaller = session.recover(smaller, cut, shared.recalibrate)
-            if epochs:
+            if epochs and (changed or not limit.is_goal):
                 session.finetune(smaller, cut, training)
         if unsound_weights(smaller) or not _finite(parts.traced(smaller), example):
             raise HyperpruneError(
                 "The pruned model's outputs are not finite. Allow a larger budget, or `exclude` the layers "
                 "whose channels the model divides by."
             )
-        net, costs = smaller.as_given(), (space.cost(structure), space.cost())
-        wholes = [whole_cost(each, session.call) for each in (net, model)] if part else costs
-    return Result(net, structure, *costs, wholes[0], wholes[1], cut, session.call)
+        net, counted = smaller.as_given(), (costs.cost(structure, form), space.cost())
+        wholes = [whole_cost(each, session.call) for each in (net, model)] if part else counted
+    return Result(net, structure, *counted, wholes[0], wholes[1], cut, session.call)
 
 
 def _parts_of(model: nn.Module, part: str | Sequence[str]) -> Parts:
@@ -161,15 +164,3 @@ def _is_finite(x: Tensor) -> bool:
     if not x.is_floating_point() or not x.numel():
         return True
     return bool((x < inf).all() and x.isfinite().any())
-
-
-def _only(space: ChannelSpace, example: Call) -> Tensor:
-    """The one tensor to time the model on. Other arguments must be keywords that run no layer."""
-    by_name = [example.kwargs.get(name) for name in islice(parameters_of(space.model), 1)]
-    if len(inputs := example.args or by_name) == 1 and isinstance(x := inputs[0], Tensor):
-        with suppress(InputError):
-            if count_cost(space.model, x).macs == space.cost().macs:
-                return x[:2]
-    raise InputError(
-        "budget: latency is measured for a model or a single `part` of one input tensor. Use macs or params."
-    )

@@ -54,11 +54,18 @@ class Endless:
         """Whether statistics over one batch can stand for those of the data."""
         return (not isinstance(self._source, Pool) or self._source.mixed) and size_of(self.samples[0]) != 1
 
+    @property
+    def length(self) -> int:
+        """The batches of an epoch."""
+        if not isinstance(pool := self._source, Pool):
+            return length_of(pool or ()) or 1
+        return length_of(self._loader) or pool.read
+
     def use_all(self) -> int:
         """From now on, draw on all of the loader that can still be read. Returns the batches of an epoch."""
         if not isinstance(pool := self._source, Pool):
-            return length_of(pool or ()) or 1
-        loader, length = self._loader, length_of(self._loader) or pool.read
+            return self.length
+        loader, length = self._loader, self.length
         if pool.needless and not isinstance(loader, Sequence):
             self._stream = loader
         elif length > self._wanted and not isinstance(loader, Iterator):

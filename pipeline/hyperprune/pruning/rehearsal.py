@@ -76,7 +76,12 @@ class Rehearsal(TorchFunctionMode):
 
 
 def space_for(
-    traced: nn.Module, parts: Parts, rehearsals: Sequence[Rehearsal], example: Call | None, excluded: set[str]
+    traced: nn.Module,
+    parts: Parts,
+    rehearsals: Sequence[Rehearsal],
+    example: Call | None,
+    excluded: set[str],
+    levers: Sequence[str],
 ) -> tuple[ChannelSpace, Call]:
     """Of the `parts`, each of which has a rehearsal, and the call that its costs are for."""
     each = [rehearsal.calls for rehearsal in rehearsals]
@@ -90,7 +95,15 @@ def space_for(
         )
     calls = [parts.call([own[i % len(own)] for own in each]) for i in range(max(map(len, each)))]
     lends = any(rehearsal.lends for rehearsal in rehearsals)
-    trace = partial(trace_calls, traced, excluded=excluded, original=rehearsals[0].original, lends=lends)
+    trace = partial(
+        trace_calls,
+        traced,
+        excluded=excluded,
+        original=rehearsals[0].original,
+        lends=lends,
+        depth="depth" in levers,
+        width="width" in levers,
+    )
     return _space(trace, traced, calls, example), example or calls[0]
 
 
@@ -134,7 +147,7 @@ def _verify(space: ChannelSpace, calls: Iterable[Call]) -> None:
             count_cost(space.model, call)
         except InputError:  # a call for training mode alone
             continue
-        space.verify(space.sample(), call)
+        space.verify(space.sample(blocks=0.5), call)
 
 
 def _with_fewer_keywords(piece: nn.Module, calls: list[Call]) -> Iterator[list[Call]]:

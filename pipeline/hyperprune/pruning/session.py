@@ -1,10 +1,10 @@
 """One call of `prune`: the recipe's three steps, on a user's model, loaders and loss."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, cached_property, partial
 from itertools import islice
 
 import torch
@@ -27,9 +27,19 @@ from hyperprune.pruning.loader import Endless
 from hyperprune.pruning.recover import recover
 from hyperprune.pruning.rehearsal import Rehearsal, space_for
 from hyperprune.pruning.result import takes_pictures
-from hyperprune.pruning.search import IMITATION, Limits, imitating, search
+from hyperprune.pruning.search import IMITATION, Found, Limits, imitating, search
+from hyperprune.pruning.trials import (
+    PATIENCE,
+    RECOVERY_BATCHES,
+    Divergence,
+    first_of,
+    quickly_recovered,
+    trial_engine,
+    trial_examples,
+)
 from hyperprune.pruning.user_model import UNLABELLED, Losses, UserModel
-from hyperprune.structure import Cut, Structure
+from hyperprune.search.levers import Trial
+from hyperprune.structure import Cut
 from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate, in_mode
 from hyperprune.structure.hooks import calls_to
@@ -46,6 +56,7 @@ _UNLABELLED = (
     "The batches have no targets, so each is the model's input. For any other kind, give `batch_loss`. "
     "The model fails on them"
 )
+_CALIBRATED = 256  # examples
 _LEAST_ERROR = 0.01  # of distillation, when it is weighed against the user's loss
 
 
@@ -61,6 +72,7 @@ class Session:
         example: Example | None,
         excluded: set[str],
         seed: int,
+        levers: Sequence[str],
     ) -> None:
         self._model, self._parts, self._data = model, parts, data
         self._wrap = partial(UserModel, losses=losses, by_batch=data.representative)
@@ -83,7 +95,7 @@ class Session:
 
         traced = parts.traced(whole)
         given = None if example is None else Call.of(traced, example).map(lambda x: x.to(data.device))
-        self.space, self.example = space_for(traced, parts, rehearsals, given, excluded)
+        self.space, self.example = space_for(traced, parts, rehearsals, given, excluded, levers)
         self.call = _few([self.example] * (parts.paths == ["net"]) + calls.get("net", []))
 
         self.space.cut(self.space.full()).apply(traced)  # the gates need plain weights
@@ -111,9 +123,12 @@ class Session:
                 Checked(judge, judge, "val_loader: the loss fails on its batches").loss(whole, batch)
         return judge
 
-    def cut_out(self, structure: Structure, retrained: bool = False) -> tuple[UserModel, Cut]:
-        """A cut copy on which the loss is known to run, and if it is to be `retrained`, in that mode too."""
-        cut = self.space.cut(structure).under(self._parts.root.removeprefix("net").lstrip("."))
+    def cut_out(self, cut: Cut, retrained: bool = False) -> tuple[UserModel, Cut]:
+        """A cut copy on which the loss is known to run, and if it is to be `retrained`, in that mode too.
+
+        `cut` is of the traced parts, and the one that is returned of the model.
+        """
+        cut = cut.under(self._parts.root.removeprefix("net").lstrip("."))
         smaller = self._wrap(cut.apply(duplicate(self._model)))
         smaller.learning(self._parts.paths, alone=self._labelled is None)
         with torch.no_grad():
@@ -129,25 +144,70 @@ class Session:
                 )
         return smaller, cut
 
-    def search(self, limits: Limits, method: str, config: BaselineConfig) -> Structure:
+    def search(self, limits: Limits, method: str, config: BaselineConfig, retrained: bool) -> Found:
         whole, failure = self._whole, "The loss fails during the search"
         own = self._labelled or replace(self._imitation, weight=IMITATION)
         objective: Objective = Checked(own, own, failure)
         if isinstance(own, Classification) and (maps := self._maps(whole, Cut({}, {}))) and maps.final:
             objective = imitating(objective, self._dense, maps)
         engine = replace(self._engine, advice="Check that the loss has finite gradients on every batch.")
+        trial = Trial(partial(self._trial, self._error(), retrained), PATIENCE * retrained)
         with whole.frozen(), blamed(failure):
-            found = search(
-                whole, self._parts, self.space, objective, self._data, engine, limits, method, config
+            return search(
+                whole,
+                self._parts,
+                self.space,
+                objective,
+                self._data,
+                engine,
+                limits,
+                method,
+                config,
+                trial=trial,
             )
-        return found.structure
+
+    @cached_property
+    def calibration(self) -> list[Call]:
+        """Calls of the whole model on training examples, for INT8."""
+        loader, count = (
+            FromLoader(self._data, self._labelled, ["net"]),
+            -(-_CALIBRATED // self._data.batch_size),
+        )
+        calls = (loader.calls(self._dense, batch).get("net") for batch in loader.batches(count))
+        return [call.map(Tensor.cpu) for call in calls if call]
+
+    def _held_out(self) -> Iterable[Batch]:
+        return self._data.batches() if self._data.validates else self._data.feed(1, 0, "sample")
+
+    def _error(self) -> Callable[[UserModel], float]:
+        """How far a network is from the dense one."""
+        batches = cache(lambda: list(first_of(self._held_out())))
+        if isinstance(self._objective, Classification):
+            return Divergence(self._dense, batches, self._engine.replica)
+        if self._labelled is None:
+            return lambda model: 1 - _scores(self._imitation, model, batches())["fidelity"] / 100
+        loss = partial(_scores, self._objective)
+        dense = cache(lambda: loss(self._dense, batches())["loss"])
+        return lambda model: max(0, loss(model, batches())["loss"] - dense())
+
+    def _trial(self, error: Callable[[UserModel], float], retrained: bool, cut: Cut) -> float:
+        model, cut = self.cut_out(cut)
+        calibration = FromLoader(self._data, self._labelled, self._parts.paths, RECOVERY_BATCHES)
+        model = quickly_recovered(self._dense, model, cut.under("net"), calibration, error)
+        if retrained:
+            examples = self._data.length * self._data.batch_size
+            objective, config = self._training(model, cut, RetrainConfig(epochs=1), examples)
+            steps = max(1, trial_examples(examples) // self._data.batch_size)
+            finetune(
+                model, objective, self._data, trial_engine(self._engine), config, StepRange(steps, steps)
+            )
+        return error(model)
 
     def recover(self, plain: UserModel, cut: Cut, batches: int) -> UserModel:
         data, judge = self._data, self._judge
 
         def assess(model: UserModel) -> Scores:
-            held_out = data.batches() if data.validates else data.feed(1, 0, "sample")
-            return _scores(judge, model, held_out)
+            return _scores(judge, model, self._held_out())
 
         calibration = FromLoader(data, self._labelled, self._parts.paths, batches)
         attempt = partial(recover, self._dense, plain, cut.under("net"), calibration, assess, judge.metric)
@@ -159,8 +219,10 @@ class Session:
             log.warning("only BatchNorm is recalibrated, as least squares failed (%s).", gist(error))
             return attempt(least_squares=False).model
 
-    def finetune(self, model: UserModel, cut: Cut, config: RetrainConfig) -> None:
-        data, maps, objective = self._data, self._maps(model, cut), self._objective
+    def _training(
+        self, model: UserModel, cut: Cut, config: RetrainConfig, examples: int
+    ) -> tuple[Objective, RetrainConfig]:
+        maps, objective = self._maps(model, cut), self._objective
         if isinstance(objective, Classification):
             objective = distilled(objective, self._dense, config.distill, maps, FEATURES)
         else:
@@ -169,9 +231,14 @@ class Session:
             if self._labelled:
                 objective = OutputDistillation(objective, replace(self._imitation, weight=weight))
             objective = FeatureDistillation(objective, maps, weight) if maps else objective
-        sample = 0 if data.validates else len(data.sample)
-        period, size = data.use_all(), data.batch_size
-        config = replace(config, batch_size=size).resolved(period * size, typical_size(model))
+        return objective, replace(config, batch_size=self._data.batch_size).resolved(
+            examples, typical_size(model)
+        )
+
+    def finetune(self, model: UserModel, cut: Cut, config: RetrainConfig) -> None:
+        data = self._data
+        objective, config = self._training(model, cut, config, data.length * data.batch_size)
+        sample, period = 0 if data.validates else len(data.sample), data.use_all()
         steps = StepRange(config.epochs * period, period, validate=1, guarded=True, given=True)
         advice = f"Lower `lr` (it is {config.lr:.3g})."
         finetune(
