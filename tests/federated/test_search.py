@@ -62,7 +62,9 @@ def test_the_search_brings_each_device_near_its_own_budget(method):
     outer = choose(space.groups, ranking, shared)
     for device, target in zip(ranking.devices, own, strict=True):
         pairs = zip(device.scores, outer.kept.values(), strict=True)
-        wanted = Ranking([scores[list(units)] for scores, units in pairs], device.threshold).wanted()
+        wanted = Ranking([scores[list(units)] for scores, units in pairs], device.threshold).wanted(
+            space.groups
+        )
         assert target.of(wanted) == pytest.approx(target.ceiling, abs=0.15 * target.dense)
 
 

@@ -14,7 +14,7 @@ from hyperprune.runtimes import profile
 from hyperprune.runtimes.layers import Probe, time_layers
 from hyperprune.runtimes.table import Predictor, Table
 from hyperprune.search.repair import Ranking
-from hyperprune.search.targets import settle, target_for
+from hyperprune.search.targets import Costs
 from toys import Blobs, convnet, seeded
 
 EXAMPLE = torch.rand(2, 3, 8, 8)
@@ -35,7 +35,7 @@ class Clock:
     def ms(self, net):
         return 0.5 + sum(layer_ms(w.shape[1], w.shape[0]) for w in net.parameters() if w.ndim > 1)
 
-    def beside_dense(self, net, seconds):
+    def beside_dense(self, net, seconds, int8=None):
         return [self.penalty * self.ms(net), self.ms(self.dense)]
 
 
@@ -65,8 +65,7 @@ def test_the_table_predicts_networks_that_it_has_not_seen(space, table, tmp_path
 @pytest.mark.parametrize("penalty", [0.7, 1.4])
 def test_timing_the_real_network_corrects_a_wrong_table(space, table, penalty):
     budget, clock = Budget.parse("latency=60%"), Clock(space.model, penalty)
-    target = target_for(space, budget, "toy", None, table)
-    structure = settle(space, Ranking(space.magnitudes()), target, budget, clock)
+    structure = Costs(space, budget, None, table, clock).settle(Ranking(space.magnitudes()))
     ms, dense = clock.beside_dense(space.extract(structure), 0)
     assert 0.56 <= ms / dense <= 0.6
     assert {width % table.align for width in space.widths(structure).values()} == {0}
@@ -118,11 +117,10 @@ def test_a_slow_spell_does_not_move_a_budget_in_milliseconds(space, table):
     class Slowing(Clock):
         speeds = iter([1, *[1.6] * 11])
 
-        def beside_dense(self, net, seconds):
+        def beside_dense(self, net, seconds, int8=None):
             factor = next(self.speeds)
             return [factor * ms for ms in super().beside_dense(net, seconds)]
 
     budget, clock = Budget.parse(f"latency={0.6 * table.dense_ms:.0f}ms"), Slowing(space.model, 1.4)
-    target = target_for(space, budget, "toy", None, table)
-    structure = settle(space, Ranking(space.magnitudes()), target, budget, clock)
+    structure = Costs(space, budget, None, table, clock).settle(Ranking(space.magnitudes()))
     assert 0.94 <= 1.4 * clock.ms(space.extract(structure)) / float(budget.number) <= 1

@@ -17,7 +17,7 @@ from hyperprune.protocols import Batch, Metrics, Objective, Source
 from hyperprune.runtimes.measure import Bench
 from hyperprune.runtimes.table import Table
 from hyperprune.search.learnt import Loss
-from hyperprune.search.levers import Levers, Trial, choose_levers, needs_no_cut, not_reached, starting_point
+from hyperprune.search.levers import Levers, Trial, choose_levers, not_reached, starting_point
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.targets import Costs, Form, described
 from hyperprune.structure import ChannelSpace, Cost, Structure
@@ -83,7 +83,7 @@ def search(
         budget, devices = min(devices, key=lambda each: costs[each].target().ceiling), []
     own = costs[budget]
     forms, start = starting_point(own, levers)
-    if train is None and (budget.is_goal or levers.int8) and not start and needs_no_cut(own, forms[0]):
+    if train is None and (budget.is_goal or levers.int8) and not start and own.fits(space.full(), forms[0]):
         log.info("%s is met with nothing cut", budget)
         return _reported(own, Found(space.full(), forms[0], budget, [], None), engine)
 

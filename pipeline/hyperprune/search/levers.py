@@ -86,14 +86,6 @@ def starting_point(costs: Costs, levers: Levers) -> tuple[list[Form], int]:
     return forms, len(forms) - 1
 
 
-def needs_no_cut(costs: Costs, form: Form) -> bool:
-    target = costs.target(form)
-    if target.of(_whole(costs)) > target.ceiling:
-        return False
-    indifferent = Ranking([torch.zeros(group.units) for group in costs.space.groups])
-    return costs.settle(indifferent, form, tries=1) == costs.space.full()
-
-
 class _Candidate(NamedTuple):
     ranking: Ranking
     form: Form
@@ -138,7 +130,13 @@ def choose_levers(
         best = climb(best, [(ranking, form) for form in forms[:start][::-1]])
     if best is None:
         raise not_reached(costs.budget)
-    return costs.settle(best.ranking, best.form) or best.structure, best.form
+    structure, unrounded = (
+        costs.settle(best.ranking, best.form) or best.structure,
+        replace(best.form, int8=None),
+    )
+    # INT8 gains little on a network that has become very thin.
+    needless = best.form.int8 and costs.budget.timed and costs.fits(structure, unrounded)
+    return structure, unrounded if needless else best.form
 
 
 def not_reached(budget: Budget) -> HyperpruneError:

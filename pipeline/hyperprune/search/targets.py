@@ -91,6 +91,15 @@ class Costs:
         kept = Structure({group.name: range(n) for group, n in zip(self.space.groups, floor, strict=True)})
         return self.decided(lambda: self._cost(kept, form)) or target.of(floor)
 
+    def fits(self, structure: Structure, form: Form) -> bool:
+        if (structure, form) == (self.space.full(), PLAIN):
+            return self.target().dense <= self.target().ceiling
+        if not self.decided(lambda: self.measures(form)):
+            target = self.target(form)
+            return target.of(counts_of(self.space.groups, structure)) <= target.ceiling
+        plain, highest = self.target(), (_TIMED if self.budget.timed else _COUNTED)[-1]
+        return self.decided(lambda: self._cost(structure, form) <= highest * self._allowed(plain))
+
     def settle(
         self,
         ranking: Ranking,
