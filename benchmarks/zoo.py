@@ -2,6 +2,7 @@
 
 python benchmarks/zoo.py                  # whatever results/zoo.json still lacks, then the tables
 python benchmarks/zoo.py timm:resnet18    # these models, again
+python benchmarks/zoo.py --depth [MODEL]  # the same with half of the residual branches removed too
 python benchmarks/zoo.py timing           # only the time that tracing takes
 python benchmarks/zoo.py table            # only the tables
 """
@@ -13,11 +14,13 @@ import signal
 import statistics
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import onnx
 import timm
 import torch
 import torchvision
@@ -28,6 +31,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import hyperprune.structure as structure
 from hyperprune.errors import gist
 from hyperprune.files import write_json
+from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.store.folder import apply, save_bare
 
 RESULTS = Path(__file__).parent / "results" / "zoo.json"
@@ -120,11 +124,47 @@ def stored_gap(smaller: nn.Module, cut: structure.Cut, dense: nn.Module, images:
         return gap(smaller.eval()(images), apply(folder, dense).eval(), images)
 
 
-def ours(model: nn.Module, images: Tensor) -> dict[str, Any]:
+def dead_work(file: bytes) -> list[str]:
+    """The nodes of an ONNX file that lead nowhere, add zeros, or rectify what was rectified."""
+    graph = onnx.load_from_string(file).graph
+    makers = {name: node for node in graph.node for name in node.output}
+    read = {name for node in graph.node for name in node.input} | {each.name for each in graph.output}
+    constants = {each.name: each for each in graph.initializer}
+    constants |= {
+        n.output[0]: n.attribute[0].t
+        for n in graph.node
+        if n.op_type in ("Constant", "ConstantOfShape") and n.attribute
+    }
+    zeros = {
+        name
+        for name, t in constants.items()
+        if t.data_type == t.FLOAT and not onnx.numpy_helper.to_array(t).any()
+    }
+
+    def rectified(name: str) -> bool:
+        kind = makers[name].op_type if name in makers else None
+        return kind == "Relu" or (kind in ("MaxPool", "Identity") and rectified(makers[name].input[0]))
+
+    return [
+        node.name
+        for node in graph.node
+        if read.isdisjoint(node.output)
+        or (node.op_type in ("Add", "Mul") and not zeros.isdisjoint(node.input))
+        or (node.op_type == "Relu" and rectified(node.input[0]))
+    ]
+
+
+def ours(model: nn.Module, images: Tensor, depth: bool = False) -> dict[str, Any]:
     start = time.process_time()
-    space = structure.trace(model, images)
+    space = structure.trace(model, images, depth=depth)
     seconds = time.process_time() - start
-    half = space.sample(keep=0.5, seed=0)
+    branches = {
+        "branches": sum(group.branch for group in space.groups),
+        "unremovable": Counter(each.reason for each in space.unremovable),
+    }
+    if depth and not branches["branches"]:
+        return branches
+    half = space.sample(keep=0.5, blocks=0.5, seed=0)
     calibrate(space.model, space.gated(space.gates(half)), images)
     smaller, cost = space.extract(half), space.cost(half)
     with torch.no_grad():
@@ -144,14 +184,19 @@ def ours(model: nn.Module, images: Tensor) -> dict[str, Any]:
             sum(p.numel() for p in smaller.parameters()),
             counted_macs(model, images),
         ),
+        **(branches | {"dead_work": dead_work(to_onnx(smaller, images))} if depth else {}),
         "trains": trains(smaller, images),
+        "idle_parameters": sum(p.numel() for p in smaller.parameters() if p.grad is None),
         "trace_seconds": round(seconds, 2),
     }
     if result["gap"] > TOLERANCE:  # rounding, if float64 closes it
         result["float32_gap"] = result["gap"]
         result["gap"] = space.verify(half, images)
     right = max(result["gap"], result["stored_gap"]) <= TOLERANCE < result["scrambled_gap"]
-    return {**result, "passed": right and result["exact_cost"] and result["trains"]}
+    return {
+        **result,
+        "passed": right and result["exact_cost"] and result["trains"] and not result.get("dead_work"),
+    }
 
 
 def rival(model: nn.Module, images: Tensor, hints: bool) -> dict[str, Any]:
@@ -269,6 +314,31 @@ def table(results: dict[str, Any]) -> str:
     return "\n".join([*lines, f"Seconds to trace: {results.get('timing')}"])
 
 
+def depth_table(rows: dict[str, Any]) -> str:
+    lines = ["| Model | Branches | Not removable | MACs left | Gap |", "|---|--:|--:|--:|--:|"]
+    for name, row in rows.items():
+        if "error" in row:
+            lines.append(f"| {name} | | | {row['error']} | |")
+        elif row["branches"]:
+            left = f"{row['macs']:.0%}" + ("" if row["passed"] else " (FAILED)")
+            stay = sum(row["unremovable"].values()) or ""
+            lines.append(f"| {name} | {row['branches']} | {stay} | {left} | {row['gap']:.0e} |")
+    passed = [row["passed"] for row in rows.values() if "passed" in row]
+    none = [name for name, row in rows.items() if row.get("branches") == 0]
+    return "\n".join([*lines, "", f"{sum(passed)} of {len(passed)} pass. No branch: {', '.join(none)}."])
+
+
+def measure_depth(names: list[str], results: dict[str, Any], path: Path) -> None:
+    rows = results.setdefault("depth", {})
+    for name in names or [*(name for name in MODELS if name not in rows), "table"]:
+        if name == "table":
+            print(depth_table({name: rows[name] for name in MODELS if name in rows}))
+        else:
+            rows[name] = attempt(lambda name=name: ours(*build(name), depth=True))
+            print(name, rows[name], flush=True)
+            write_json(path, results, version=1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -276,11 +346,14 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="models, 'timing' or 'table'")
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--no-rival", action="store_true", help="keep Torch-Pruning's stored results")
+    parser.add_argument("--depth", action="store_true", help="remove residual branches too")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {"models": {}}
+    if arguments.depth:
+        return measure_depth(arguments.names, results, arguments.results)
     missing = [name for name in ("timing", *MODELS) if name not in results and name not in results["models"]]
     for name in arguments.names or [*missing, "table"]:
         if name == "table":

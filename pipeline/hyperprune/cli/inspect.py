@@ -1,44 +1,57 @@
-"""`hyperprune inspect`: a model's groups and costs, and what stays whole."""
+"""`hyperprune inspect`: a model's groups, residual branches and costs, and what stays whole."""
+
+from collections.abc import Sequence
 
 import torch
 from tabulate import tabulate
 
 from hyperprune.cli.subject import Subject
 from hyperprune.config.budget import short
-from hyperprune.structure import trace
+from hyperprune.structure import Cost, Structure, trace
 
 
 def inspect(subject: Subject, exclude: list[str]) -> int:
-    space = trace(subject.net, subject.inputs, exclude)
-    dense, smallest = space.cost(), space.cost(space.smallest())
+    space = trace(subject.net, subject.inputs, exclude, depth=True)
+    dense = space.cost()
     shapes = ", ".join("x".join(map(str, x.shape[1:])) for x in subject.inputs)
     print(f"{subject.name} on {shapes}: {dense.macs:,} MACs, {dense.params:,} parameters\n")
 
     full = torch.tensor([group.units for group in space.groups], dtype=torch.float64)
-    less = space.cost_of(full - torch.eye(len(full)))
-    whole = space.cost_of(full)
-    rows = [
-        (group.name, group.width, group.width // group.units, short(float(macs)), short(float(params)))
-        for group, macs, params in zip(
-            space.groups, whole.macs - less.macs, whole.params - less.params, strict=True
-        )
+    whole, less = space.cost_of(full), space.cost_of(full - torch.eye(len(full)))
+    saved = (whole.macs - less.macs).tolist(), (whole.params - less.params).tolist()
+    units = list(zip(space.groups, *saved, strict=True))
+    groups = [
+        (group.name, group.width, group.width // group.units, short(macs), short(params))
+        for group, macs, params in units
+        if not group.branch
     ]
-    print(f"{len(rows)} prunable groups. Channels go a unit at a time.")
-    if rows:
-        print(
-            tabulate(rows, ["Group", "Width", "Unit", "MACs/unit", "Parameters/unit"], disable_numparse=True)
-        )
-    if space.whole:
-        print("\nLeft whole:")
-        print(
-            tabulate(
-                [(w.name, w.width, w.reason) for w in space.whole],
-                ["Layer", "Width", "Why"],
-                disable_numparse=True,
-            )
-        )
-    print(
-        f"\nSmallest reachable: {short(smallest.macs)} MACs ({smallest.macs / max(1, dense.macs):.1%}), "
-        f"{short(smallest.params)} parameters ({smallest.params / max(1, dense.params):.1%})"
-    )
+    branches = [
+        (group.name, _share(macs, dense.macs), _share(params, dense.params))
+        for group, macs, params in units
+        if group.branch
+    ]
+    print(f"{len(groups)} prunable groups. Channels go a unit at a time.")
+    _table(groups, ["Group", "Width", "Unit", "MACs/unit", "Parameters/unit"])
+    _table(space.whole, ["Layer", "Width", "Why"], "\nLeft whole:\n")
+    print(f"\n{len(branches)} removable residual branch{'' if len(branches) == 1 else 'es'}.")
+    _table(branches, ["Branch", "MACs", "Parameters"])
+    _table(space.unremovable, ["Branch", "Why"], "\nBranches that stay:\n")
+
+    thinnest = Structure({group.name: [0] for group in space.groups})
+    print(f"\nSmallest reachable: {_shares(space.cost(thinnest), dense)}")
+    if branches:
+        print(f"Without those branches too: {_shares(space.cost(space.smallest()), dense)}")
     return 0
+
+
+def _table(rows: Sequence[Sequence[object]], headers: list[str], title: str = "") -> None:
+    if rows:
+        print(title + tabulate(rows, headers, disable_numparse=True))
+
+
+def _share(part: float, whole: int, unit: str = "") -> str:
+    return f"{short(part)}{unit} ({part / max(1, whole):.1%})"
+
+
+def _shares(cost: Cost[int], dense: Cost[int]) -> str:
+    return f"{_share(cost.macs, dense.macs, ' MACs')}, {_share(cost.params, dense.params, ' parameters')}"
