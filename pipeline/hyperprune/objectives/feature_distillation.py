@@ -1,6 +1,7 @@
 """Distilling the last feature map, after the hints of Romero et al., FitNets, ICLR 2015.
 
 A cut network's channels are some of its teacher's, so they are compared as they are, with no layer between.
+The map of a teacher that sees larger pictures is pooled to the student's.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,16 +10,41 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from hyperprune.objectives.distillation import Wrapped, relative_error
 from hyperprune.protocols import Batch, Forward, Metrics
 from hyperprune.structure import Cut
-from hyperprune.structure.copying import in_mode
+from hyperprune.structure.copying import duplicate, in_mode
 from hyperprune.structure.hooks import watching
+from hyperprune.structure.resize import EXTRA_TOKENS, Size, resizes_in
 
 Run = Callable[[Any], Any]  # feeds one batch to the network that it is given
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Of a map whose places lie along `axis` and the next, or as tokens along it, after `extra` others."""
+
+    axis: int
+    before: Size
+    after: Size
+    extra: int | None = None
+
+    def __call__(self, features: Tensor) -> Tensor:
+        if self.extra is None:
+            return self._pooled(features)
+        first, grid = features.tensor_split([self.extra], self.axis)
+        grid = self._pooled(grid.unflatten(self.axis, self.before))
+        return torch.cat([first, grid.flatten(self.axis, self.axis + 1)], self.axis)
+
+    def _pooled(self, grid: Tensor) -> Tensor:
+        axes = self.axis, self.axis + 1
+        x = grid.movedim(axes, (-2, -1))
+        pooled = F.adaptive_avg_pool2d(x.flatten(1, -3), self.after)
+        return pooled.unflatten(1, x.shape[1:-2]).movedim((-2, -1), axes)
 
 
 @dataclass(frozen=True)
@@ -31,6 +57,7 @@ class FeatureMaps:
     final: bool  # whether that weight is the network's last
     axis: int = 1
     kept: Tensor | None = None  # the teacher's channels that the student still has, if not all
+    pooling: Pooling | None = None
 
     @contextmanager
     def recording(self) -> Iterator[dict[str, Tensor]]:
@@ -43,7 +70,8 @@ class FeatureMaps:
     def error(self, maps: dict[str, Tensor]) -> Tensor:
         """The mean over examples of ‖ours − theirs‖² / ‖theirs‖²."""
         theirs = maps["theirs"] if self.kept is None else maps["theirs"].index_select(self.axis, self.kept)
-        theirs, axes = theirs.float(), list(range(1, theirs.ndim))
+        theirs = self.pooling(theirs.float()) if self.pooling else theirs.float()
+        axes = list(range(1, theirs.ndim))
         return relative_error((maps["ours"].float() - theirs).square().sum(axes), theirs.square().sum(axes))
 
 
@@ -77,18 +105,25 @@ def _under(gates: Tensor, features: Tensor) -> Tensor:
 
 def feature_maps(student: nn.Module, teacher: nn.Module, cut: Cut, run: Run) -> FeatureMaps | None:
     """Of a `student` that `cut` made from the teacher's architecture. None if it has no map to compare."""
-    calls = _calls(teacher, run)
+    shapes = dict(_calls(student, run))
+    calls = [call for call in _calls(teacher, run) if shapes.get(call[0]) or not cut.removes(call[0])]
     weighted = [i for i, (path, _) in enumerate(calls) if _mixes(teacher.get_submodule(path))]
     maps = [i for i in range(max(weighted, default=0)) if sum(size > 1 for size in calls[i][1][1:]) > 1]
     if not maps:
         return None
     last = maps[-1]
     path, whole = calls[last]
-    shape = dict(_calls(student, run)).get(path, ())
+    shape = shapes.get(path, ())
     if dict(calls)[path] != whole or len(shape) != len(whole):
         return None
     reader, *later = (f"{calls[i][0]}.weight" for i in weighted if i > last)
     found = FeatureMaps(student.get_submodule(path), teacher.get_submodule(path), reader, not later)
+    if resizes := resizes_in(cut.edits):
+        resized = Cut({}, {}, edits=resizes).apply(duplicate(teacher, share_weights=True))
+        if (smaller := dict(_calls(resized, run))[path]) != whole:
+            if not (pooling := _pooling(whole, smaller, resizes[-1].shrink.given)):
+                return None
+            found, whole = replace(found, pooling=pooling), smaller
     if shape == whole:
         return found
     axis, *others = (axis for axis, size in enumerate(shape) if size != whole[axis])
@@ -100,6 +135,27 @@ def feature_maps(student: nn.Module, teacher: nn.Module, cut: Cut, run: Run) -> 
             device = next(student.parameters()).device
             return replace(found, axis=axis, kept=torch.tensor(lost.kept[side], device=device))
     return None
+
+
+def _pooling(large: tuple[int, ...], small: tuple[int, ...], picture: Size) -> Pooling | None:
+    """From the shapes of one map at two sizes of the picture."""
+    axis, *others = (axis for axis, size in enumerate(small) if size != large[axis])
+    if len(large) > 3:
+        axis = min(axis, len(large) - 2)
+        before, after = ((shape[axis], shape[axis + 1]) for shape in (large, small))
+        return Pooling(axis, before, after) if axis and set(others) <= {axis + 1} else None
+    for extra in range(min(EXTRA_TOKENS + 1, small[axis])) if axis and not others else ():
+        grids = [_grid(shape[axis] - extra, picture) for shape in (large, small)]
+        if grids[0] and grids[1]:
+            return Pooling(axis, grids[0], grids[1], extra)
+    return None
+
+
+def _grid(tokens: int, picture: Size) -> Size | None:
+    """The one that has so many, and about the picture's shape."""
+    ratio = picture[1] / picture[0]
+    grids = [(height, tokens // height) for height in range(1, tokens + 1) if tokens % height == 0]
+    return next((grid for grid in grids if abs(grid[1] - ratio * grid[0]) < max(1, ratio)), None)
 
 
 def _mixes(layer: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """How a user's batches reach a network that is being recovered."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,11 +54,11 @@ class FromLoader:
         return {path: each[0] for path, each in calls.items()}
 
     @torch.no_grad()
-    def together(self, dense: nn.Module) -> Run:
+    def together(self, dense: nn.Module, most: int = sys.maxsize) -> Run:
         batches = self.data.epoch()
         first = self.calls(dense, next(batches))
         size = min((call.batch for call in first.values()), default=1)
-        count = math.ceil(examples_for(dense, partial(replay, first, dense), size) / size)
+        count = math.ceil(min(examples_for(dense, partial(replay, first, dense), size), most) / size)
         more = [self.calls(dense, batch) for batch in islice(batches, count - 1 if first else 0)]
 
         def joined(others: list[dict[str, Call]]) -> dict[str, Call]:
@@ -71,14 +72,14 @@ class FromLoader:
             more = []
         return partial(replay, joined(more))
 
-    def recalibrate(self, model: Any) -> None:
-        feed = partial(self._feed, model)
+    def recalibrate(self, model: Any, most: int = sys.maxsize) -> None:
+        feed, count = partial(self._feed, model), min(self.recalibration, most)
         if self.data.representative:
             with in_mode(model, model.own_mode):
-                recalibrate(model, islice(self.data.feed(1, 0), self.recalibration), feed, keep_mode=True)
+                recalibrate(model, islice(self.data.feed(1, 0), count), feed, keep_mode=True)
         elif norms_of(model):
             with in_mode(model, False):  # each batch tells less, so more are taken
-                _recalibrate_in_turn(model, partial(self.batches, 3 * self.recalibration), feed)
+                _recalibrate_in_turn(model, partial(self.batches, 3 * count), feed)
 
 
 def replay(calls: Mapping[str, Call], model: Any) -> None:

@@ -1,10 +1,11 @@
 """The recipe's second step: win back what the cut lost, without training."""
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import nn
 
@@ -15,9 +16,12 @@ from hyperprune.structure import Cut
 from hyperprune.structure.compensation import compensate
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.recalibration import recalibrate
-from hyperprune.structure.reconstruction import examples_for, refit
+from hyperprune.structure.reconstruction import examples_for, refit, refit_head
+from hyperprune.structure.resize import resizes_in
 
-_COMPENSATION_BATCHES = 20
+_BATCHES = 20  # for compensation, and for the head
+_SKETCH_BATCHES, _SKETCH_EXAMPLES, _SKETCH_ROWS = 2, 128, 2**13
+M = TypeVar("M", bound=nn.Module)
 
 
 class Calibration(Protocol):
@@ -27,10 +31,11 @@ class Calibration(Protocol):
 
     def run(self, model: nn.Module, batch: Batch) -> Any: ...
 
-    def together(self, dense: nn.Module) -> Run:
+    def together(self, dense: nn.Module, most: int = ...) -> Run:
         """As many examples as reconstruction can hold, as one batch."""
 
-    def recalibrate(self, model: nn.Module) -> None: ...
+    def recalibrate(self, model: nn.Module, most: int = ...) -> None:
+        """On at most so many batches."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +55,12 @@ class FromSource:
     def run(self, model: nn.Module, batch: Batch) -> Any:
         return model(batch.inputs)
 
-    def together(self, dense: nn.Module) -> Run:
-        count = min(examples_for(dense, partial(dense, self.example)), self.examples)
+    def together(self, dense: nn.Module, most: int = sys.maxsize) -> Run:
+        count = min(examples_for(dense, partial(dense, self.example)), self.examples, most)
         return partial(self.run, batch=next(self.data.feed(count, self.seed, "refit")))
 
-    def recalibrate(self, model: nn.Module) -> None:
-        recalibrate(model, self.batches(self.recalibration), partial(self.run, model))
+    def recalibrate(self, model: nn.Module, most: int = sys.maxsize) -> None:
+        recalibrate(model, self.batches(min(self.recalibration, most)), partial(self.run, model))
 
 
 class Recovered(NamedTuple):
@@ -74,23 +79,64 @@ def recover(
     least_squares: bool = True,
     shown: bool = True,  # its progress
 ) -> Recovered:
-    """The best of `plain`, which `cut` made of `dense`, and of its compensated and reconstructed copies."""
-    models = {"plain": plain}
+    """The best of `plain`, which `cut` made of `dense`, and of its compensated and reconstructed copies.
+
+    After a resize, those are fitted to `dense` at their own size. The best of them then gives one more, whose
+    head is fitted to `dense` at the full size.
+    """
+    models, resizes = {"plain": plain}, resizes_in(cut.edits)
     scores: dict[str, Scores] = {}
-    with progress_bar("recover", 5 if least_squares else 1, shown=shown) as bar:
+
+    def best() -> str:
+        return max(scores, key=lambda kind: (metric.merit(scores[kind]), -scores[kind].get("loss", 0)))
+
+    with progress_bar("recover", 5 + bool(resizes) if least_squares else 1, shown=shown) as bar:
         if least_squares:
-            compensated = models["compensated"] = duplicate(plain)
-            batches = calibration.batches(_COMPENSATION_BATCHES)
-            compensate(dense, compensated, cut, batches, partial(calibration.run, dense))
+            reference, compensated = _compensated(dense, plain, cut, calibration, _BATCHES)
             bar.update()
-            refitted = models["refitted"] = duplicate(compensated).eval()
-            run = calibration.together(dense)
-            refit(dense, refitted, cut, partial(run, dense), partial(run, refitted))
-            bar.update()
+            refitted = duplicate(compensated).eval()
+            run = calibration.together(reference)
+            refit(reference, refitted, cut, partial(run, reference), partial(run, refitted))
+            if cut.tensors or not cut.edits:
+                models["compensated"] = compensated
+            models["refitted"] = refitted
+            bar.update(2 if len(models) < 3 else 1)
         for kind, model in models.items():
             if kind != "refitted":  # that one has its statistics already
                 calibration.recalibrate(model)
             scores[kind] = assess(model)
             bar.update()
-    best = max(scores, key=lambda kind: (metric.merit(scores[kind]), -scores[kind].get("loss", 0)))
-    return Recovered(models[best], best, scores)
+        if least_squares and resizes:
+            headed = duplicate(models[best()]).eval()
+            if refit_head(dense, headed, calibration.batches(_BATCHES), calibration.run):
+                models["head"], scores["head"] = headed, assess(headed)
+            bar.update()
+    return Recovered(models[best()], best(), scores)
+
+
+def sketch(dense: nn.Module, plain: M, cut: Cut, calibration: Calibration) -> M:
+    """A reconstructed copy of `plain`, from few examples and with nothing chosen: for comparing cuts."""
+    reference, model = _compensated(dense, plain, cut, calibration, _SKETCH_BATCHES)
+    run = calibration.together(reference, _SKETCH_EXAMPLES)
+    refit(reference, model.eval(), cut, partial(run, reference), partial(run, model), _SKETCH_ROWS)
+    if resizes_in(cut.edits):
+        refit_head(dense, model, calibration.batches(2 * _SKETCH_BATCHES), calibration.run)
+    return model
+
+
+def _compensated(
+    dense: nn.Module, plain: M, cut: Cut, calibration: Calibration, batches: int
+) -> tuple[nn.Module, M]:
+    """`dense` at the size of `plain`, and a copy of that with its statistics, compensated."""
+    model = duplicate(plain)
+    if resizes := resizes_in(cut.edits):
+        dense = Cut({}, {}, edits=resizes).apply(duplicate(dense, share_weights=True))
+        calibration.recalibrate(dense, batches // 2)
+        statistics = dict(dense.named_buffers())
+        for name, buffer in model.named_buffers():
+            if name.endswith(("running_mean", "running_var")):
+                buffer.copy_(
+                    cut.tensors[name].apply(statistics[name]) if name in cut.tensors else statistics[name]
+                )
+    compensate(dense, model, cut, calibration.batches(batches), partial(calibration.run, dense))
+    return dense, model

@@ -1,6 +1,6 @@
 """The edit that lowers a model's resolution: it shrinks its pictures itself, so callers see no change."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from hyperprune.errors import InputError
 from hyperprune.structure.calls import map_tensors
-from hyperprune.structure.edits import joined
+from hyperprune.structure.edits import Edit, joined
 
 Size = tuple[int, int]
+EXTRA_TOKENS = 8  # class and register tokens, at most
 # The hook's key. Torch numbers hooks from 0 in each process, and would overwrite one that was unpickled.
 _HOOK = -1
 _UP = 1 + 2**-22  # so that a side times its scale is not rounded down, in float32 either
@@ -98,7 +99,7 @@ class Resize:
         return [
             self._misfit(each)
             for each in self.positions
-            if (tensor := _held(modules[self.path], each.name)) is not None
+            if isinstance(tensor := _held(modules[self.path], each.name), Tensor)
             if each.lengths_in(tensor) < each.lengths  # an earlier resize may bring a longer one down
         ]
 
@@ -109,13 +110,13 @@ class Resize:
     def apply(self, model: nn.Module) -> None:
         model = model.get_submodule(self.path)
         for each in self.positions:
-            if (tensor := _held(model, each.name)) is None:
+            if not isinstance(tensor := _held(model, each.name), Tensor):
                 continue
             if each.lengths_in(tensor) != each.lengths:
                 raise InputError(f"{self._misfit(each)}. Pass the model as it was built for pruning.")
             _replace(model, tensor, each.resampled(tensor))
         for name, size in self.sizes:
-            if (old := _held(model, name)) is not None:
+            if type(old := _held(model, name)) in (int, list, tuple):
                 path, _, attribute = name.rpartition(".")
                 vars(model.get_submodule(path))[attribute] = (
                     size if isinstance(size, int) else type(old)(size)
@@ -150,6 +151,10 @@ class Resize:
             (name, (_size if isinstance(x, list) else _whole)(x)) for name, x in content["sizes"].items()
         ]
         return cls(shrink, positions, tuple(sizes), str(content["path"]))
+
+
+def resizes_in(edits: Iterable[Edit]) -> tuple[Resize, ...]:
+    return tuple(edit for edit in edits if isinstance(edit, Resize))
 
 
 def _held(model: nn.Module, name: str) -> Any:

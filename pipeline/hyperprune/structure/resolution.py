@@ -22,13 +22,12 @@ from hyperprune.structure.edits import joined
 from hyperprune.structure.graph import Graph, Value
 from hyperprune.structure.macs import CONVOLUTIONS, FORMULAS, dense_macs
 from hyperprune.structure.recording import record
-from hyperprune.structure.resize import Positions, Resize, Shrink, Size, shrink_of
+from hyperprune.structure.resize import EXTRA_TOKENS, Positions, Resize, Shrink, Size, shrink_of
 
 _SHARES = 0.5, 0.88  # of the side
 _FEWEST, _MOST = 3, 5  # sizes to choose from
 _SKEW = 0.03  # of the aspect ratio, at most, where the strides allow
 _CHANNELS, _SIDE = 16, 8  # a picture has at most and at least so many
-_EXTRA = 8  # class and register tokens, at most
 _SIDES = re.compile(r"img|image|grid|resolution|(input|feat\w*|map)_(size|shape|hw)|height|width|(^|_)[hw]$")
 _COUNTS = re.compile(r"patches|tokens|positions|seq")
 _NEITHER = re.compile(r"patch_(size|height|width|[hw]$)|window|kernel|stride|dim|chan|prefix|reg|cls|class")
@@ -149,7 +148,7 @@ class _Survey:
         sides = {old: new for before, after in pairs.items() for old, new in zip(before, after, strict=True)}
         counts = {
             math.prod(before) + extra: math.prod(after) + extra
-            for extra in range(_EXTRA, -1, -1)
+            for extra in range(EXTRA_TOKENS, -1, -1)
             for before, after in pairs.items()
         }
         for path, module in self.model.named_modules():
@@ -239,5 +238,7 @@ def _places(shape: tuple[int, ...], grids: list[_Grid]) -> list[tuple[int, int |
         ]
     for axis, length in enumerate(shape):
         extras = [(length - math.prod(grid.size), grid) for grid in grids]
-        found += [(axis, n, grid) for n, grid in sorted(extras, key=lambda each: each[0]) if 0 <= n <= _EXTRA]
+        found += [
+            (axis, n, grid) for n, grid in sorted(extras, key=lambda each: each[0]) if 0 <= n <= EXTRA_TOKENS
+        ]
     return found
