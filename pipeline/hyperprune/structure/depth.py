@@ -8,15 +8,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from hyperprune.errors import gist
 from hyperprune.structure.branches import Block, Branch, Finder, Unremovable, Way
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.macs import dense_macs
 from hyperprune.structure.recording import record
+from hyperprune.structure.stand_ins import Absent
 from hyperprune.structure.trial import Pass
 from hyperprune.structure.wiring import Wiring
 
@@ -114,6 +116,11 @@ def _failing(
     return failed
 
 
+def _refuse_stand_ins(_: nn.Module, __: Any, outputs: Any) -> None:
+    if any(isinstance(leaf, Absent) for leaf in tree_leaves(outputs)):
+        raise ValueError("the model returns one of its values")
+
+
 def _trial(
     model: nn.Module, passes: dict[Wiring, Pass], depth: Depth, branches: Iterable[Branch]
 ) -> str | None:
@@ -125,6 +132,7 @@ def _trial(
         smaller = duplicate(model, share_weights=True)
         for removal in depth.removals(gone):
             removal.apply(smaller)
+        smaller.register_forward_hook(_refuse_stand_ins)
         graph = record(smaller.train(given.training), given.inputs)
         if graph.error is not None:
             return gist(graph.error)

@@ -29,7 +29,7 @@ class Absent:
             return absent
         if name in ("add_", "__iadd__") and not absent._rectified and absent is args[1]:
             return args[0]
-        return absent + args[absent is args[0]]
+        return absent.add(args[1] if absent is args[0] else args[0])
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Tensor):  # a copy, because later code may write to the sum
