@@ -15,10 +15,10 @@ class Revision(NamedTuple):
 REVISIONS = {
     "prepare": Revision(2, "splits are drawn by content, and pictures are flipped only when asked"),
     "pretrain": Revision(2, "training never hands on a worse network than it was given"),
-    "search": Revision(2, "latency is timed so that it holds on a busy machine"),
-    "export": Revision(2, "a cut network must give finite outputs"),
+    "search": Revision(3, "a search reaches its budget within its steps"),
+    "export": Revision(3, "reconstruction takes less memory, and rounds differently"),
     "retrain": Revision(2, "training never hands on a worse network than it was given"),
     "quantise": Revision(1, ""),
-    "evaluate": Revision(2, "a seed's latencies come from one clock, and each class is scored"),
-    "report": Revision(2, "the table and the choice use that clock and those scores"),
+    "evaluate": Revision(3, "the file to ship is the one that is scored, timed and weighed"),
+    "report": Revision(3, "each row has its file's precision and size"),
 }

@@ -24,7 +24,7 @@ from hyperprune.protocols import Batch, Objective, Replica, Scores
 from hyperprune.pruning.calibration import FromLoader, replay
 from hyperprune.pruning.finetune import distilled, finetune
 from hyperprune.pruning.loader import Endless
-from hyperprune.pruning.recover import recover
+from hyperprune.pruning.recover import recover, sketch
 from hyperprune.pruning.rehearsal import Rehearsal, space_for
 from hyperprune.pruning.result import takes_pictures
 from hyperprune.pruning.search import IMITATION, Found, Limits, imitating, search
@@ -33,7 +33,6 @@ from hyperprune.pruning.trials import (
     RECOVERY_BATCHES,
     Divergence,
     first_of,
-    quickly_recovered,
     trial_engine,
     trial_examples,
 )
@@ -193,7 +192,7 @@ class Session:
     def _trial(self, error: Callable[[UserModel], float], retrained: bool, cut: Cut) -> float:
         model, cut = self.cut_out(cut)
         calibration = FromLoader(self._data, self._labelled, self._parts.paths, RECOVERY_BATCHES)
-        model = quickly_recovered(self._dense, model, cut.under("net"), calibration, error)
+        model = sketch(self._dense, model, cut.under("net"), calibration)
         if retrained:
             examples = self._data.length * self._data.batch_size
             objective, config = self._training(model, cut, RetrainConfig(epochs=1), examples)

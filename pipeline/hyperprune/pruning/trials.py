@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +10,13 @@ from torch import Tensor, nn
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.replicas import add_up
 from hyperprune.objectives.distillation import distillation
-from hyperprune.protocols import Batch, Metric, Replica
-from hyperprune.pruning.recover import Calibration, recover
-from hyperprune.structure import Cut
+from hyperprune.protocols import Batch, Replica
 from hyperprune.structure.copying import in_mode
 
-BATCH, RECOVERY_EXAMPLES, RECOVERY_BATCHES = 32, 128, 4
+BATCH, RECOVERY_BATCHES = 32, 4
 # A lost block or channel goes on healing long after a trial ends, and lost pixels do not.
 PATIENCE = 1.0
 _SCORED, _TEMPERATURE = 512, 2.0
-_ERROR = Metric("error", "error", higher_is_better=False)
-M = TypeVar("M", bound=nn.Module)
 
 
 def trial_examples(examples: int) -> int:
@@ -32,14 +27,6 @@ def trial_examples(examples: int) -> int:
 def trial_engine(engine: Engine) -> Engine:
     """It leaves no resume state and no curves."""
     return replace(engine.phase("trial"), title="trial", resume=None, record=lambda values, step: None)
-
-
-def quickly_recovered(
-    dense: nn.Module, plain: M, cut: Cut, calibration: Calibration, error: Callable[[M], float]
-) -> M:
-    return recover(
-        dense, plain, cut, calibration, lambda each: {"error": error(each)}, _ERROR, shown=False
-    ).model
 
 
 def first_of(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -18,14 +18,12 @@ from hyperprune.plan.settings import Search
 from hyperprune.protocols import Objective
 from hyperprune.pruning import search as recipe
 from hyperprune.pruning.finetune import distilled, finetune
-from hyperprune.pruning.recover import FromSource
+from hyperprune.pruning.recover import FromSource, sketch
 from hyperprune.pruning.trials import (
     BATCH,
     PATIENCE,
     RECOVERY_BATCHES,
-    RECOVERY_EXAMPLES,
     Divergence,
-    quickly_recovered,
     trial_engine,
     trial_examples,
 )
@@ -99,13 +97,12 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
     data, counts, engine = context.data, context.data.info.counts, trial_engine(context.engine)
     held_out = partial(Validation(context.inference_batch, sample_of(counts)).batches, data, context.seed)
     divergence = Divergence(dense, held_out, context.replica)
-    examples = min(RECOVERY_EXAMPLES, counts["train"])
-    calibration = FromSource(data, examples, dense.example(1), BATCH, context.seed, RECOVERY_BATCHES)
+    calibration = FromSource(data, counts["train"], dense.example(1), BATCH, context.seed, RECOVERY_BATCHES)
 
     def error(cut: Cut) -> float:
         card = replace(dense.card, cuts=[*dense.card.cuts, cut.to_json()])
         model = Classifier(cut.apply(duplicate(dense.net)), card).place(context.replica.device)
-        model = quickly_recovered(dense, model, cut.under("net"), calibration, divergence)
+        model = sketch(dense, model, cut.under("net"), calibration)
         if retrained:
             config = RetrainConfig(epochs=1, batch_size=max(BATCH, 2 * context.replica.count))
             config = config.resolved(counts["train"], typical_size(model))
