@@ -3,7 +3,7 @@
     python benchmarks/shipped.py results/flowers photos/test
     python benchmarks/shipped.py results/peers/resnet56 results/peers/cifar10.npz
 
-The data is a folder with one folder for each class, or an .npz with `x_test` and `y_test` at the model's size.
+The data has one folder for each class, or is an .npz with `x_test` and `y_test` at the size of the model.
 """
 
 import argparse
