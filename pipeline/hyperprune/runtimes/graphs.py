@@ -1,9 +1,11 @@
 """Reading and tidying ONNX graphs, before and after quantisation."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from itertools import chain, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,6 +14,18 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from hyperprune.runtimes.onnx_file import optimise
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
+MOVES = (
+    "MaxPool",
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Flatten",
+    "Slice",
+    "Split",
+    "Pad",
+    "Resize",
+)
 _WRAPPERS = ("net", "model")  # what the exporters hold a network under
 _INTEGER = ("QLinear", "QGemm", "MatMulInteger", "DynamicQuantizeMatMul")
 
@@ -23,7 +37,7 @@ class Graph:
         graph = model.graph
         self.model, self.nodes = model, list(graph.node)
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
-        self.ports = {port.name for port in chain(graph.input, graph.output)}
+        self.outputs = {port.name for port in graph.output}
         self.producer = {name: node for node in self.nodes for name in node.output}
         self.readers: defaultdict[str, list[NodeProto]] = defaultdict(list)
         for node in self.nodes:
@@ -47,15 +61,39 @@ class Graph:
         self.constants[name].CopyFrom(numpy_helper.from_array(value, name))
         return name
 
-    def insert(self, before: NodeProto, op: str, inputs: list[str], output: str, **attributes: object) -> str:
-        nodes = self.model.graph.node
-        place = next(i for i, node in enumerate(nodes) if node.output == before.output)
-        nodes.insert(place, helper.make_node(op, inputs, [output], output, **attributes))  # type: ignore[arg-type]
+    def dequantiser(self, name: str) -> NodeProto | None:
+        """The node that makes this tensor from integers, if one does."""
+        node = self.producer.get(name)
+        return node if node and node.op_type == "DequantizeLinear" else None
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """With 0 for a length that is not known, and empty if the rank is not."""
+        graph = self.model.graph
+        known = (each for each in chain(graph.input, graph.output, graph.value_info) if each.name == name)
+        return next((tuple(dim.dim_value for dim in each.type.tensor_type.shape.dim) for each in known), ())
+
+    def only_reader(self, name: str, op: str, besides: str = "") -> NodeProto | None:
+        """The node of this kind that has the tensor as its first input, if nothing else needs the tensor."""
+        others = [node for node in self.readers[name] if node.op_type != besides]
+        alone = len(others) == 1 and name not in self.outputs
+        return others[0] if alone and (others[0].op_type, others[0].input[0]) == (op, name) else None
+
+    def insert(
+        self, before: NodeProto, op: str, inputs: Sequence[str], output: str, **attributes: Any
+    ) -> str:
+        node = helper.make_node(op, list(inputs), [output], output, **attributes)
+        self.model.graph.node.insert(self._place(before), node)
         return output
 
+    def remove(self, node: NodeProto) -> None:
+        del self.model.graph.node[self._place(node)]
 
-def attribute(node: NodeProto, name: str, default: int) -> int:
-    return next((each.i for each in node.attribute if each.name == name), default)
+    def _place(self, node: NodeProto) -> int:
+        return next(i for i, each in enumerate(self.model.graph.node) if each is node)
+
+
+def attribute(node: NodeProto, name: str, default: Any) -> Any:
+    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
 def layer_name(node: NodeProto) -> str:
@@ -77,6 +115,10 @@ def simplified(file: bytes) -> ModelProto:
     with TemporaryDirectory() as scratch:
         optimise(file, path := Path(scratch, "model.onnx"), portable=True)
         model = onnx.load(path)
+    names: set[str] = set()
+    for i, node in enumerate(model.graph.node):  # the quantiser tells them apart by name
+        node.name += f"_{i}" * (not node.name or node.name in names)
+        names.add(node.name)
     del model.opset_import[:]  # the runtime lists every domain that it knows
     model.opset_import.extend(onnx.load_from_string(file).opset_import)
     return model
@@ -98,7 +140,12 @@ def serialised(model: ModelProto) -> bytes:
         if not tensor.raw_data:
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
     if not has_subgraphs(graph):  # those read tensors by name
-        read = {name for node in graph.node for name in node.input} | {port.name for port in graph.output}
+        read = {port.name for port in graph.output}
+        for i in reversed(range(len(graph.node))):
+            if read.isdisjoint(graph.node[i].output):
+                del graph.node[i]
+            else:
+                read.update(filter(None, graph.node[i].input))
         for i in reversed(range(len(graph.initializer))):
             if graph.initializer[i].name not in read:
                 del graph.initializer[i]

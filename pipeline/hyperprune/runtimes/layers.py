@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from onnx import NodeProto, helper, numpy_helper
 from torch import Tensor
 
 from hyperprune.config.schema import LatencyConfig
@@ -84,6 +83,8 @@ def _in_onnxruntime(probes: Sequence[Probe], config: LatencyConfig, int8: bool) 
 
     Timed from outside, a lone layer would also pay for two changes of layout that a network makes only once.
     """
+    from onnx import helper, numpy_helper
+
     nodes, feed = [], {}
     constants: dict[str, Any] = {"scale": np.float32(0.01), "unsigned": np.uint8(128), "signed": np.int8(0)}
     for i, probe in enumerate(probes):
@@ -115,8 +116,10 @@ def _in_onnxruntime(probes: Sequence[Probe], config: LatencyConfig, int8: bool) 
 
 def _node(
     probe: Probe, names: list[str], x: np.ndarray, weight: np.ndarray, int8: bool
-) -> tuple[NodeProto, np.ndarray, np.ndarray]:
+) -> tuple[Any, np.ndarray, np.ndarray]:
     """The kernel that a network runs for the layer, with the input and the weight as it takes them."""
+    from onnx import helper
+
     layer = probe.layer
     if int8 := int8 and layer.kind != "conv_transpose":  # which has no integer kernel
         x, weight = (255 * x).astype(np.uint8), (128 * weight - 64).astype(np.int8)

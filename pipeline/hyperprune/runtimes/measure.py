@@ -11,7 +11,7 @@ from hyperprune.config.schema import LatencyConfig
 from hyperprune.models.classifier import Classifier
 from hyperprune.runtimes.clock import Call, in_turns
 from hyperprune.runtimes.onnx_file import call_to_onnx, feed_of, runner, to_onnx
-from hyperprune.runtimes.quantiser import Quantisation, Quantiser
+from hyperprune.runtimes.quantisation import Quantisation, quantise
 from hyperprune.structure import calls
 from hyperprune.structure.copying import duplicate
 
@@ -89,7 +89,7 @@ class Bench:
 
     def _file(self, model: nn.Module, int8: Quantisation | None, checked: bool) -> bytes:
         file = _exported(model, self._example, checked)
-        return Quantiser(file, feeds=None)(int8) if int8 else file
+        return quantise(file, None, int8) if int8 else file
 
 
 def bench_for(model: Classifier, config: LatencyConfig) -> Bench:

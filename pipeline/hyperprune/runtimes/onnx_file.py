@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
@@ -75,6 +76,27 @@ def feed_of(model: nn.Module, call: Call) -> dict[str, np.ndarray]:
     return dict(zip(_input_names(model, call), arrays, strict=True))
 
 
+def feeds_for(
+    onnx: bytes, model: nn.Module, call: Call, others: Sequence[Call]
+) -> list[dict[str, np.ndarray]]:
+    """For the file that was exported on `call`, the tensors of those `others` that have all its inputs.
+
+    Where the file fixes a length, they are cropped or repeated to it.
+    """
+    arguments = dict(zip(_input_names(model, call), _argument_names(model, call), strict=True))
+    ports, feeds = session(onnx).get_inputs(), []
+    for other in others:
+        given = dict(zip(_argument_names(model, other), feed_of(model, other).values(), strict=True))
+        feed = {port.name: given.get(arguments[port.name], np.empty(0)) for port in ports}
+        if all(feed[port.name].size and feed[port.name].ndim == len(port.shape) for port in ports):
+            for port in ports:
+                for axis, length in enumerate(port.shape):
+                    if isinstance(length, int) and length != feed[port.name].shape[axis]:
+                        feed[port.name] = feed[port.name].take(range(length), axis, mode="wrap")
+            feeds.append(feed)
+    return feeds
+
+
 def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> bytes:
     """For a model of one input and one output."""
     x = example.cpu().contiguous()
@@ -118,9 +140,12 @@ def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> bytes
 
 
 def _input_names(model: nn.Module, call: Call) -> list[str]:
+    return given if len(given := _argument_names(model, call)) > 1 else [INPUT]
+
+
+def _argument_names(model: nn.Module, call: Call) -> list[str]:
     positions = chain(parameters_of(model), (f"{INPUT}_{i}" for i in count()))
-    given = _named("", {**dict(zip(positions, call.args, strict=False)), **call.kwargs})
-    return given if len(given) > 1 else [INPUT]
+    return _named("", {**dict(zip(positions, call.args, strict=False)), **call.kwargs})
 
 
 def _named(name: str, thing: Any) -> list[str]:
@@ -182,6 +207,9 @@ def _by_export(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) 
     assert program is not None
     proto = program.model_proto
     for node in proto.graph.node:
+        notes = {note.key: note.value for note in node.metadata_props}
+        modules = literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
+        node.name = "/".join(["", *modules[-1:], node.name])  # by its module, as the other exporter does
         del node.metadata_props[:]  # they hold local source paths
     return proto.SerializeToString()
 

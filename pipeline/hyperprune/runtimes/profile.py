@@ -17,7 +17,7 @@ from scipy.optimize import nnls
 from hyperprune.errors import InputError
 from hyperprune.runtimes.layers import Probe, time_layers
 from hyperprune.runtimes.measure import Bench
-from hyperprune.runtimes.quantiser import Quantisation
+from hyperprune.runtimes.quantisation import Quantisation
 from hyperprune.runtimes.table import TERMS, Table, Terms, signature
 from hyperprune.structure import ChannelSpace, Layer, Structure
 

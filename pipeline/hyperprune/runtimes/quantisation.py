@@ -1,6 +1,6 @@
-"""INT8 files: making one, and choosing how."""
+"""INT8 files: making one, and choosing how. What does the work is imported late, as ONNX is slow to load."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -9,14 +9,20 @@ import numpy as np
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import InputError, gist
 from hyperprune.files import read_json, write_json
-from hyperprune.runtimes.clock import in_turns
-from hyperprune.runtimes.graphs import integer_operators
-from hyperprune.runtimes.onnx_file import runner, session
-from hyperprune.runtimes.quantiser import Quantisation, Quantiser
-from hyperprune.runtimes.ranges import Feed, singly
 
-__all__ = ["QUANTISATION", "Feed", "Quantisation", "Quantised", "quantise", "tune"]
+Feed = Mapping[str, np.ndarray]  # a batch, by the names of a file's inputs
 QUANTISATION = "quantisation.json"
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """How to quantise a network. It holds for the same network cut or resized."""
+
+    float_layers: tuple[str, ...] = ()  # the paths of modules that compute in float32
+    percentile: float = 99.999  # of a tensor's values that its range holds, at each end
+    reduce_range: bool = True  # weights of 7 bits, whose products cannot saturate on a CPU without VNNI
+    dynamic: bool = False  # whether matrix products find the range of their input on each call
+    packed: bool = False  # whether float layers and embeddings, too, store their weights in INT8
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,10 @@ class Quantised:
             ) from None
 
 
-def quantise(onnx: bytes, feeds: Sequence[Feed], how: Quantisation) -> bytes:
-    """The INT8 file, calibrated on `feeds`: batches of training inputs, by the names of the file's."""
+def quantise(onnx: bytes, feeds: Sequence[Feed] | None, how: Quantisation) -> bytes:
+    """The INT8 file, calibrated on `feeds` of training examples. With None, only its time and size hold."""
+    from hyperprune.runtimes.quantiser import Quantiser
+
     return Quantiser(onnx, feeds)(how)
 
 
@@ -57,14 +65,15 @@ def tune(
     size: int | None = None,
     for_size: bool = False,
 ) -> Quantised:
-    how = replace(start or Quantisation(), packed=for_size or size is not None)
-    file = quantise(onnx, feeds, how)
-    examples = list(singly(session(onnx), feeds))[:32]
-    expected, found = (
-        np.concatenate([s.run(None, x)[0] for x in examples]) for s in map(session, (onnx, file))
-    )
-    ms, before = in_turns(
-        [runner(each, feeds[0], latency) for each in (file, onnx)], latency.threads, 0.3, 15
-    )
-    error = float(np.sqrt(np.mean((found - expected) ** 2)) / expected.std())
-    return Quantised(file, how, error, before / ms, integer_operators(file))
+    """The INT8 file, with the layers in float that lose too much, or that are no quicker in integers.
+
+    It adds to the float layers of `start` only for accuracy, and only as far as `speedup` over the float file
+    and `size` in bytes allow. Where INT8 gains nothing, the result's `speedup` says so.
+    """
+    from hyperprune.runtimes.tuning import Tuner
+
+    tuner, how = Tuner(onnx, feeds, latency), start or Quantisation()
+    how = replace(how, packed=how.packed or for_size or size is not None)
+    how = how if start else tuner.static_or_dynamic(how)
+    how = tuner.calibrated(tuner.accurate(tuner.calibrated(how), speedup, size))
+    return tuner.result(how if start or how.packed else tuner.quickest(how))

@@ -1,9 +1,10 @@
 """From a float32 ONNX file to one in INT8, with ONNX Runtime's quantiser."""
 
 import logging
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -14,45 +15,41 @@ from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 
 from hyperprune.errors import HyperpruneError, gist
-from hyperprune.runtimes.graphs import WEIGHTED, Graph, attribute, layer_name, serialised, simplified
-from hyperprune.runtimes.ranges import Feed, Histogram, histograms
+from hyperprune.runtimes import rewrites, weights
+from hyperprune.runtimes.graphs import MOVES, Graph, attribute, layer_name, serialised, simplified
+from hyperprune.runtimes.quantisation import Feed, Quantisation
+from hyperprune.runtimes.ranges import Histogram, histograms
 
 _CLAMPS = ("Relu", "Clip")  # they become the range of the tensor before them
-_MOVES = (
-    "MaxPool",
-    "Reshape",
-    "Transpose",
-    "Squeeze",
-    "Unsqueeze",
-    "Flatten",
-    "Slice",
-    "Split",
-    "Pad",
-    "Resize",
-)
 _ARITHMETIC = ("Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool")
-_PACKED = 1024  # the fewest numbers of a tensor that is worth storing in INT8
-
-
-@dataclass(frozen=True)
-class Quantisation:
-    """How to quantise a network. It holds for the same network cut or resized."""
-
-    float_layers: tuple[str, ...] = ()  # the paths of modules that compute in float32
-    percentile: float = 99.999  # of a tensor's values that its range holds, at each end
-    reduce_range: bool = True  # weights of 7 bits, whose products cannot saturate on a CPU without VNNI
-    dynamic: bool = False  # whether matrix products find the range of their input on each call
-    packed: bool = False  # whether float layers and embeddings, too, store their weights in INT8
+_FLOORS = {"Sigmoid": -7.0, "HardSigmoid": -3.0, "HardSwish": -3.0}  # below these, they are as good as zero
 
 
 class Quantiser:
     """Calibrates once, and then quantises in any way. Without `feeds`, its files are only for timing."""
 
     def __init__(self, file: bytes, feeds: Sequence[Feed] | None) -> None:
-        with _quietly():
-            self._graph, self._feeds = Graph(onnx.shape_inference.infer_shapes(simplified(file))), feeds
+        with refusing():
+            model = onnx.shape_inference.infer_shapes(simplified(file))
+            rewrites.pool_in_integers(Graph(model))
+            rewrites.normalise_once(Graph(model))
+            self._graph, self._feeds = Graph(onnx.shape_inference.infer_shapes(model)), feeds
         self._layers = [node for node in self._graph.nodes if self._graph.is_layer(node)]
         self.layers = tuple(dict.fromkeys(map(layer_name, self._layers)))
+        self.kinds: defaultdict[str, list[str]] = defaultdict(list)  # the layers that share a kernel
+        for node in self._layers:
+            self.kinds["grouped" if attribute(node, "group", 1) > 1 else node.op_type].append(
+                layer_name(node)
+            )
+
+    def work(self) -> Counter[str]:
+        """The multiplications of each layer, over all the feeds."""
+        work: Counter[str] = Counter()
+        for node in self._layers:
+            shape = self._graph.constants[node.input[1]].dims
+            outputs = shape[0 if node.op_type == "Conv" or attribute(node, "transB", 0) else 1]
+            work[layer_name(node)] += len(self._histograms[node.output[0]]) * math.prod(shape) // outputs
+        return work
 
     def __call__(self, how: Quantisation) -> bytes:
         layers = [node for node in self._layers if layer_name(node) not in how.float_layers]
@@ -60,14 +57,18 @@ class Quantiser:
         static = [node for node in layers if not (how.dynamic and node.op_type == "MatMul")]
         model = ModelProto()
         model.CopyFrom(self._graph.model)
-        with _quietly():
+        with refusing():
             if static:
                 model = self._static(model, static, how)
+                if self._feeds is not None:
+                    weights.round_kernels(Graph(model), self._graph, 64 if how.reduce_range else 127)
+                rewrites.pad_in_integers(Graph(model))
+                rewrites.widen_stems(Graph(model))
             if dynamic:
                 model = _dynamic(model, dynamic, how)
-            _shield_float_layers(Graph(model))
+            rewrites.shield_float_layers(Graph(model))
             if how.packed:
-                _pack(Graph(model))
+                weights.pack(Graph(model))
             return serialised(model)
 
     def _static(self, model: ModelProto, layers: list[NodeProto], how: Quantisation) -> ModelProto:
@@ -95,6 +96,7 @@ class Quantiser:
             low, high = 0.0 if producer and producer.op_type in _CLAMPS else -4.0, 4.0
         else:
             low, high = self._histograms[name].range(how.percentile)
+            low = max(low, _floor(self._graph, name))
         return np.array(low, np.float32), np.array(high, np.float32)
 
     @cached_property
@@ -105,9 +107,9 @@ class Quantiser:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The quantiser logs to the root logger, which would then give itself a handler."""
-    logging.root.addHandler(silent := logging.NullHandler())
+def refusing() -> Iterator[None]:
+    """Turns the quantiser's failures into ours, and drops the advice that it logs to the root logger."""
+    logging.root.addHandler(silent := logging.NullHandler())  # or that would give itself one
     logging.root.addFilter(nothing := lambda _: False)
     try:
         yield
@@ -120,6 +122,23 @@ def _quietly() -> Iterator[None]:
     finally:
         logging.root.removeFilter(nothing)
         logging.root.removeHandler(silent)
+
+
+def _floor(graph: Graph, name: str) -> float:
+    """The lowest value worth telling apart, where all that reads a tensor is a gate, or SiLU and its kin."""
+    for op, floor in _FLOORS.items():
+        gate = graph.only_reader(name, op, besides="Mul")
+        if gate and all(gate.output[0] in node.input for node in graph.readers[name] if node is not gate):
+            return floor
+    return -math.inf
+
+
+def _holds_zero(graph: Graph, node: NodeProto) -> bool:
+    """Every range does, so none could stand for a clamp that does not."""
+    bounds = zip(node.input[1:] if node.op_type == "Clip" else (), (-1, 1), strict=False)
+    return all(
+        not name or (name in graph.constants and sign * graph.array(name) >= 0) for name, sign in bounds
+    )
 
 
 def _operands(node: NodeProto) -> Sequence[str]:
@@ -139,7 +158,11 @@ def _integer_nodes(graph: Graph, layers: list[NodeProto]) -> list[NodeProto]:
     }
     between = []
     for node in graph.nodes:
-        if node.op_type in (*_CLAMPS, *_MOVES, *_ARITHMETIC) and integers >= {*_operands(node)}:
+        if (
+            node.op_type in (*_CLAMPS, *MOVES, *_ARITHMETIC)
+            and integers >= {*_operands(node)}
+            and _holds_zero(graph, node)
+        ):
             between.append(node)
             integers.update(node.output)
     for node in reversed(between):
@@ -168,34 +191,3 @@ def _dynamic(model: ModelProto, layers: list[NodeProto], how: Quantisation) -> M
     quantizer.quantize_model()
     quantizer.model.topological_sort()
     return quantizer.model.model
-
-
-def _shield_float_layers(graph: Graph) -> None:
-    """On loading, the runtime would itself quantise a layer that lies between integers, and crudely."""
-    for node in graph.nodes:
-        if node.op_type in (*WEIGHTED, "ConvTranspose") and node.input[1] in graph.constants:
-            source = graph.producer.get(node.input[0])
-            while source is not None and source.op_type in _MOVES:
-                source = graph.producer.get(source.input[0])
-            if source is not None and source.op_type == "DequantizeLinear":
-                node.input[0] = graph.insert(node, "Sum", [node.input[0]], f"{node.name}/float")
-
-
-def _pack(graph: Graph) -> None:
-    """Store the remaining weights in INT8, in a form that the runtime turns back to float32 on loading."""
-    for name, tensor in list(graph.constants.items()):
-        if tensor.data_type != tensor.FLOAT or len(tensor.dims) < 2 or np.prod(tensor.dims) < _PACKED:
-            continue
-        reader, weight = next(iter(graph.readers[name]), None), graph.array(name)
-        if reader is None or reader.op_type not in (*WEIGHTED, "ConvTranspose", "Gather"):
-            continue
-        by_rows = reader.op_type in ("Conv", "Gather") or attribute(reader, "transB", 0)
-        others = tuple(axis for axis in range(weight.ndim) if axis != (0 if by_rows else 1))
-        scale = np.maximum(np.abs(weight).max(others, keepdims=True) / 127, np.finfo(np.float32).tiny)
-        stored = graph.constant(name, np.round(weight / scale).astype(np.int8))
-        cast = graph.insert(reader, "Cast", [stored], f"{name}/cast", to=TensorProto.FLOAT)
-        unpacked = graph.insert(
-            reader, "Mul", [cast, graph.constant(f"{name}/scale", scale)], f"{name}/float"
-        )
-        for node in graph.readers[name]:
-            node.input[:] = [unpacked if each == name else each for each in node.input]

@@ -22,7 +22,7 @@ from hyperprune.structure.copying import duplicate
 from hyperprune.structure.soundness import unsound_weights
 from hyperprune.structure.tracing import copy_of
 
-WEIGHTS, ONNX = "model.safetensors", "model.onnx"
+WEIGHTS, ONNX, INT8_ONNX = "model.safetensors", "model.onnx", "model.int8.onnx"
 _SIGNATURE = {"saved_by": "hyperprune.prune"}
 _COMPANIONS = ("model*.onnx*", "widths.safetensors", "members.json")  # they hold or follow from the weights
 
@@ -32,10 +32,12 @@ def save_model(model: Classifier, folder: Path) -> None:
     save_card(model.card, folder)
 
 
-def save_bare(net: nn.Module, cut: Cut, folder: Path, export: Callable[[], bytes] | None = None) -> None:
+def save_bare(
+    net: nn.Module, cut: Cut, folder: Path, export: Callable[[], dict[str, bytes]] | None = None
+) -> None:
     """A folder for a network that need not be a classifier: its JSON holds only the cut.
 
-    `export` makes the ONNX file. The weights carry its hash, by which a later call knows it as its own.
+    `export` makes the ONNX files, by name. The weights carry their hashes, by which a later call knows them.
     """
     if faults := unsound_weights(net):
         raise InputError(
@@ -45,14 +47,17 @@ def save_bare(net: nn.Module, cut: Cut, folder: Path, export: Callable[[], bytes
     try:
         if problem := _obstacle(folder, export is not None):
             raise InputError(f"{folder}: {problem} Nothing was written. Save to another folder.")
-        weights, onnx = net.state_dict(), export() if export else b""
+        weights, files = net.state_dict(), export() if export else {}
         extra_state(weights)  # it may be refused, and must be before a file goes
-        (folder / ONNX).unlink(missing_ok=True)
-        save_weights(weights, folder / WEIGHTS, _SIGNATURE | ({ONNX: _hash(onnx)} if onnx else {}))
+        for name in (ONNX, INT8_ONNX):
+            (folder / name).unlink(missing_ok=True)
+        save_weights(
+            weights, folder / WEIGHTS, _SIGNATURE | {name: _hash(file) for name, file in files.items()}
+        )
         write_json(folder / CARD, {"cuts": [cut.to_json()], **_SIGNATURE}, 1)
-        if onnx:
-            with replacing(folder / ONNX) as scratch:
-                scratch.write_bytes(onnx)
+        for name, file in files.items():
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(file)
     except OSError as error:
         raise InputError(f"{folder}: cannot be written ({error.strerror}). Save to another folder.") from None
 
@@ -76,9 +81,14 @@ def _obstacle(folder: Path, exporting: bool) -> str | None:
     }
     if foreign := [name for name, own in ours.items() if not own and os.path.lexists(folder / name)]:
         return f"holds a {' and a '.join(foreign)} that `save` did not write."
-    stale = [path.name for pattern in _COMPANIONS for path in folder.glob(pattern)]
-    if stale == [ONNX] and notes_of(folder / WEIGHTS).get(ONNX) == _hash((folder / ONNX).read_bytes()):
-        return None if exporting else f"holds a {ONNX}, which only `export` would keep up to date."
+    stale = sorted(path.name for pattern in _COMPANIONS for path in folder.glob(pattern))
+    notes = notes_of(folder / WEIGHTS)
+    if stale and all(name in notes and notes[name] == _hash((folder / name).read_bytes()) for name in stale):
+        return (
+            None
+            if exporting
+            else f"holds a {' and a '.join(stale)}, which only `export` would keep up to date."
+        )
     return f"holds {', '.join(stale)}, which would no longer match the weights." if stale else None
 
 

@@ -1,0 +1,133 @@
+"""Choosing how to quantise a file, by the error and the time of trial files."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+
+import numpy as np
+
+from hyperprune.config.schema import LatencyConfig
+from hyperprune.runtimes.clock import in_turns
+from hyperprune.runtimes.graphs import integer_operators
+from hyperprune.runtimes.onnx_file import runner, session
+from hyperprune.runtimes.quantisation import Feed, Quantisation, Quantised
+from hyperprune.runtimes.quantiser import Quantiser, refusing
+from hyperprune.runtimes.ranges import singly
+
+TOLERANCE = 0.1  # of the outputs' spread
+_PERCENTILES = (100.0, 99.999, 99.99)
+_HELD_OUT, _FEW = 64, 8  # examples that judge a file, and that rank the layers
+_GAIN = 1.03  # a smaller one may be the clock's noise
+_SECONDS, _ROUNDS = 0.1, 8
+
+Outputs = list[list[np.ndarray]]  # by example, then by output
+
+
+class Tuner:
+    def __init__(self, file: bytes, feeds: Sequence[Feed], latency: LatencyConfig) -> None:
+        with refusing():
+            runtime = session(file)
+            examples = list(singly(runtime, feeds))
+            every = max(4, len(examples) // _HELD_OUT)  # spread out, as the feeds may be sorted by class
+            self._held_out = examples[::every]
+            self._expected = [runtime.run(None, x) for x in self._held_out]
+        self._quantiser = Quantiser(file, [x for i, x in enumerate(examples) if i % every] or examples)
+        self._latency, self._float = latency, runner(file, examples[0], latency)
+        self.file, self.error = lru_cache(3)(self._quantiser), cache(self._error)
+
+    def result(self, how: Quantisation) -> Quantised:
+        file = self.file(how)
+        return Quantised(file, how, self.error(how), self.speedups(how)[0], integer_operators(file))
+
+    def speedups(self, *hows: Quantisation) -> list[float]:
+        calls = [runner(self.file(how), self._held_out[0], self._latency) for how in hows]
+        *times, before = in_turns([*calls, self._float], self._latency.threads, _SECONDS, _ROUNDS)
+        return [before / ms for ms in times]
+
+    def static_or_dynamic(self, how: Quantisation) -> Quantisation:
+        """Static on a tie, since an example's outputs then do not depend on the others in its batch."""
+        if not self._quantiser.kinds["MatMul"]:
+            return how
+        other = replace(how, dynamic=True)
+        needed = max(TOLERANCE, 1.5 * self.error(other)) < self.error(how)
+        return other if needed or self._outruns(other, how) else how
+
+    def calibrated(self, how: Quantisation) -> Quantisation:
+        if self.error(how) <= TOLERANCE / 2:
+            return how
+        return min((replace(how, percentile=each) for each in _PERCENTILES), key=self.error)
+
+    def accurate(self, how: Quantisation, speedup: float | None, size: int | None) -> Quantisation:
+        """With as few more layers in float as bring the error within tolerance, and the limits allow."""
+
+        def too_costly(trial: Quantisation) -> bool:
+            too_large = size is not None and len(self.file(trial)) > size
+            return too_large or (speedup is not None and self.speedups(trial)[0] < speedup)
+
+        if self.error(how) <= TOLERANCE:
+            return how
+        worst = self._worst_first(how)
+        trials = [self._without(how, worst[:count]) for count in range(len(worst) + 1)]
+        count = bisect_left(trials, True, hi=len(worst), key=lambda trial: self.error(trial) <= TOLERANCE)
+        if too_costly(trials[count]):
+            count = max(0, bisect_left(trials, True, hi=count, key=too_costly) - 1)
+        return trials[count]
+
+    def quickest(self, how: Quantisation) -> Quantisation:
+        """With the sets of layers in float that are no quicker in integers.
+
+        Whole files are timed, since a change of precision in the middle of a network has a price of its own.
+        """
+        tried = {how, self._without(how, self._quantiser.layers)}
+        for layers in self._suspects():
+            if (other := self._without(how, layers)) not in tried:
+                tried.add(other)
+                how = other if self._outruns(other, how) else how
+        return how
+
+    def _outruns(self, one: Quantisation, other: Quantisation) -> bool:
+        readings = (self.speedups(one, other) for _ in range(2))  # one may be luck
+        return all(first > _GAIN * max(1, second) for first, second in readings)
+
+    def _suspects(self) -> Iterator[Sequence[str]]:
+        layers = self._quantiser.layers
+        yield from (layers[:1], layers[: len(layers) // 4], layers[: len(layers) // 2])  # few channels
+        yield from self._quantiser.kinds.values()
+
+    def _worst_first(self, how: Quantisation) -> list[str]:
+        """The integer layers, by the squared error of each alone over what it would cost in float."""
+        layers, work = self._quantiser.layers, self._quantiser.work()
+        usual = sum(work.values()) / max(1, len(layers))  # stands for the conversions around it
+
+        def harm(layer: str) -> float:
+            alone = replace(how, float_layers=tuple(each for each in layers if each != layer), packed=False)
+            return self._error(alone, _FEW) ** 2 / (work[layer] + usual)
+
+        return sorted((layer for layer in layers if layer not in how.float_layers), key=harm, reverse=True)
+
+    def _without(self, how: Quantisation, layers: Sequence[str]) -> Quantisation:
+        return replace(how, float_layers=tuple(sorted({*how.float_layers, *layers})))
+
+    def _error(self, how: Quantisation, most: int | None = None) -> float:
+        every = max(1, len(self._held_out) // most) if most else 1
+        with refusing():
+            runtime = session(self.file(how))
+            found = [runtime.run(None, x) for x in self._held_out[::every]]
+        return error_of(found, self._expected[::every])
+
+
+def error_of(found: Outputs, expected: Outputs) -> float:
+    """The root mean square of the difference over the standard deviation, for the worst output."""
+    errors = [0.0]
+    for ours, theirs in zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True):
+        # A detector may find more or fewer objects.
+        pairs = [(a.ravel()[: b.size], b.ravel()[: a.size]) for a, b in zip(ours, theirs, strict=True)]
+        a, b = (np.concatenate(side) for side in zip(*pairs, strict=True))
+        a, b = a[np.isfinite(b)], b[np.isfinite(b)]  # minus infinity may mask some logits
+        if b.size and b.dtype.kind != "f":
+            errors.append(float(np.mean(a != b)))
+        elif b.size:
+            gap = np.sqrt(np.mean(np.square(np.nan_to_num(a).astype(np.float64) - b)))
+            errors.append(float(gap / (b.std() or np.abs(b).max() or 1)))
+    return max(errors)
