@@ -95,8 +95,9 @@ def test_a_float_layer_stays_float_in_a_cut_and_resized_network():
         assert integer_operators(quantise(file, FEEDS, how))["QLinearConv"] == 19 - 4 - 2
 
 
+@pytest.mark.slow
 def test_both_exporters_name_the_layers_alike():
-    model = nn.Sequential(nn.Sequential(seeded(convnet)), nn.ReLU()).eval()
+    model = nn.Sequential(nn.Sequential(seeded(convnet, norm=False)), nn.ReLU()).eval()
     files = to_onnx(model, IMAGES), _by_export(model, IMAGES[:2])
     assert [Quantiser(file, None).layers for file in files] == [("0.0.0", "0.0.3", "0.0.9")] * 2
 
@@ -146,7 +147,7 @@ def test_a_transformer_of_several_inputs_and_outputs(dynamic):
     assert max(error(each, model, call) for each in (file, packed)) < 0.05
     assert len(packed) < len(file) - 2.5 * model.words.weight.numel()
     bench = Bench(model, call, LATENCY)
-    assert len(file) <= bench.size(model, how) <= len(file) + 128
+    assert len(file) <= bench.size(model, how) <= 1.02 * len(file)
     assert all(ms > 0 for ms in bench.beside_dense(model, 0.01, how))
 
 

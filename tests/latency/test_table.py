@@ -1,5 +1,6 @@
 """The latency model and its correction, against made-up clocks. Real timings are in benchmarks/."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ import hyperprune
 from commands import quick
 from hyperprune.config.budget import Budget
 from hyperprune.config.schema import LatencyConfig
+from hyperprune.models.zoo import build_network
 from hyperprune.runtimes import profile
 from hyperprune.runtimes.layers import Probe, time_layers
 from hyperprune.runtimes.table import Predictor, Table
@@ -84,6 +86,52 @@ def test_a_table_from_another_machine_is_trusted(space, table, tmp_path):
         hyperprune.prune(convnet(), batches, "latency=50%", latency=latency)
 
 
+class Additions(Clock):
+    """A ResNet's blocks also pay for their additions, and INT8 halves the time of the layers."""
+
+    def beside_dense(self, net, seconds, int8=None):
+        def ms(net, factor):
+            blocks = [(name, block) for name, block in net.named_modules() if hasattr(block, "padding")]
+            last = [
+                (name, conv) for name, conv in blocks if name.endswith("conv2") and hasattr(conv, "weight")
+            ]
+            added = sum(conv.out_channels * 4 ** (3 - int(name[5])) for name, conv in last)
+            return 0.5 + factor * (self.ms(net) - 0.5) + 0.002 * added
+
+        return [ms(net, 0.5 if int8 else 1), ms(self.dense, 1)]
+
+
+def test_the_table_prices_removed_branches_in_both_precisions(monkeypatch, tmp_path):
+    def time_layers(probes, _, int8):
+        return [layer_ms(p.inputs, p.outputs) / (1 + int8) for p in probes]
+
+    monkeypatch.setattr(profile, "time_layers", time_layers)
+    net = seeded(build_network, "resnet20", 10, {"channels": 3, "norm": "batch"})
+    deep, wide = (hyperprune.trace(net, EXAMPLE, depth=depth) for depth in (True, False))
+    profile.table_for(deep, clock := Additions(net), int8=True).save(path := tmp_path / "table.json")
+    table = Table.load(path)
+    for space, blocks in ((deep, 0.2), (deep, 0.6), (wide, 1)):
+        structure = space.sample(1.0 if space is deep else 0.5, seed=9, blocks=blocks)
+        counts = torch.tensor([len(structure.kept[group.name]) for group in space.groups])
+        for part in (table, table.int8):
+            ms, _ = clock.beside_dense(space.extract(structure), 0, part is table.int8)
+            assert Predictor(space, part)(counts).item() == pytest.approx(
+                ms, rel=0.05 if space is deep else 0.2
+            )
+    assert (json.loads(path.read_text())["format"], table.int8.align) == (2, 16)
+    replace(table, int8=None).save(path)
+    assert json.loads(path.read_text())["format"] == 1
+    clock.config = LatencyConfig(table=str(path))
+    with pytest.raises(hyperprune.InputError, match="no times in INT8"):
+        profile.table_for(deep, clock, int8=True)
+
+
+def test_a_space_without_groups_has_a_table(space, table):
+    bare = hyperprune.trace(space.model, EXAMPLE, width=False)
+    table = profile.table_for(bare, Clock(bare.model), int8=True)
+    assert Predictor(bare, table.int8)(torch.zeros(0)).item() == pytest.approx(Clock(None).ms(bare.model))
+
+
 def test_another_file_is_not_taken_for_a_table(tmp_path):
     (tmp_path / "other.json").write_text('{"format": 1, "rows": []}')
     with pytest.raises(hyperprune.InputError, match="not a latency table"):
@@ -96,8 +144,10 @@ def test_profile_writes_over_no_other_file(tmp_path):
     assert (tmp_path / "latency.json").read_text() == '{"p99": 12}'
 
 
-@pytest.mark.parametrize("runtime", ["onnxruntime", "pytorch"])
-def test_every_kind_of_layer_gets_a_time(runtime):
+@pytest.mark.parametrize(
+    ("runtime", "int8"), [("onnxruntime", False), ("onnxruntime", True), ("pytorch", False)]
+)
+def test_every_kind_of_layer_gets_a_time(runtime, int8):
     net = nn.Sequential(
         nn.Conv2d(3, 32, 3, 2, 1),
         nn.Conv2d(32, 64, 3, groups=32),
@@ -109,7 +159,7 @@ def test_every_kind_of_layer_gets_a_time(runtime):
     )
     layers = hyperprune.trace(net, EXAMPLE).layers
     probes = [Probe(layer, layer.in_channels, layer.out_channels) for layer in layers]
-    times = time_layers(probes, LatencyConfig(runtime, batch_size=2))
+    times = time_layers(probes, LatencyConfig(runtime, batch_size=2), int8)
     assert len(times) == 6 and all(ms > 0 for ms in times)
 
 

@@ -21,11 +21,12 @@ from hyperprune.pruning.calibration import norms_of
 from hyperprune.pruning.limits import allowed_levers, limits_for
 from hyperprune.pruning.loader import Endless
 from hyperprune.pruning.pool import Pool
-from hyperprune.pruning.result import Result, require_type, whole_cost
+from hyperprune.pruning.result import Result, Shipping, require_type, whole_cost
 from hyperprune.pruning.session import Session
 from hyperprune.pruning.user_model import Losses
 from hyperprune.search.levers import require_reachable
 from hyperprune.search.targets import Costs
+from hyperprune.store.structures import Chosen, levers_used
 from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.edits import joined
@@ -125,7 +126,13 @@ def prune(
             )
         net, counted = smaller.as_given(), (costs.cost(structure, form), space.cost())
         wholes = [whole_cost(each, session.call) for each in (net, model)] if part else counted
-    return Result(net, structure, *counted, wholes[0], wholes[1], cut, session.call)
+        size, speedup = int(limit.ceiling(0)) if limit.resource == "size" else None, None
+        if form.int8 and limit.timed and limits.bench and costs.measures(form):
+            ms, dense_ms = limits.bench.beside_dense(parts.traced(smaller), 0.5)
+            speedup = ms / limit.ceiling(dense_ms)
+        shipping = Shipping(form.int8, session.calibration if form.int8 else (), timing, speedup, size)
+    used = tuple(levers_used(space, Chosen(structure, budget, form.size, form.int8 is not None)))
+    return Result(net, structure, *counted, wholes[0], wholes[1], cut, session.call, used, shipping)
 
 
 def _parts_of(model: nn.Module, part: str | Sequence[str]) -> Parts:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hyperprune.config.budget import Budget, levers_for
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError
-from hyperprune.pruning.result import _batched, require_type
+from hyperprune.pruning.result import as_batch, require_type
 from hyperprune.pruning.search import Limits
 from hyperprune.pruning.session import Session
 from hyperprune.runtimes.measure import Bench
@@ -48,7 +48,7 @@ def limits_for(
     """A goal is the whole `model`'s, and any other budget that of its `parts`."""
     space, example, bench = session.space, session.example, None
     if budget.is_goal:
-        call = _batched(model, _whole_call(session, f"budget: {budget}"))[1]
+        call = as_batch(model, _whole_call(session, f"budget: {budget}"))[1]
         bench = Bench(space.model, call, timing, partial(_around, model, parts, session.call))
     elif budget.timed and any(parts.entries):
         raise InputError("budget: latency is measured for a single `part`. Use speedup, macs or params.")
@@ -77,16 +77,16 @@ def _whole_call(session: Session, asked: str) -> Call:
 def _around(model: nn.Module, parts: Parts, call: Call, traced: nn.Module) -> nn.Module:
     """The whole model, with these in place of its parts."""
     if parts.paths == [""]:
-        return _batched(traced, call)[0]
+        return as_batch(traced, call)[0]
     whole = duplicate(model, share_weights=True)
     for entry in parts.entries:
         whole.set_submodule(joined(parts.root, entry), traced.get_submodule(entry))
-    return _batched(whole, call)[0]
+    return as_batch(whole, call)[0]
 
 
 def _quantised(model: nn.Module, session: Session, timing: LatencyConfig, budget: Budget) -> Quantised | None:
-    dense, call = _batched(model, _whole_call(session, "levers: int8"))
-    feeds = [feed_of(dense, _batched(model, each)[1]) for each in session.calibration]
+    dense, call = as_batch(model, _whole_call(session, "levers: int8"))
+    feeds = [feed_of(dense, as_batch(model, each)[1]) for each in session.calibration]
     try:
         return tune(
             call_to_onnx(dense, call, dense is model), feeds, timing, for_size=budget.resource == "size"

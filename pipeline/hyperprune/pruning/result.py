@@ -61,10 +61,10 @@ class Result:
         save_bare(self.model, self._cut, Path(folder), partial(self._files, call))
 
     def _files(self, call: Call) -> dict[str, bytes]:
-        (model, call), goal = _batched(self.model, call), self._shipping
+        (model, call), goal = as_batch(self.model, call), self._shipping
         files = {ONNX: (onnx := call_to_onnx(model, call, model is self.model))}
         if goal.how:
-            feeds = feeds_for(onnx, model, call, [_batched(self.model, each)[1] for each in goal.calls])
+            feeds = feeds_for(onnx, model, call, [as_batch(self.model, each)[1] for each in goal.calls])
             if not feeds:
                 raise InputError(
                     "example_input: INT8 is calibrated on what the loss passed to the model, which lacks "
@@ -86,7 +86,7 @@ def require_type(name: str, value: Any, kind: Any, wanted: str) -> None:
 
 def whole_cost(model: nn.Module, call: Call | None) -> Cost[int] | None:
     try:
-        return count_cost(*_batched(model, call)) if call else None
+        return count_cost(*as_batch(model, call)) if call else None
     except InputError:  # it takes this call in training mode only
         return None
 
@@ -98,7 +98,7 @@ def takes_pictures(call: Call) -> bool:
     return all(isinstance(x, Tensor) and x.ndim == 3 and len(x) in (1, 3) for x in listed)
 
 
-def _batched(model: nn.Module, call: Call) -> tuple[nn.Module, Call]:
+def as_batch(model: nn.Module, call: Call) -> tuple[nn.Module, Call]:
     """A model of a list of pictures as one of a batch, of its first picture."""
     return (_OnList(model), Call([call.tensors[0][None]])) if takes_pictures(call) else (model, call)
 

@@ -3,10 +3,9 @@
 import itertools
 import logging
 import math
-import operator
 import platform
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,17 @@ from hyperprune.runtimes.table import TERMS, Table, Terms, signature
 from hyperprune.structure import ChannelSpace, Layer, Structure
 
 log = logging.getLogger("hyperprune")
-# Whole networks to calibrate on: the range from which each group's kept share is drawn.
-_SHARES = ((0, 0), (0.25, 0.25), (0.5, 0.5), (0.75, 0.75), (0.1, 0.9), (0.4, 1))
+# Whole networks to calibrate on: the range from which each group's kept share is drawn, and that of branches.
+_SHARES = (
+    (0, 0, 0),
+    (0.25, 0.25, 1),
+    (0.5, 0.5, 0.5),
+    (0.75, 0.75, 1),
+    (0.1, 0.9, 1),
+    (0.4, 1, 0.6),
+    (1, 1, 0.3),
+)
+_SECONDS = 0.25
 _INT8_ALIGN = 16  # the quickest integer kernels take no other widths
 
 
@@ -47,31 +55,35 @@ def _profile(space: ChannelSpace, bench: Bench, float32: Table | None = None) ->
     cpu, config, int8 = torch.cpu.get_capabilities(), bench.config, float32 is not None
     log.info("timing the layers in %s%s", config.runtime, ", in INT8" * int8)
     if not space.layers:
-        raise InputError("A latency budget needs convolution or linear layers to measure. Use macs instead.")
+        raise InputError("A budget of time needs convolution or linear layers to measure. Use macs instead.")
     align = _INT8_ALIGN if int8 else 16 if cpu.get("avx512_f") else 8
     layers = _time_grids({signature(layer): layer for layer in space.layers}, align, bench, int8)
-    terms, random = Terms(space, layers), np.random.default_rng(0)
-    beside_dense = partial(bench.beside_dense, int8=Quantisation()) if int8 else bench.beside_dense
-    amounts, shares, dense = [terms(torch.tensor([g.units for g in space.groups]))], [1.0], []
-    if int8:
-        shares = [operator.truediv(*beside_dense(space.model, seconds=0.5))]
-    for low, high in _SHARES:
-        counts = [
-            _on_grid(group.units, random.uniform(low, high), group.stride(align)) for group in space.groups
-        ]
+    terms, whole = Terms(space, layers), tuple(group.units for group in space.groups)
+    shares, dense = {whole: 1.0}, []
+    cuts = [counts for counts in dict.fromkeys(_cuts(space, align)) if counts != whole]
+    for counts in [whole, *cuts] if int8 or not cuts else cuts:
         kept = Structure(
             {group.name: range(count) for group, count in zip(space.groups, counts, strict=True)}
         )
-        ms, dense_ms = beside_dense(space.extract(kept), seconds=0.5)
-        amounts.append(terms(torch.tensor(counts)))
-        shares.append(ms / dense_ms)
+        ms, dense_ms = bench.beside_dense(space.extract(kept), _SECONDS, Quantisation() if int8 else None)
+        shares[counts] = ms / dense_ms
         dense.append(dense_ms)
-    ms = np.array(shares) * (float32.dense_ms if float32 else min(dense))
-    weights = _calibrate(torch.stack(amounts).numpy(), ms)
+    times = np.array(list(shares.values())) * (float32.dense_ms if float32 else min(dense))
+    weights = _calibrate(terms(torch.tensor(list(shares))).numpy(), times)
     machine = f"{cpu.get('cpu_name') or platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
     return Table(
-        machine, config.runtime, config.batch_size, config.threads, align, float(ms[0]), weights, layers
+        machine, config.runtime, config.batch_size, config.threads, align, float(times[0]), weights, layers
     )
+
+
+def _cuts(space: ChannelSpace, align: int) -> Iterator[tuple[int, ...]]:
+    random = np.random.default_rng(0)
+    for seed, (low, high, blocks) in enumerate(_SHARES):
+        kept = space.sample(1.0, seed, blocks).kept
+        yield tuple(
+            len(kept[g.name]) if g.branch else _on_grid(g.units, random.uniform(low, high), g.stride(align))
+            for g in space.groups
+        )
 
 
 def _on_grid(dense: int, share: float, step: int) -> int:
@@ -107,8 +119,10 @@ def _time_grids(layers: dict[str, Layer], align: int, bench: Bench, int8: bool) 
 
 def _calibrate(amounts: np.ndarray, ms: np.ndarray) -> dict[str, float]:
     """Non-negative weights that best give the whole networks' times, with that of the layers held near 1."""
-    scale = np.maximum(amounts[0], 1e-9)
-    prior = np.zeros(len(TERMS))
+    largest = np.abs(amounts).max(0)
+    scale, prior = np.maximum(largest, 1e-9), np.zeros(len(TERMS))
     prior[0] = 0.1
-    weights, _ = nnls(np.vstack([amounts / scale, prior]), np.append(ms, 0.1 * min(amounts[0, 0], ms[0])))
-    return dict(zip(TERMS, np.where(amounts[0] > 0, weights / scale, 0).tolist(), strict=True))
+    emphasis = np.sqrt(ms[0] / ms)  # the same error matters more in a quick network
+    rows = np.vstack([emphasis[:, None] * amounts / scale, prior])
+    weights, _ = nnls(rows, np.append(emphasis * ms, 0.1 * min(amounts[0, 0], ms[0])))
+    return dict(zip(TERMS, np.where(largest > 0, weights / scale, 0).tolist(), strict=True))

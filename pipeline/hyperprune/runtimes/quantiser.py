@@ -174,6 +174,7 @@ def _integer_nodes(graph: Graph, layers: list[NodeProto]) -> list[NodeProto]:
 
 
 def _dynamic(model: ModelProto, layers: list[NodeProto], how: Quantisation) -> ModelProto:
+    _rename(model, "Gemm", "StaticGemm")  # or this quantiser would take those apart, and lose their kernel
     quantizer = ONNXQuantizer(
         model,
         per_channel=True,
@@ -190,4 +191,10 @@ def _dynamic(model: ModelProto, layers: list[NodeProto], how: Quantisation) -> M
     )
     quantizer.quantize_model()
     quantizer.model.topological_sort()
+    _rename(quantizer.model.model, "StaticGemm", "Gemm")
     return quantizer.model.model
+
+
+def _rename(model: ModelProto, old: str, new: str) -> None:
+    for node in model.graph.node:
+        node.op_type = new if node.op_type == old else node.op_type

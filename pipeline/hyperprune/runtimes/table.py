@@ -15,7 +15,7 @@ from hyperprune.structure import ChannelSpace, Layer
 
 FORMAT = 2  # a table without INT8 is written as 1
 TABLE = "latency.json"
-TERMS = ("layers", "activations", "other_macs", "constant")
+TERMS = ("layers", "activations", "other_macs", "constant", "additions")
 
 
 def signature(layer: Layer) -> str:
@@ -62,6 +62,7 @@ class Table:
     @classmethod
     def _of(cls, content: dict[str, Any]) -> "Table":
         table = cls(**content | ({"int8": cls._of(content["int8"])} if "int8" in content else {}))
+        table.weights.setdefault("additions", 0.0)  # release 0.1 removed no branches
         numbers = [table.dense_ms, table.align, *(table.weights[term] for term in TERMS)]
         for grid in table.layers.values():
             numbers += torch.tensor([grid["inputs"], grid["outputs"], *grid["ms"]]).view(15).tolist()
@@ -81,7 +82,11 @@ class Table:
 
 
 class Terms:
-    """From kept units [..., groups] to the amounts [..., TERMS], differentiably."""
+    """From kept units [..., groups] to the amounts [..., TERMS], differentiably.
+
+    The additions are those that go with removed branches, counted down from none. So the weights of the other
+    terms mean the same in a space that has no branches.
+    """
 
     def __init__(self, space: ChannelSpace, layers: dict[str, dict[str, Any]]) -> None:
         self._space = space
@@ -93,22 +98,33 @@ class Terms:
         ms = ms.cummax(1).values.cummax(2).values  # despite noise, a wider layer is never cheaper
         rises = ms.diff(dim=1, prepend=0 * ms[:, :1]).diff(dim=2, prepend=0 * ms[:, :, :1])
         facts = [
-            (math.prod(x.output_shape), x.macs, x.in_channels, x.out_channels, x.depthwise)
-            for x in space.layers
+            (math.prod(x.output_shape), x.macs, x.in_channels, x.out_channels, x.depthwise, ends)
+            for x, ends in zip(space.layers, _branch_ends(space), strict=True)
         ]
         self._tensors = (inputs, outputs, rises, torch.tensor(facts, dtype=torch.float64))
 
     def __call__(self, counts: Tensor) -> Tensor:
         inputs, outputs, rises, facts = (tensor.to(counts.device) for tensor in self._tensors)
-        size, macs, dense_in, dense_out, depthwise = facts.unbind(1)
+        size, macs, dense_in, dense_out, depthwise, ends = facts.unbind(1)
         kept_in, kept_out = self._space.layer_widths(counts)
-        layers = torch.einsum(
-            "...li,lij,...lj->...", _ramps(kept_in, inputs), rises, _ramps(kept_out, outputs)
-        )
+        present = self._space.presence(counts)
+        ms = torch.einsum("...li,lij,...lj->...l", _ramps(kept_in, inputs), rises, _ramps(kept_out, outputs))
         share_in, share_out = torch.where(depthwise > 0, 1, kept_in / dense_in), kept_out / dense_out
-        other = self._space.cost_of(counts).macs - (macs * share_in * share_out).sum(-1)
+        other = self._space.cost_of(counts).macs - (macs * share_in * share_out * present).sum(-1)
         other = torch.where(other > 1, other, 0)  # attention's products; less than one is rounding
-        return torch.stack([layers, (size * share_out).sum(-1), other, torch.ones_like(layers)], -1)
+        layers, activations = (ms * present).sum(-1), (size * share_out * present).sum(-1)
+        additions = (ends * size * share_out * (present - 1)).sum(-1)
+        return torch.stack([layers, activations, other, torch.ones_like(layers), additions], -1)
+
+
+def _branch_ends(space: ChannelSpace) -> list[int]:
+    """For each layer, how many branches have it as their last, and so add outputs of its size."""
+    ends, units = [0] * len(space.layers), torch.tensor([group.units for group in space.groups])
+    for i in (i for i, group in enumerate(space.groups) if group.branch):
+        held = space.presence(units.index_fill(0, torch.tensor(i), 0)) == 0
+        for last in held.nonzero()[-1:]:
+            ends[last] += 1
+    return ends
 
 
 def _ramps(width: Tensor, grid: Tensor) -> Tensor:
