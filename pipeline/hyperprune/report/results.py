@@ -218,9 +218,10 @@ def _structure(run: Path, plan: Plan, variant: Variant) -> dict[str, Any]:
 
 
 def _levers(structure: dict[str, Any], row: Row) -> Row:
-    """Those that the row's network uses. A search that names none had only width."""
-    narrowed = any(group["kept"] < group["width"] for group in structure.get("groups", ()))
-    used = [name for name in structure.get("levers", ["width"] * narrowed) if name != INT8]
+    """Those that the row's network uses. A member, or a search that names none, has only width."""
+    kept, groups = row.get("widths") or {}, structure.get("groups", ())
+    narrowed = ["width"] * any(kept.get(group["name"], group["kept"]) < group["width"] for group in groups)
+    used = [name for name in (narrowed if kept else structure.get("levers", narrowed)) if name != INT8]
     blocks = structure.get("blocks") or {"total": 0, "removed": []}
     return {
         "levers": used + [INT8] * (row["precision"] == INT8),
