@@ -149,6 +149,7 @@ def test_depth_alone_removes_the_blocks_that_do_nothing(method):
     model.load_state_dict(trained().state_dict())
     for idle in model[3], model[5]:
         idle.body[-1].weight.data.zero_(), idle.body[-1].bias.data.zero_()
+    torch.optim.swa_utils.update_bn(TRAIN, model)
     result = hyperprune.prune(model.eval(), TRAIN, "macs=60%", method, 30, levers=["depth"])
     assert [isinstance(each, Block) for each in result.model[3:7]] == [False, True, False, True]
     assert result.cost.macs == macs(result.model) and result.levers == ("depth",)

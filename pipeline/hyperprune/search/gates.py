@@ -100,7 +100,7 @@ def soft_gates(z: Tensor, temperature: float, generator: torch.Generator) -> Ten
 
 def open_chance(z: Tensor) -> Tensor:
     """That a hard gate is open."""
-    return -torch.expm1(-z.exp())
+    return -torch.expm1(-z.clamp(max=20).exp())
 
 
 def harden(soft: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ from hyperprune.structure.recalibration import frozen
 Loss = Callable[[Gated, Batch], Metrics]  # of the network under some gates, on a batch
 _PACE = 400  # the steps that the generators' rates suit; a shorter search takes longer strides
 _DUE = 0.1, 0.5  # shares of the steps between which the cost should fall to the budget
+_DRAWS = 256
 _URGENCY = 24.0  # the most that ln(pressure) gains over a search
 
 
@@ -49,6 +50,7 @@ class Gates(nn.Module):
         super().__init__()
         self.space, self.config, self.target, self.targets = space, config, target, targets
         self.units = [group.units for group in space.groups]
+        self._channels = sum(group.units for group in space.groups if not group.branch)  # they come first
         self.shared = GENERATORS[kind](self.units)
         self.devices = DEVICE_GENERATORS[kind](self.units, len(targets)) if targets else None
         self.register_buffer("pressure", torch.ones(()))
@@ -72,6 +74,11 @@ class Gates(nn.Module):
 
     def soft(self, z: Tensor, noise: torch.Generator) -> Tensor:
         return soft_gates(z, self.config.temperature, noise)
+
+    def priced(self, z: Tensor, noise: torch.Generator) -> Tensor:
+        """Hard gates. A branch's is a mean of many, as the noise of one would drown the task's gradient."""
+        channels, branches = z[: self._channels], z[self._channels :].expand(_DRAWS, -1)
+        return torch.cat([harden(self.soft(channels, noise)), harden(self.soft(branches, noise)).mean(0)])
 
     @torch.no_grad()
     def press(self, z: Tensor) -> None:
@@ -131,7 +138,7 @@ class LearnGates(Task):
     def _loss(self, batch: Batch, z: Tensor, step: Step, purpose: str) -> Metrics:
         gates, noise = self.gates, step.generator(purpose)
         with torch.autocast(noise.device.type, enabled=False):
-            soft, hard = gates.soft(z[0], noise), harden(gates.soft(z[0], noise))
+            soft, hard = gates.soft(z[0], noise), gates.priced(z[0], noise)
             resources = gates.resource(hard, gates.target)
             if gates.devices is not None and step.client is not None:
                 # A device has no say on closed channels, and its budget no pull on the shared ones.
