@@ -19,32 +19,9 @@ from hyperprune.protocols import Batch, Forward, Metrics
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate, in_mode
 from hyperprune.structure.hooks import watching
-from hyperprune.structure.resize import EXTRA_TOKENS, Size, resizes_in
+from hyperprune.structure.resize import EXTRA_TOKENS, Regrid, Size, resizes_in
 
 Run = Callable[[Any], Any]  # feeds one batch to the network that it is given
-
-
-@dataclass(frozen=True)
-class Pooling:
-    """Of a map whose places lie along `axis` and the next, or as tokens along it, after `extra` others."""
-
-    axis: int
-    before: Size
-    after: Size
-    extra: int | None = None
-
-    def __call__(self, features: Tensor) -> Tensor:
-        if self.extra is None:
-            return self._pooled(features)
-        first, grid = features.tensor_split([self.extra], self.axis)
-        grid = self._pooled(grid.unflatten(self.axis, self.before))
-        return torch.cat([first, grid.flatten(self.axis, self.axis + 1)], self.axis)
-
-    def _pooled(self, grid: Tensor) -> Tensor:
-        axes = self.axis, self.axis + 1
-        x = grid.movedim(axes, (-2, -1))
-        pooled = F.adaptive_avg_pool2d(x.flatten(1, -3), self.after)
-        return pooled.unflatten(1, x.shape[1:-2]).movedim((-2, -1), axes)
 
 
 @dataclass(frozen=True)
@@ -57,7 +34,7 @@ class FeatureMaps:
     final: bool  # whether that weight is the network's last
     axis: int = 1
     kept: Tensor | None = None  # the teacher's channels that the student still has, if not all
-    pooling: Pooling | None = None
+    pooling: Regrid | None = None
 
     @contextmanager
     def recording(self) -> Iterator[dict[str, Tensor]]:
@@ -70,7 +47,7 @@ class FeatureMaps:
     def error(self, maps: dict[str, Tensor]) -> Tensor:
         """The mean over examples of ‖ours − theirs‖² / ‖theirs‖²."""
         theirs = maps["theirs"] if self.kept is None else maps["theirs"].index_select(self.axis, self.kept)
-        theirs = self.pooling(theirs.float()) if self.pooling else theirs.float()
+        theirs = self.pooling(theirs.float(), F.adaptive_avg_pool2d) if self.pooling else theirs.float()
         axes = list(range(1, theirs.ndim))
         return relative_error((maps["ours"].float() - theirs).square().sum(axes), theirs.square().sum(axes))
 
@@ -137,17 +114,17 @@ def feature_maps(student: nn.Module, teacher: nn.Module, cut: Cut, run: Run) -> 
     return None
 
 
-def _pooling(large: tuple[int, ...], small: tuple[int, ...], picture: Size) -> Pooling | None:
+def _pooling(large: tuple[int, ...], small: tuple[int, ...], picture: Size) -> Regrid | None:
     """From the shapes of one map at two sizes of the picture."""
     axis, *others = (axis for axis, size in enumerate(small) if size != large[axis])
     if len(large) > 3:
         axis = min(axis, len(large) - 2)
         before, after = ((shape[axis], shape[axis + 1]) for shape in (large, small))
-        return Pooling(axis, before, after) if axis and set(others) <= {axis + 1} else None
+        return Regrid(axis, None, before, after) if axis and set(others) <= {axis + 1} else None
     for extra in range(min(EXTRA_TOKENS + 1, small[axis])) if axis and not others else ():
         grids = [_grid(shape[axis] - extra, picture) for shape in (large, small)]
         if grids[0] and grids[1]:
-            return Pooling(axis, grids[0], grids[1], extra)
+            return Regrid(axis, extra, grids[0], grids[1])
     return None
 
 

@@ -1,7 +1,9 @@
 """The edit that lowers a model's resolution: it shrinks its pictures itself, so callers see no change."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -33,7 +35,7 @@ class Shrink:
     def shrunk(self, x: Tensor) -> Tensor:
         if x.ndim != 4 or not x.is_floating_point() or x.shape[1] != self.channels:
             return x
-        # By scales, it is a single ONNX node with a known shape. Bicubic would take eighty times as long.
+        # By scales, it is a single ONNX node with a known shape. Bicubic would take fifty times as long.
         scales = [_UP * new / old for new, old in zip(self.size, self.given, strict=True)]
         return F.interpolate(x, scale_factor=scales, mode="bilinear")
 
@@ -44,42 +46,47 @@ def shrink_of(model: nn.Module) -> Any:
 
 
 @dataclass(frozen=True)
-class Positions:
-    """A tensor with an entry for each place of a grid: a position embedding, or the indices into one."""
+class Regrid:
+    """From one grid of places to another, in a tensor that has an entry for each."""
 
-    name: str
     axis: int
     extra: int | None  # tokens before the flattened grid; None if it lies along `axis` and the next
     before: Size
     after: Size
 
+    def __call__(self, x: Tensor, resample: Callable[[Tensor, Size], Tensor]) -> Tensor:
+        """`resample` takes and gives N×C×H×W."""
+        axes = self.axis, self.axis + 1
+        if self.extra is not None:
+            first, grid = x.tensor_split([self.extra], self.axis)
+            grid = replace(self, extra=None)(grid.unflatten(self.axis, self.before), resample)
+            return torch.cat([first, grid.flatten(*axes)], self.axis)
+        x = x.movedim(axes, (-2, -1))
+        small = resample(x.reshape(1, -1, *self.before), self.after)
+        return small.reshape(*x.shape[:-2], *self.after).movedim((-2, -1), axes)
+
+
+@dataclass(frozen=True)
+class Positions(Regrid):
+    """Of a position embedding, or of the indices into one."""
+
+    name: str
+
     @property
     def lengths(self) -> tuple[int, ...]:
-        return self.before if self.extra is None else (self.extra + self.before[0] * self.before[1],)
+        return self.before if self.extra is None else (self.extra + math.prod(self.before),)
 
     def lengths_in(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape[self.axis : self.axis + len(self.lengths)])
 
     def resampled(self, tensor: Tensor) -> Tensor:
-        x, axis = tensor.detach(), self.axis
-        if self.extra is None:
-            x = self._interpolated(x)
-        elif x.is_floating_point():
-            first, grid = x.tensor_split([self.extra], axis)
-            grid = self._interpolated(grid.unflatten(axis, self.before))
-            x = torch.cat([first, grid.flatten(axis, axis + 1)], axis)
+        x = tensor.detach()
+        if x.is_floating_point():
+            x = self(x.float(), partial(F.interpolate, mode="bicubic", antialias=True)).to(x.dtype)
         else:
-            x = x.narrow(axis, 0, self.extra + self.after[0] * self.after[1])
+            x = x.narrow(self.axis, 0, (self.extra or 0) + math.prod(self.after))
         x = x.clone(memory_format=torch.contiguous_format)
         return nn.Parameter(x, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else x
-
-    def _interpolated(self, grid: Tensor) -> Tensor:
-        axes = self.axis, self.axis + 1
-        x = grid.movedim(axes, (-2, -1))
-        small = F.interpolate(
-            x.reshape(1, -1, *self.before).float(), self.after, mode="bicubic", antialias=True
-        )
-        return small.reshape(*x.shape[:-2], *self.after).movedim((-2, -1), axes).to(grid.dtype)
 
 
 @dataclass(frozen=True)
@@ -139,10 +146,10 @@ class Resize:
         shrink = Shrink(_whole(content["channels"]), _size(content["given"]), _size(content["size"]))
         positions = tuple(
             Positions(
-                str(each["name"]),
                 _whole(each["axis"], 0),
                 None if each["extra"] is None else _whole(each["extra"], 0),
                 *_falling(_size(each["before"]), _size(each["after"])),
+                str(each["name"]),
             )
             for each in content["positions"]
         )

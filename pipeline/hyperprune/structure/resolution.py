@@ -28,6 +28,7 @@ _SHARES = 0.5, 0.88  # of the side
 _FEWEST, _MOST = 3, 5  # sizes to choose from
 _SKEW = 0.03  # of the aspect ratio, at most, where the strides allow
 _CHANNELS, _SIDE = 16, 8  # a picture has at most and at least so many
+_STRIDED = {*CONVOLUTIONS, "max_pool2d", "avg_pool2d"}
 _SIDES = re.compile(r"img|image|grid|resolution|(input|feat\w*|map)_(size|shape|hw)|height|width|(^|_)[hw]$")
 _COUNTS = re.compile(r"patches|tokens|positions|seq")
 _NEITHER = re.compile(r"patch_(size|height|width|[hw]$)|window|kernel|stride|dim|chan|prefix|reg|cls|class")
@@ -38,8 +39,13 @@ def smaller_sizes(model: nn.Module, example: Example | Call) -> list[Size]:
 
     None if it takes one size only, if its outputs follow its input's size, or if that is no picture.
     """
-    survey = _Survey.of(model, example)
-    return [size for size in survey.sizes() if survey.resize(size)] if survey else []
+    if not (survey := _Survey.of(model, example)):
+        return []
+    tried = survey.sizes()
+    sizes = [size for size in tried if survey.resize(size)]
+    # Within one stride of the full size, the last map may keep its shape by rounding alone.
+    near = all(min(survey.shrink.size) - min(size) < survey.stride for size in sizes)
+    return [] if near and sizes != tried else sizes
 
 
 def resizing(model: nn.Module, example: Example | Call, size: Size) -> Cut:
@@ -105,11 +111,14 @@ class _Survey:
         tables = list({table.name: table for table in _tables(model, graph, size, maps)}.values())
         return cls(model, passes, Shrink(channels, (height, width), size), maps, tables)
 
+    @property
+    def stride(self) -> int:
+        return max((grid.stride for grid in self.maps), default=1)
+
     def sizes(self) -> list[Size]:
         """Multiples of the network's stride, or of a part of it where those are too few."""
         full, least = self.shrink.size, math.lcm(*(table.grid.stride for table in self.tables))
-        step = math.lcm(least, max((grid.stride for grid in self.maps), default=1))
-        steps = [step]
+        steps = [math.lcm(least, self.stride)]
         while steps[-1] > least:
             half = steps[-1] // 2
             steps.append(half if half % least == 0 else least)
@@ -133,7 +142,7 @@ class _Survey:
         if min(size) < 1 or min(lost) < 0:
             return None
         positions = tuple(
-            Positions(name, axis, extra, grid.size, grid.less(lost))
+            Positions(axis, extra, grid.size, grid.less(lost), name)
             for name, axis, extra, grid in self.tables
         )
         sizes = tuple(self._attributes(lost))
@@ -172,7 +181,15 @@ class _Survey:
                 return False
             if not training and sum(map(dense_macs, graph.nodes)) >= sum(map(dense_macs, dense.nodes)):
                 return False
+            if _uneven_pools(graph) > _uneven_pools(dense):
+                return False
         return True
+
+
+def _uneven_pools(graph: Graph) -> int:
+    """ONNX has no operator for these. They stretch a map to fit a flattening head, as in VGG."""
+    pools = [node for node in graph.nodes if node.op.lstrip("_").startswith("adaptive_")]
+    return sum(any(a % b for a, b in zip(n.first.shape, n.output.shape, strict=True)) for n in pools)
 
 
 def _run(model: nn.Module, inputs: Call, training: bool, edit: Resize | None = None) -> Graph:
@@ -195,7 +212,7 @@ def _with_buffers(model: nn.Module) -> nn.Module:
 def _maps(graph: Graph, size: Size) -> list[_Grid]:
     grids = []
     for node in graph.nodes:
-        if node.op in CONVOLUTIONS and node.output.live and node.output.ndim == 4:
+        if node.op in _STRIDED and node.output.live and node.output.ndim == 4:
             height, width = node.output.shape[2:]
             if min(height, width) > 1 and (ratio := size[0] / height) >= 1:
                 exact = ratio % 1 == 0 and ratio * width == size[1]
@@ -231,14 +248,9 @@ def _tables(model: nn.Module, graph: Graph, size: Size, maps: list[_Grid]) -> It
 
 def _places(shape: tuple[int, ...], grids: list[_Grid]) -> list[tuple[int, int | None, _Grid]]:
     """The ways in which axes of `shape` can hold one of `grids`, the likeliest first."""
-    found: list[tuple[int, int | None, _Grid]] = []
-    if len(shape) == 4:
-        found += [
-            (axis, None, grid) for axis in (2, 1) for grid in grids if shape[axis : axis + 2] == grid.size
-        ]
-    for axis, length in enumerate(shape):
-        extras = [(length - math.prod(grid.size), grid) for grid in grids]
-        found += [
-            (axis, n, grid) for n, grid in sorted(extras, key=lambda each: each[0]) if 0 <= n <= EXTRA_TOKENS
-        ]
-    return found
+    if len(shape) > 3:  # not tokens, so that a mask or a bias of attention is never taken for positions
+        axes = (2, 1) if len(shape) == 4 else ()
+        return [(axis, None, grid) for axis in axes for grid in grids if shape[axis : axis + 2] == grid.size]
+    largest = sorted(grids, key=lambda grid: -math.prod(grid.size))
+    found = [(axis, n - math.prod(grid.size), grid) for axis, n in enumerate(shape) for grid in largest]
+    return [each for each in found if 0 <= each[1] <= EXTRA_TOKENS]
