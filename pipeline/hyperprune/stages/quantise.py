@@ -13,10 +13,10 @@ from hyperprune.runtimes.measure import interleaved
 from hyperprune.runtimes.onnx_file import INPUT
 from hyperprune.runtimes.quantisation import QUANTISATION, Feed, Quantised, tune
 from hyperprune.stages.context import Context
-from hyperprune.stages.shipping import INT8_ONNX, require_size
+from hyperprune.stages.shipping import require_size
 from hyperprune.stages.timing import call_of
 from hyperprune.store.cards import CARD
-from hyperprune.store.folder import ONNX, WEIGHTS
+from hyperprune.store.folder import INT8_ONNX, ONNX, WEIGHTS
 from hyperprune.store.structures import read_structures
 
 log = logging.getLogger("hyperprune")

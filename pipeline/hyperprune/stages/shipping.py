@@ -9,9 +9,7 @@ from torch import Tensor
 from hyperprune.config.budget import Budget
 from hyperprune.errors import HyperpruneError
 from hyperprune.runtimes.onnx_file import INPUT, session
-from hyperprune.store.folder import ONNX
-
-INT8_ONNX = "model.int8.onnx"
+from hyperprune.store.folder import INT8_ONNX, ONNX
 
 
 def shipped(folder: Path) -> Path | None:
