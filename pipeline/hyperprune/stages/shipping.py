@@ -22,8 +22,8 @@ def described(folder: Path) -> dict[str, str | int | None]:
     file = shipped(folder)
     return {
         "precision": "int8" if file and file.name == INT8_ONNX else "fp32",
-        "size_bytes": file and file.stat().st_size,
-        "onnx": file and str(file),
+        "size_bytes": file.stat().st_size if file else None,
+        "onnx": str(file) if file else None,
     }
 
 
