@@ -154,6 +154,12 @@ def dead_work(file: bytes) -> list[str]:
     ]
 
 
+def added_dead_work(smaller: nn.Module, dense: nn.Module, images: Tensor) -> list[str]:
+    """Some models have their own, as from a sum that starts at 0."""
+    found = dead_work(to_onnx(smaller, images))
+    return found and sorted(set(found) - set(dead_work(to_onnx(dense, images))))
+
+
 def ours(model: nn.Module, images: Tensor, depth: bool = False) -> dict[str, Any]:
     start = time.process_time()
     space = structure.trace(model, images, depth=depth)
@@ -164,8 +170,12 @@ def ours(model: nn.Module, images: Tensor, depth: bool = False) -> dict[str, Any
     }
     if depth and not branches["branches"]:
         return branches
-    half = space.sample(keep=0.5, blocks=0.5, seed=0)
-    calibrate(space.model, space.gated(space.gates(half)), images)
+    for seed in range(10):  # without the branches that feed a class token, no wrong cut would show
+        half = space.sample(keep=0.5, blocks=0.5, seed=seed)
+        gated = space.gated(space.gates(half))
+        calibrate(space.model, gated, images)
+        if not depth or gated(images).std(0).max() > TOLERANCE:
+            break
     smaller, cost = space.extract(half), space.cost(half)
     with torch.no_grad():
         expected = space.masked(half)(images)
@@ -184,7 +194,7 @@ def ours(model: nn.Module, images: Tensor, depth: bool = False) -> dict[str, Any
             sum(p.numel() for p in smaller.parameters()),
             counted_macs(model, images),
         ),
-        **(branches | {"dead_work": dead_work(to_onnx(smaller, images))} if depth else {}),
+        **(branches | {"dead_work": added_dead_work(smaller, model, images)} if depth else {}),
         "trains": trains(smaller, images),
         "idle_parameters": sum(p.numel() for p in smaller.parameters() if p.grad is None),
         "trace_seconds": round(seconds, 2),
@@ -315,17 +325,17 @@ def table(results: dict[str, Any]) -> str:
 
 
 def depth_table(rows: dict[str, Any]) -> str:
-    lines = ["| Model | Branches | Not removable | MACs left | Gap |", "|---|--:|--:|--:|--:|"]
+    lines = ["| Model | Branches | MACs left | Gap | Branches that stay |", "|---|--:|--:|--:|---|"]
     for name, row in rows.items():
         if "error" in row:
-            lines.append(f"| {name} | | | {row['error']} | |")
+            lines.append(f"| {name} | | {row['error']} | | |")
         elif row["branches"]:
             left = f"{row['macs']:.0%}" + ("" if row["passed"] else " (FAILED)")
-            stay = sum(row["unremovable"].values()) or ""
-            lines.append(f"| {name} | {row['branches']} | {stay} | {left} | {row['gap']:.0e} |")
-    passed = [row["passed"] for row in rows.values() if "passed" in row]
+            stay = "; ".join(f"{count}: {reason}" for reason, count in row["unremovable"].items())
+            lines.append(f"| {name} | {row['branches']} | {left} | {row['gap']:.0e} | {stay} |")
     none = [name for name, row in rows.items() if row.get("branches") == 0]
-    return "\n".join([*lines, "", f"{sum(passed)} of {len(passed)} pass. No branch: {', '.join(none)}."])
+    passed = sum(row.get("passed", False) for row in rows.values())
+    return "\n".join([*lines, "", f"{passed} of {len(rows) - len(none)} pass. No branch: {', '.join(none)}."])
 
 
 def measure_depth(names: list[str], results: dict[str, Any], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Prune a network to a budget of MACs, parameters or milliseconds.
+"""Prune a network to a speed-up, a file size, or a budget of MACs, parameters or milliseconds.
 
 The names in `__all__` are the public API. Every submodule is internal and may change.
 They are imported on first use, so that reading a config does not wait for torch.

@@ -182,6 +182,38 @@ def test_a_block_keeps_its_hooks():
     assert seen == [(3, WIDTH, 4, 4)] and not list(smaller.body.parameters())
 
 
+def test_a_branch_stays_if_other_code_reads_its_features():
+    model = randomised(NETWORKS["resnet"][0])
+    for layer in (model.body[0], model.body[1].conv2):
+        layer.register_forward_hook(lambda layer, _, output: setattr(layer, "feature", output))
+    space = trace_calls(model, [Call((IMAGES,))], set(), model, lends=True, depth=True)
+    assert [name.startswith("body.0") for name in branches(space)] == [True]
+    assert [reason for _, reason in space.unremovable] == ["other code uses its values too"]
+
+
+def test_no_stand_in_reaches_the_caller():
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(WIDTH, 2, batch_first=True)
+
+        def forward(self, x):
+            y, weights = self.attention(x, x, x, need_weights=False)
+            return x + y, weights
+
+    ((_, reason),) = trace(Attending(), IMAGES[:, 0], depth=True).unremovable
+    assert "the model returns one of its values" in reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["inline", "hand-written"])
+def test_stand_ins_compile_and_export(name):
+    _, space = traced(name, width=False)
+    smaller = space.extract(space.sample(blocks=0.5))
+    for twin in (torch.compile(smaller, backend="eager"), torch.export.export(smaller, (IMAGES,)).module()):
+        torch.testing.assert_close(twin(IMAGES), smaller(IMAGES))
+
+
 @pytest.mark.parametrize("name", ["inline", "hand-written", "pre-norm"])
 def test_a_cut_model_is_pruned_again_and_loads_without_tracing(name, tmp_path):
     model, space = traced(name)
