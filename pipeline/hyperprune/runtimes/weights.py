@@ -42,12 +42,13 @@ def pack(graph: Graph) -> None:
         if tensor.data_type != tensor.FLOAT or len(tensor.dims) < 2 or np.prod(tensor.dims) < _PACKED:
             continue
         reader, weight = next(iter(graph.readers[name]), None), graph.array(name)
-        if reader is None or reader.op_type not in (*WEIGHTED, "ConvTranspose", "Gather"):
+        if reader is None or reader.op_type not in (*WEIGHTED, "ConvTranspose", "Gather", "LSTM", "GRU"):
             continue
         by_rows = reader.op_type in ("Conv", "Gather") or attribute(reader, "transB", 0)
         others = tuple(axis for axis in range(weight.ndim) if axis != (0 if by_rows else 1))
         scale = np.maximum(np.abs(weight).max(others, keepdims=True) / 127, np.finfo(np.float32).tiny)
-        stored = graph.constant(name, rounded(weight / scale, 127))
+        steps = weight / scale
+        stored = graph.constant(name, rounded(steps, 127) if reader.op_type == "Conv" else steps.round().astype(np.int8))
         cast = graph.insert(reader, "Cast", [stored], f"{name}/cast", to=TensorProto.FLOAT)
         unpacked = graph.insert(
             reader, "Mul", [cast, graph.constant(f"{name}/scale", scale)], f"{name}/float"
