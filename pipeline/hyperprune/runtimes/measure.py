@@ -74,9 +74,9 @@ class Bench:
     def size(self, net: nn.Module, int8: Quantisation | None = None) -> int:
         """The most bytes that its file can have, however it is trained."""
         net, generator = duplicate(net).cpu(), torch.Generator().manual_seed(0)
-        for tensor in net.state_dict().values():  # equal tensors are stored once, and training parts them
-            if isinstance(tensor, Tensor) and tensor.is_floating_point():
-                tensor.data.add_(torch.rand(tensor.shape, generator=generator), alpha=1e-4)
+        for tensor in (*net.parameters(), *net.buffers()):  # equal ones are stored once, until trained
+            if tensor.is_floating_point():
+                tensor.data = tensor.data + 1e-4 * torch.rand(tensor.shape, generator=generator).to(tensor)
         return len(self._file(self._wrap(net), int8, checked=True)) + _SLACK
 
     @cached_property
@@ -85,7 +85,8 @@ class Bench:
 
     def _call(self, net: nn.Module, int8: Quantisation | None) -> Call:
         model = self._wrap(net)
-        return timed_call(model, self._example, self.config, int8 and self._file(model, int8, checked=False))
+        file = self._file(model, int8, checked=False) if int8 else None
+        return timed_call(model, self._example, self.config, file)
 
     def _file(self, model: nn.Module, int8: Quantisation | None, checked: bool) -> bytes:
         file = _exported(model, self._example, checked)

@@ -38,9 +38,11 @@ class Quantiser:
         self.layers = tuple(dict.fromkeys(map(layer_name, self._layers)))
         self.kinds: defaultdict[str, list[str]] = defaultdict(list)  # the layers that share a kernel
         for node in self._layers:
-            self.kinds["grouped" if attribute(node, "group", 1) > 1 else node.op_type].append(
-                layer_name(node)
-            )
+            kind = "grouped" if attribute(node, "group", 1) > 1 else node.op_type
+            self.kinds[kind].append(layer_name(node))
+
+    def integer_layers(self, how: Quantisation) -> list[NodeProto]:
+        return [node for node in self._layers if layer_name(node) not in how.float_layers]
 
     def work(self) -> Counter[str]:
         """The multiplications of each layer, over all the feeds."""
@@ -52,7 +54,7 @@ class Quantiser:
         return work
 
     def __call__(self, how: Quantisation) -> bytes:
-        layers = [node for node in self._layers if layer_name(node) not in how.float_layers]
+        layers = self.integer_layers(how)
         dynamic = [node for node in layers if how.dynamic and node.op_type == "MatMul"]
         static = [node for node in layers if not (how.dynamic and node.op_type == "MatMul")]
         model = ModelProto()
@@ -86,9 +88,7 @@ class Quantiser:
             op_types_to_quantize=[node.op_type for node in nodes],
             extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
         )
-        quantizer.quantize_model()
-        quantizer.model.topological_sort()
-        return quantizer.model.model
+        return _run(quantizer)
 
     def _range(self, name: str, how: Quantisation) -> tuple[np.ndarray, np.ndarray]:
         if self._feeds is None:
@@ -153,16 +153,12 @@ def _tensors(graph: Graph, nodes: list[NodeProto]) -> list[str]:
 def _integer_nodes(graph: Graph, layers: list[NodeProto]) -> list[NodeProto]:
     """`layers`, and the operations on the way from one to another that need no float32 in between."""
     chosen = {node.name for node in layers}
-    integers = {node.input[0] for node in layers} | {
-        node.output[0] for node in layers if node.op_type == "Conv"
-    }
+    integers = {node.input[0] for node in layers}
+    integers |= {node.output[0] for node in layers if node.op_type == "Conv"}  # a product's may stay float
     between = []
     for node in graph.nodes:
-        if (
-            node.op_type in (*_CLAMPS, *MOVES, *_ARITHMETIC)
-            and integers >= {*_operands(node)}
-            and _holds_zero(graph, node)
-        ):
+        has_kernel = node.op_type in (*_CLAMPS, *MOVES, *_ARITHMETIC) and _holds_zero(graph, node)
+        if has_kernel and integers >= {*_operands(node)}:
             between.append(node)
             integers.update(node.output)
     for node in reversed(between):
@@ -189,9 +185,13 @@ def _dynamic(model: ModelProto, layers: list[NodeProto], how: Quantisation) -> M
         op_types_to_quantize=["MatMul"],
         extra_options={"MatMulConstBOnly": True, "DefaultTensorType": TensorProto.FLOAT},
     )
+    _rename(model := _run(quantizer), "StaticGemm", "Gemm")
+    return model
+
+
+def _run(quantizer: QDQQuantizer | ONNXQuantizer) -> ModelProto:
     quantizer.quantize_model()
     quantizer.model.topological_sort()
-    _rename(quantizer.model.model, "StaticGemm", "Gemm")
     return quantizer.model.model
 
 

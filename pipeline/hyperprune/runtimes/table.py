@@ -61,7 +61,9 @@ class Table:
 
     @classmethod
     def _of(cls, content: dict[str, Any]) -> "Table":
-        table = cls(**content | ({"int8": cls._of(content["int8"])} if "int8" in content else {}))
+        if "int8" in content:
+            content["int8"] = cls._of(content["int8"])
+        table = cls(**content)
         table.weights.setdefault("additions", 0.0)  # release 0.1 removed no branches
         numbers = [table.dense_ms, table.align, *(table.weights[term] for term in TERMS)]
         for grid in table.layers.values():

@@ -48,7 +48,9 @@ def pack(graph: Graph) -> None:
         others = tuple(axis for axis in range(weight.ndim) if axis != (0 if by_rows else 1))
         scale = np.maximum(np.abs(weight).max(others, keepdims=True) / 127, np.finfo(np.float32).tiny)
         steps = weight / scale
-        stored = graph.constant(name, rounded(steps, 127) if reader.op_type == "Conv" else steps.round().astype(np.int8))
+        stored = graph.constant(
+            name, rounded(steps, 127) if reader.op_type == "Conv" else steps.round().astype(np.int8)
+        )
         cast = graph.insert(reader, "Cast", [stored], f"{name}/cast", to=TensorProto.FLOAT)
         unpacked = graph.insert(
             reader, "Mul", [cast, graph.constant(f"{name}/scale", scale)], f"{name}/float"
