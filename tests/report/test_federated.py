@@ -31,7 +31,7 @@ def test_the_stage_adds_the_clients_to_summary_and_page(run, dead_server):
         sheet = list(csv.DictReader(file))
     usual = ["network", "method", "budget", "seed", "member", "top1", "top5", "val_top1", "examples", "macs"]
     usual += ["params", "latency_ms", "model", "run_id", "dense_latency_ms", "speedup"]
-    usual += ["metric", "score", "val_score"]
+    usual += ["metric", "score", "val_score", "precision", "size_bytes", "onnx"]
     added = ["client", "member_budget", "mean_client_top1", "worst_client_top1", "pooled_client_top1"]
     added += ["val_mean_client_top1", "bytes_sent", "communication_seconds"]
     assert all(list(row) == [*usual, *added] for row in rows + sheet)
