@@ -5,8 +5,9 @@ from typing import Any
 
 from hyperprune.config.spaces import Genotype, Space
 from hyperprune.files import read_json, write_json
-from hyperprune.store.structures import FORMAT, STRUCTURE
+from hyperprune.store.structures import STRUCTURE
 
+FORMAT = 1
 HISTORY = "history.json"
 
 
