@@ -20,7 +20,7 @@ from hyperprune.structure.reconstruction import examples_for, refit, refit_head
 from hyperprune.structure.resize import resizes_in
 
 _BATCHES = 20  # for compensation, and for the head
-_SKETCH_BATCHES, _SKETCH_EXAMPLES, _SKETCH_ROWS = 2, 128, 2**13
+_SKETCH_BATCHES, _SKETCH_EXAMPLES, _SKETCH_ROWS = 2, 128, 2**12
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -120,7 +120,7 @@ def sketch(dense: nn.Module, plain: M, cut: Cut, calibration: Calibration) -> M:
     run = calibration.together(reference, _SKETCH_EXAMPLES)
     refit(reference, model.eval(), cut, partial(run, reference), partial(run, model), _SKETCH_ROWS)
     if resizes_in(cut.edits):
-        refit_head(dense, model, calibration.batches(2 * _SKETCH_BATCHES), calibration.run)
+        refit_head(dense, model, calibration.batches(_SKETCH_BATCHES), calibration.run)
     return model
 
 

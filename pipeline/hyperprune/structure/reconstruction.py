@@ -44,7 +44,12 @@ def examples_for(dense: nn.Module, run: Run, examples: int = 1) -> int:
     """How many examples `refit` should get, given a function that feeds `dense` a few `examples`."""
     sizes = [1]
     layers = {p: m for p, m in dense.named_modules() if isinstance(m, nn.Conv2d | nn.Conv3d | nn.Linear)}
-    with watching(layers, lambda *call: sizes.append(call[-1].numel())):
+
+    def note(_: str, layer: nn.Module, __: Any, output: Tensor) -> None:
+        # A transformer holds more at once: its attention, and an activation that is not in place.
+        sizes.append(output.numel() * (2 if isinstance(layer, nn.Linear) and output.ndim > 2 else 1))
+
+    with watching(layers, note):
         run()
     return min(1024, max(16, _ACTIVATIONS * examples // max(sizes)))
 
