@@ -27,7 +27,9 @@ from hyperprune.structure.recalibration import frozen
 
 Loss = Callable[[Gated, Batch], Metrics]  # of the network under some gates, on a batch
 _PACE = 400  # the steps that the generators' rates suit; a shorter search takes longer strides
-_DUE = 0.1, 0.5  # shares of the steps between which the cost should fall to the budget
+import os
+E=lambda n,d: float(os.environ.get(n,d))
+_DUE = E("D0",.1), E("D1",.5)  # shares of the steps between which the cost should fall to the budget
 _DRAWS = 256
 _URGENCY = 24.0  # the most that ln(pressure) gains over a search
 
@@ -53,7 +55,7 @@ class Gates(nn.Module):
         self._channels = sum(group.units for group in space.groups if not group.branch)  # they come first
         self.shared = GENERATORS[kind](self.units)
         self.devices = DEVICE_GENERATORS[kind](self.units, len(targets)) if targets else None
-        self.register_buffer("pressure", torch.ones(()))
+        self.register_buffer("pressure", torch.tensor(E("P0",1)))
         self.register_buffer("taken", torch.zeros(()))
         fewest = torch.tensor([float(not group.branch) for group in space.groups])
         self.register_buffer("fewest", fewest, persistent=False)
@@ -87,8 +89,8 @@ class Gates(nn.Module):
         whole, cost = (self._cost(each, self.target) for each in (torch.ones_like(z), open_chance(z)))
         due = ((self.taken / self.config.steps - _DUE[0]) / (_DUE[1] - _DUE[0])).clamp(0, 1)
         behind = (cost / whole).log() - due * (self.target.ceiling / whole).log()
-        rise = (10 * (behind - 0.05)).clamp(-0.5, 1) * _URGENCY / self.config.steps
-        self.pressure.mul_(rise.exp()).clamp_(1, 1e3)
+        rise = (10 * (behind - E("DB",.05))).clamp(-0.5, 1) * _URGENCY / self.config.steps
+        self.pressure.mul_(rise.exp()).clamp_(E("PMIN",1), 1e3)
 
     def _cost(self, gates: Tensor, target: Target) -> Tensor:
         counts = torch.stack([each.sum() for each in gates.split(self.units)])
