@@ -48,8 +48,8 @@ def limits_for(
     """A goal is the whole `model`'s, and any other budget that of its `parts`."""
     space, example, bench = session.space, session.example, None
     if budget.is_goal:
-        call = as_batch(model, _whole_call(session, f"budget: {budget}"))[1]
-        bench = Bench(space.model, call, timing, partial(_around, model, parts, session.call))
+        call = _whole_call(session, f"budget: {budget}")
+        bench = Bench(space.model, as_batch(model, call)[1], timing, partial(_around, model, parts, call))
     elif budget.timed and any(parts.entries):
         raise InputError("budget: latency is measured for a single `part`. Use speedup, macs or params.")
     elif budget.timed:

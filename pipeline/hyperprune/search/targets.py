@@ -153,7 +153,7 @@ class Costs:
         if form.int8 is None or self.table.int8 is None:
             return floats
         integers = Predictor(self.space, self.table.int8)
-        kept = [each for each in layers if any(map(each.path.__eq__, _paths(form.int8.float_layers)))]
+        kept = [each for each in layers if each.path in form.int8.float_layers]
         share = sum(each.macs for each in kept) / sum(each.macs for each in layers)
         return (lambda n: share * floats(n) + (1 - share) * integers(n)) if kept else integers
 
@@ -194,11 +194,6 @@ class Costs:
             described(self.space, structure, form),
         )
         return self.table.dense_ms * ms / beside
-
-
-def _paths(names: tuple[str, ...]) -> list[str]:
-    """Those of a file start at the wrapper around the traced network, if it has one."""
-    return [*names, *(name.partition(".")[2] for name in names)]
 
 
 def target_for(
