@@ -36,7 +36,9 @@ class GeneratorConfig(RateConfig):
         "Global batch. Default: 64, or down to 8 to stay near three epochs of a small data set.",
         least=2,
     )
-    resource_weight: float = setting(4.0, "Weight λ of the resource loss.", least=0)
+    resource_weight: float = setting(
+        4.0, "Weight λ of the resource loss. A channel search adapts it, from a tenth of this.", least=0
+    )
     temperature: float = setting(0.4, "Temperature of the soft gates.", above=0)
 
 

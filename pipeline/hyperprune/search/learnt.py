@@ -14,6 +14,7 @@ from hyperprune.protocols import Batch, Metrics, Optimiser, Step, Task
 from hyperprune.search.gates import (
     DEVICE_GENERATORS,
     GENERATORS,
+    OPEN,
     THRESHOLD,
     harden,
     open_chance,
@@ -27,11 +28,10 @@ from hyperprune.structure.recalibration import frozen
 
 Loss = Callable[[Gated, Batch], Metrics]  # of the network under some gates, on a batch
 _PACE = 400  # the steps that the generators' rates suit; a shorter search takes longer strides
-import os
-E=lambda n,d: float(os.environ.get(n,d))
-_DUE = E("D0",.1), E("D1",.5)  # shares of the steps between which the cost should fall to the budget
+_DUE = 0.1, 0.5  # shares of the steps between which the cost should fall to the budget
+_OPENING, _SINKING = 0.2, 6.0  # for this share of the steps, the mean logit should fall at this pace
+_LEAST, _MOST, _URGENCY = 0.1, 1e3, 24.0  # the range of the pressure, and the pace of its logarithm
 _DRAWS = 256
-_URGENCY = 24.0  # the most that ln(pressure) gains over a search
 
 
 class Gates(nn.Module):
@@ -55,7 +55,7 @@ class Gates(nn.Module):
         self._channels = sum(group.units for group in space.groups if not group.branch)  # they come first
         self.shared = GENERATORS[kind](self.units)
         self.devices = DEVICE_GENERATORS[kind](self.units, len(targets)) if targets else None
-        self.register_buffer("pressure", torch.tensor(E("P0",1)))
+        self.register_buffer("pressure", torch.tensor(_LEAST))
         self.register_buffer("taken", torch.zeros(()))
         fewest = torch.tensor([float(not group.branch) for group in space.groups])
         self.register_buffer("fewest", fewest, persistent=False)
@@ -84,13 +84,19 @@ class Gates(nn.Module):
 
     @torch.no_grad()
     def press(self, z: Tensor) -> None:
-        """Raise the price while the task keeps the expected cost from falling in time, as in dual ascent."""
-        self.taken += 1
+        """Keep the price just high enough for the cost to fall in time, as in dual ascent.
+
+        Under a price far above their worth, Adam would close all units at one pace, whatever the task says.
+        """
+        progress = self.taken.add_(1) / self.config.steps
         whole, cost = (self._cost(each, self.target) for each in (torch.ones_like(z), open_chance(z)))
-        due = ((self.taken / self.config.steps - _DUE[0]) / (_DUE[1] - _DUE[0])).clamp(0, 1)
+        due = ((progress - _DUE[0]) / (_DUE[1] - _DUE[0])).clamp(0, 1)
         behind = (cost / whole).log() - due * (self.target.ceiling / whole).log()
-        rise = (10 * (behind - E("DB",.05))).clamp(-0.5, 1) * _URGENCY / self.config.steps
-        self.pressure.mul_(rise.exp()).clamp_(E("PMIN",1), 1e3)
+        rise = (10 * (behind - 0.02)).clamp(-0.5, 1)
+        # The cost moves only once gates near their threshold, so at first the logits tell more.
+        early = torch.where(z.mean() > OPEN - _SINKING * progress, 2, rise.clamp_min(0))
+        rise = torch.where(progress < _OPENING, early, rise) * _URGENCY / self.config.steps
+        self.pressure.mul_(rise.exp()).clamp_(_LEAST, _MOST)
 
     def _cost(self, gates: Tensor, target: Target) -> Tensor:
         counts = torch.stack([each.sum() for each in gates.split(self.units)])
