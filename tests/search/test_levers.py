@@ -17,7 +17,7 @@ from hyperprune.config.budget import Budget
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.runtimes import profile
 from hyperprune.runtimes.quantisation import Quantisation
-from hyperprune.search.levers import Levers, Trial, choose_levers, require_reachable, starting_point
+from hyperprune.search.levers import Levers, choose_levers, require_reachable, starting_point
 from hyperprune.search.repair import SURE, Ranking
 from hyperprune.search.targets import Costs
 from hyperprune.structure.calls import Call
@@ -95,11 +95,11 @@ def meet(space, monkeypatch):
     def meet(goal, gain, error):
         clock, sizes = Clock(space.model, gain), Levers.of(space, EXAMPLE, resolution=True)
         costs = Costs(space, Budget.parse(goal), None, profile.table_for(space, clock, True), clock, EXAMPLE)
-        levers = Levers(sizes.sizes, sizes.pixels, Quantisation(), gain)
+        levers = Levers(sizes.sizes, Quantisation(), gain)
         require_reachable(costs, levers, "toy")
         scores = [torch.arange(group.units) + SURE * group.branch for group in space.groups]
         forms, start = starting_point(costs, levers)
-        structure, form = choose_levers(costs, levers, Ranking(scores), forms, start, Trial(error))
+        structure, form = choose_levers(costs, Ranking(scores), forms, start, error)
         net = space.cut(structure).then(form.resize).apply(seeded(residual))
         return net, form, clock.dense_ms / clock.ms(net, form.int8)
 

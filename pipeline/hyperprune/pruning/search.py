@@ -95,7 +95,7 @@ def search(
             None,
         )
     ranking = rank(method, problem, config)
-    shared, form = choose_levers(own, levers, ranking, forms, start, trial)
+    shared, form = choose_levers(own, ranking, forms, start, trial)
 
     @cache
     def for_device(view: int | None, each: Budget) -> tuple[Structure, Budget]:

@@ -29,7 +29,6 @@ from hyperprune.pruning.rehearsal import Rehearsal, space_for
 from hyperprune.pruning.result import takes_pictures
 from hyperprune.pruning.search import IMITATION, Found, Limits, imitating, search
 from hyperprune.pruning.trials import (
-    PATIENCE,
     RECOVERY_BATCHES,
     Divergence,
     first_of,
@@ -37,7 +36,6 @@ from hyperprune.pruning.trials import (
     trial_examples,
 )
 from hyperprune.pruning.user_model import UNLABELLED, Losses, UserModel
-from hyperprune.search.levers import Trial
 from hyperprune.structure import Cut
 from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate, in_mode
@@ -150,7 +148,7 @@ class Session:
         if isinstance(own, Classification) and (maps := self._maps(whole, Cut({}, {}))) and maps.final:
             objective = imitating(objective, self._dense, maps)
         engine = replace(self._engine, advice="Check that the loss has finite gradients on every batch.")
-        trial = Trial(partial(self._trial, self._error(), retrained), PATIENCE * retrained)
+        trial = partial(self._trial, self._error(), retrained)
         with whole.frozen(), blamed(failure):
             return search(
                 whole,

@@ -14,14 +14,12 @@ from hyperprune.protocols import Batch, Replica
 from hyperprune.structure.copying import in_mode
 
 BATCH, RECOVERY_BATCHES = 32, 4
-# A lost block or channel goes on healing long after a trial ends, and lost pixels do not.
-PATIENCE = 1.0
 _SCORED, _TEMPERATURE = 512, 2.0
 
 
 def trial_examples(examples: int) -> int:
     """How many a trial trains on, where an epoch has so many."""
-    return min(8192, max(examples // 8, min(384, examples)))
+    return min(4096, max(examples // 8, min(384, examples)))
 
 
 def trial_engine(engine: Engine) -> Engine:

@@ -94,7 +94,8 @@ class Gates(nn.Module):
         behind = (cost / whole).log() - due * (self.target.ceiling / whole).log()
         rise = (10 * (behind - 0.02)).clamp(-0.5, 1)
         # The cost moves only once gates near their threshold, so at first the logits tell more.
-        early = torch.where(z.mean() > OPEN - _SINKING * progress, 2, rise.clamp_min(0))
+        stalled = (z.mean() > OPEN - _SINKING * progress) & (cost > 1.02 * self.target.ceiling)
+        early = torch.where(stalled, 2, rise.clamp_min(0))
         rise = torch.where(progress < _OPENING, early, rise) * _URGENCY / self.config.steps
         self.pressure.mul_(rise.exp()).clamp_(_LEAST, _MOST)
 

@@ -22,13 +22,7 @@ log = logging.getLogger("hyperprune")
 _WORTHWHILE = 1.1  # the speed-up below which INT8 is not worth its rounding
 _DEEP = 0.3  # the share of the cost below which a search rather starts from a smaller size
 _TRIAL_TRIES = 3
-
-
-class Trial(NamedTuple):
-    """Says how far from the dense network a cut one ends up. The error is 0 for the dense one itself."""
-
-    error: Callable[[Cut], float]
-    patience: float = 0.0  # errors count (1 / the share of pixels kept) ** patience times
+Trial = Callable[[Cut], float]  # how far from the dense network a cut one ends up
 
 
 @dataclass(frozen=True)
@@ -36,7 +30,6 @@ class Levers:
     """What is allowed besides cutting the space."""
 
     sizes: Sequence[Form] = ()  # falling
-    pixels: int = 1  # at the full size
     int8: Quantisation | None = None
     gain: float = math.inf  # the dense network's speed-up in INT8
 
@@ -44,8 +37,7 @@ class Levers:
     def of(cls, space: ChannelSpace, example: Call, resolution: bool, int8: Quantised | None = None) -> Self:
         sizes = smaller_sizes(space.model, example) if resolution else []
         forms = [Form(size, resizing(space.model, example, size)) for size in sizes]
-        pixels = next((x.shape[-2:].numel() for x in example.tensors if x.ndim == 4), 1)
-        return cls(forms, pixels, int8.how, int8.speedup) if int8 else cls(forms, pixels)
+        return cls(forms, int8.how, int8.speedup) if int8 else cls(forms)
 
     def forms(self, costs: Costs) -> list[list[Form]]:
         """For each precision, the likelier first: the full size, then the smaller ones."""
@@ -93,7 +85,7 @@ class _Candidate(NamedTuple):
 
 
 def choose_levers(
-    costs: Costs, levers: Levers, ranking: Ranking, forms: list[Form], start: int, trial: Trial | None
+    costs: Costs, ranking: Ranking, forms: list[Form], start: int, trial: Trial | None
 ) -> tuple[Structure, Form]:
     """From `ranking` at `forms[start]`, go on to fewer blocks, then to other sizes, while the trials gain.
 
@@ -104,9 +96,9 @@ def choose_levers(
     @cache
     def error(structure: Structure, form: Form) -> float:
         assert trial is not None
-        found = trial.error(space.cut(structure).then(form.resize))
+        found = trial(space.cut(structure).then(form.resize))
         log.info("a trial of %s has an error of %.3g", described(space, structure, form), found)
-        return found * (levers.pixels / (form.size[0] * form.size[1]) if form.size else 1) ** trial.patience
+        return found
 
     def climb(best: _Candidate | None, steps: Iterable[tuple[Ranking, Form]]) -> _Candidate | None:
         for each, form in steps if trial or not best else ():

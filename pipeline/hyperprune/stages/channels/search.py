@@ -21,7 +21,6 @@ from hyperprune.pruning.finetune import distilled, finetune
 from hyperprune.pruning.recover import FromSource, sketch
 from hyperprune.pruning.trials import (
     BATCH,
-    PATIENCE,
     RECOVERY_BATCHES,
     Divergence,
     trial_engine,
@@ -112,7 +111,7 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
             finetune(model, objective, data, engine, config, StepRange(steps, steps))
         return divergence(model)
 
-    return Trial(error, PATIENCE * retrained)
+    return error
 
 
 def _objective(context: Context, model: Classifier, dense: Classifier, config: BaselineConfig) -> Objective:
