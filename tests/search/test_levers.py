@@ -165,7 +165,7 @@ def test_resolution_alone_keeps_every_weight_and_the_callers_inputs(tmp_path):
     assert (loaded(IMAGES).argmax(1) == DATA.labels).float().mean() > 0.9
 
 
-@pytest.mark.parametrize(("levers", "file"), [(None, "model.int8.onnx"), (["width", "depth"], "model.onnx")])
+@pytest.mark.parametrize(("levers", "file"), [(None, "model.int8.onnx"), (["width"], "model.onnx")])
 def test_a_size_goal_bounds_the_file_that_ships(tmp_path, levers, file):
     model = seeded(residual).eval()
     result = hyperprune.prune(model, TRAIN[:4], "size=40kB", "magnitude", levers=levers, epochs=1)
@@ -175,6 +175,42 @@ def test_a_size_goal_bounds_the_file_that_ships(tmp_path, levers, file):
     (logits,) = onnxruntime.InferenceSession(tmp_path / file).run(None, {"input": IMAGES.numpy()})
     expected = result.model(IMAGES).detach().numpy()
     assert np.abs(logits - expected).mean() < 0.1 * np.abs(expected).mean()
+
+
+class Keypoint(nn.Module):
+    """Where the picture is brightest, in pixels."""
+
+    def __init__(self):
+        super().__init__()
+        self.heat = nn.Conv2d(3, 1, 1)
+        nn.init.constant_(self.heat.weight, 5)
+
+    def forward(self, x):
+        columns = self.heat(x).mean((1, 2)).softmax(1)
+        return columns @ torch.arange(x.shape[-1], dtype=x.dtype)[:, None]
+
+
+def test_outputs_in_pixels_rule_out_a_lower_resolution():
+    with pytest.raises(hyperprune.InputError, match="none of the levers"):
+        hyperprune.prune(Keypoint().eval(), IMAGES.split(16), "macs=60%", levers=["resolution"])
+
+
+def test_weights_that_cannot_bear_rounding_stay_whole_under_a_size_goal(tmp_path):
+    torch.manual_seed(0)
+    scales = torch.logspace(-1, 4, 16)
+    model = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 4))
+    model[0].weight.data /= scales
+    rows = torch.randn(256, 16) * scales
+    model[4].bias.data -= model(rows).mean(0).detach()
+    hyperprune.prune(model, rows.split(32), "size=60kB", "magnitude").export(tmp_path)
+    file = tmp_path / "model.int8.onnx"
+    (logits,) = onnxruntime.InferenceSession(file).run(None, {"input": rows.numpy()})
+    assert file.stat().st_size <= 60_000 and (logits.argmax(1) == model(rows).argmax(1).numpy()).mean() > 0.93
+
+
+def test_batches_of_several_sizes_calibrate_int8():
+    batches = [(F.interpolate(x, side), y) for (x, y), side in zip(TRAIN, (16, 20, 12, 16), strict=False)]
+    assert hyperprune.prune(seeded(residual).eval(), batches, "size=120kB", "magnitude").levers == ("int8",)
 
 
 def test_bad_levers_are_named():

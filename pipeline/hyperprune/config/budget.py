@@ -78,7 +78,8 @@ class Budget:
         if self.resource == "speedup":
             best = _rounded(dense / smallest, ROUND_FLOOR)
             found = f"The fastest {network} takes {cost}, which is {best:f}x as fast as the {whole} network."
-            advice = f"speedup={max(best, Decimal(1)):f}x or less"
+            safe = _rounded(0.95 * dense / smallest, ROUND_FLOOR)  # the next reading of the clock may differ
+            advice = f"speedup={max(safe, Decimal(1)):f}x or less"
         elif self.resource == "size":
             found = f"The smallest {network} is a file of {cost}, {share:.1f}% of the {whole} network's."
             unit = _unit_for(smallest)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -15,7 +16,7 @@ from hyperprune.pruning.result import as_batch, require_type
 from hyperprune.pruning.search import Limits
 from hyperprune.pruning.session import Session
 from hyperprune.runtimes.measure import Bench
-from hyperprune.runtimes.onnx_file import call_to_onnx, feed_of
+from hyperprune.runtimes.onnx_file import call_to_onnx, feeds_for
 from hyperprune.runtimes.profile import table_for
 from hyperprune.runtimes.quantisation import Quantised, tune
 from hyperprune.search.levers import Levers
@@ -24,6 +25,7 @@ from hyperprune.structure.calls import Call, parameters_of
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.edits import joined
 from hyperprune.structure.parts import Parts
+from hyperprune.structure.resolution import follows_scale
 
 log = logging.getLogger("hyperprune")
 
@@ -65,7 +67,15 @@ def limits_for(
     int8 = _quantised(model, session, timing, budget) if "int8" in levers else None
     table = table_for(space, bench, int8 is not None) if bench and budget.timed else None
     resolution = "resolution" in levers and not any(parts.entries)
-    return Limits(budget, (), table, bench, Levers.of(space, example, resolution, int8), example)
+    offered = Levers.of(space, example, resolution, int8)
+    if (
+        offered.sizes
+        and not session.classifies
+        and follows_scale(space.model, example, offered.sizes[-1].resize)
+    ):
+        log.info("resolution is no lever, as the outputs shrink with the pictures")
+        offered = replace(offered, sizes=())
+    return Limits(budget, (), table, bench, offered, example)
 
 
 def _whole_call(session: Session, asked: str) -> Call:
@@ -86,11 +96,14 @@ def _around(model: nn.Module, parts: Parts, call: Call, traced: nn.Module) -> nn
 
 def _quantised(model: nn.Module, session: Session, timing: LatencyConfig, budget: Budget) -> Quantised | None:
     dense, call = as_batch(model, _whole_call(session, "levers: int8"))
-    feeds = [feed_of(dense, as_batch(model, each)[1]) for each in session.calibration]
     try:
-        return tune(
-            call_to_onnx(dense, call, dense is model), feeds, timing, for_size=budget.resource == "size"
-        )
+        onnx = call_to_onnx(dense, call, dense is model)
+        feeds = feeds_for(onnx, dense, call, [as_batch(model, each)[1] for each in session.calibration])
+        if not feeds:
+            raise InputError(
+                "The loss passes the model other inputs than `example_input`, so none can calibrate."
+            )
+        return tune(onnx, feeds, timing, for_size=budget.resource == "size")
     except HyperpruneError as error:
         log.warning("%s\nThe search goes on without INT8.", error)
         return None

@@ -173,6 +173,10 @@ class Session:
         calls = (loader.calls(self._dense, batch).get("net") for batch in loader.batches(count))
         return [call.map(Tensor.cpu) for call in calls if call]
 
+    @property
+    def classifies(self) -> bool:
+        return isinstance(self._objective, Classification)
+
     def _held_out(self) -> Iterable[Batch]:
         return self._data.batches() if self._data.validates else self._data.feed(1, 0, "sample")
 

@@ -124,7 +124,7 @@ def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> bytes
     if (found := list(tensors_in(returned))) and not any(x.ndim for x in found):
         raise InputError(
             "example_input: called like this, the model returns only a number, such as its loss. "
-            "Give `export` the inputs for which it returns predictions."
+            "Give it the inputs for which the model returns predictions."
         )
     if free_batch and len(_named("", returned)) != len(_named("", again)):  # outputs of each example's own
         return call_to_onnx(model, call.resized(1), free_batch=False)

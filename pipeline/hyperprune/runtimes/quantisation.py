@@ -23,6 +23,7 @@ class Quantisation:
     reduce_range: bool = True  # weights of 7 bits, whose products cannot saturate on a CPU without VNNI
     dynamic: bool = False  # whether matrix products find the range of their input on each call
     packed: bool = False  # whether float layers and embeddings, too, store their weights in INT8
+    unpacked: tuple[str, ...] = ()  # the float layers whose weights cannot bear that
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,11 @@ class Quantised:
     def load(cls, path: Path) -> "Quantised":
         content = read_json(path, 1)
         try:
-            how = Quantisation(**content["how"] | {"float_layers": tuple(content["how"]["float_layers"])})
+            how = Quantisation(
+                **{k: tuple(v) if isinstance(v, list) else v for k, v in content["how"].items()}
+            )
             return cls(b"", how, content["error"], content["speedup"], content["operators"])
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise InputError(
                 f"{path}: is no record of a quantisation ({gist(error)}). Make it again."
             ) from None
@@ -68,7 +71,8 @@ def tune(
     """The INT8 file, with the layers in float that lose too much, or that are no quicker in integers.
 
     It adds to the float layers of `start` only for accuracy, and only as far as `speedup` over the float file
-    and `size` in bytes allow. Where INT8 gains nothing, the result's `speedup` says so.
+    and `size` in bytes allow. Where INT8 gains nothing, the result's `speedup` says so. A file whose
+    outputs are still far off is refused.
     """
     from hyperprune.runtimes.tuning import Tuner
 
@@ -76,4 +80,5 @@ def tune(
     how = replace(how, packed=how.packed or for_size or size is not None)
     how = how if start else tuner.static_or_dynamic(how)
     how = tuner.calibrated(tuner.accurate(tuner.calibrated(how), speedup, size))
-    return tuner.result(how if start or how.packed else tuner.quickest(how))
+    how = how if start or how.packed else tuner.packable(tuner.quickest(how))
+    return tuner.result(how)

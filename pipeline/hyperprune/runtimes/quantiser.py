@@ -70,7 +70,7 @@ class Quantiser:
                 model = _dynamic(model, dynamic, how)
             rewrites.shield_float_layers(Graph(model))
             if how.packed:
-                weights.pack(Graph(model))
+                weights.pack(Graph(model), how.unpacked)
             return serialised(model)
 
     def _static(self, model: ModelProto, layers: list[NodeProto], how: Quantisation) -> ModelProto:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hyperprune.config.schema import LatencyConfig
+from hyperprune.errors import HyperpruneError
 from hyperprune.runtimes.clock import in_turns
 from hyperprune.runtimes.graphs import WEIGHTED, integer_operators
 from hyperprune.runtimes.onnx_file import runner, session
@@ -19,6 +20,7 @@ from hyperprune.runtimes.ranges import singly
 
 log = logging.getLogger("hyperprune")
 TOLERANCE = 0.1  # of the outputs' spread; it costs a ResNet-56 0.3 points of top-1
+_NOTED, _RUINED = 0.15, 0.35  # errors
 _PERCENTILES = (100.0, 99.999, 99.99)
 _HELD_OUT, _FEW = 64, 8  # examples that judge a file, and that rank the layers
 _COMPARED = 2**14  # numbers of each output for one example, since masks are large
@@ -42,6 +44,15 @@ class Tuner:
 
     def result(self, how: Quantisation) -> Quantised:
         error, operators = self.error(how), integer_operators(self.file(how))
+        if error > _RUINED:
+            raise HyperpruneError(
+                f"In INT8, the outputs are off by {error:.0%} of their spread, which would ruin the network. "
+                "Ask for less, or leave int8 out of the levers."
+            )
+        if error > _NOTED:
+            log.warning(
+                "in INT8, the outputs are off by %.0f%% of their spread, so check the score.", 100 * error
+            )
         products = sum(count for kind, count in operators.items() if any(op in kind for op in WEIGHTED))
         if products < (wanted := len(self._quantiser.integer_layers(how))):
             log.warning(
@@ -78,7 +89,11 @@ class Tuner:
             return how
         worst = self._worst_first(how)
         trials = [self._without(how, worst[:count]) for count in range(len(worst) + 1)]
-        count = bisect_left(trials, True, hi=len(worst), key=lambda trial: self.error(trial) <= TOLERANCE)
+        if how.packed and self.error(trials[-1]) > TOLERANCE:  # it is the weights that must not be rounded
+            trials = [how, *(replace(trial, unpacked=trial.float_layers) for trial in trials)]
+        count = bisect_left(
+            trials, True, hi=len(trials) - 1, key=lambda trial: self.error(trial) <= TOLERANCE
+        )
         if too_costly(trials[count]):
             count = max(0, bisect_left(trials, True, hi=count, key=too_costly) - 1)
         return trials[count]
@@ -94,6 +109,13 @@ class Tuner:
                 tried.add(other)
                 how = other if self._outruns(other, how) else how
         return how
+
+    def packable(self, how: Quantisation) -> Quantisation:
+        """Also safe for a size goal."""
+        harmed = how.float_layers and self.error(replace(how, packed=True)) > 1.2 * max(
+            TOLERANCE, self.error(how)
+        )
+        return replace(how, unpacked=how.float_layers) if harmed else how
 
     def _outruns(self, one: Quantisation, other: Quantisation) -> bool:
         readings = (self.speedups(one, other) for _ in range(2))  # one may be luck

@@ -1,9 +1,11 @@
 """Rounding weights to integers."""
 
+from collections.abc import Collection
+
 import numpy as np
 from onnx import TensorProto
 
-from hyperprune.runtimes.graphs import WEIGHTED, Graph, attribute
+from hyperprune.runtimes.graphs import WEIGHTED, Graph, attribute, layer_name
 
 _CORRELATION = 0.8  # assumed between neighbouring pixels of a feature map
 _PACKED = 1024  # the fewest numbers of a tensor that is worth storing in INT8
@@ -36,13 +38,15 @@ def round_kernels(graph: Graph, original: Graph, most: int) -> None:
             graph.constant(source.input[0], rounded((weight.T / scale).T, most))
 
 
-def pack(graph: Graph) -> None:
+def pack(graph: Graph, but: Collection[str]) -> None:
     """Store the remaining weights in INT8, in a form that the runtime turns back to float32 on loading."""
     for name, tensor in list(graph.constants.items()):
         if tensor.data_type != tensor.FLOAT or len(tensor.dims) < 2 or np.prod(tensor.dims) < _PACKED:
             continue
         reader, weight = next(iter(graph.readers[name]), None), graph.array(name)
         if reader is None or reader.op_type not in (*WEIGHTED, "ConvTranspose", "Gather", "LSTM", "GRU"):
+            continue
+        if layer_name(reader) in but:
             continue
         by_rows = reader.op_type in ("Conv", "Gather") or attribute(reader, "transB", 0)
         others = tuple(axis for axis in range(weight.ndim) if axis != (0 if by_rows else 1))

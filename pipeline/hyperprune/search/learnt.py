@@ -27,7 +27,7 @@ from hyperprune.structure.gating import Gated
 from hyperprune.structure.recalibration import frozen
 
 Loss = Callable[[Gated, Batch], Metrics]  # of the network under some gates, on a batch
-_PACE = 400  # the steps that the generators' rates suit; a shorter search takes longer strides
+_PACE = 400  # the steps that the generators' rates suit; a shorter search has more rate, and less momentum
 _DUE = 0.1, 0.5  # shares of the steps between which the cost should fall to the budget
 _OPENING, _SINKING = 0.2, 6.0  # for this share of the steps, the mean logit should fall at this pace
 _LEAST, _MOST, _URGENCY = 0.1, 1e3, 24.0  # the range of the pressure, and the pace of its logarithm
@@ -40,6 +40,7 @@ class Gates(nn.Module):
     pressure: Tensor  # a factor on the shared resource loss
     taken: Tensor  # steps
     fewest: Tensor  # units, for each group
+    shares: Tensor  # of the cost, for each unit
 
     def __init__(
         self,
@@ -59,14 +60,22 @@ class Gates(nn.Module):
         self.register_buffer("taken", torch.zeros(()))
         fewest = torch.tensor([float(not group.branch) for group in space.groups])
         self.register_buffer("fewest", fewest, persistent=False)
+        self.register_buffer("shares", self._shares(), persistent=False)
         self.to(next(space.model.parameters()).device)
+
+    @torch.enable_grad()
+    def _shares(self) -> Tensor:
+        gates = torch.ones(sum(self.units), requires_grad=True)
+        (prices,) = torch.autograd.grad(self._cost(gates, self.target), gates, materialize_grads=True)
+        return prices / prices.sum().clamp_min(1e-30)
 
     def optimiser(self, batch_size: int, drop_at: float) -> Optimiser:
         groups: list[dict[str, Any]] = [{"params": self.shared.parameters()}]
         if self.devices is not None:
             groups.append({"params": self.devices.parameters(), "steady": True})
-        rate = self.config.lr or self.shared.RATE * max(1, _PACE / self.config.steps)
-        core = torch.optim.AdamW(groups, rate, weight_decay=self.shared.DECAY, foreach=True)
+        haste = 1 if self.config.lr else max(1, _PACE / self.config.steps)
+        rate, betas = haste * (self.config.lr or self.shared.RATE), (0.9**haste, 0.999**haste)
+        core = torch.optim.AdamW(groups, rate, betas, weight_decay=self.shared.DECAY, foreach=True)
         return Optimiser(core, drops([drop_at]), batch_size)
 
     def forward(self, clients: Sequence[int]) -> Tensor:
@@ -92,9 +101,10 @@ class Gates(nn.Module):
         whole, cost = (self._cost(each, self.target) for each in (torch.ones_like(z), open_chance(z)))
         due = ((progress - _DUE[0]) / (_DUE[1] - _DUE[0])).clamp(0, 1)
         behind = (cost / whole).log() - due * (self.target.ceiling / whole).log()
-        rise = (10 * (behind - 0.02)).clamp(-0.5, 1)
+        overshot = (self.target.ceiling / cost).log()
+        rise = (10 * (torch.maximum(behind, overshot) - 0.02)).clamp(-0.5, 1)
         # The cost moves only once gates near their threshold, so at first the logits tell more.
-        stalled = (z.mean() > OPEN - _SINKING * progress) & (cost > 1.02 * self.target.ceiling)
+        stalled = (z @ self.shares > OPEN - _SINKING * progress) & (overshot < -0.02) & (behind > -0.05)
         early = torch.where(stalled, 2, rise.clamp_min(0))
         rise = torch.where(progress < _OPENING, early, rise) * _URGENCY / self.config.steps
         self.pressure.mul_(rise.exp()).clamp_(_LEAST, _MOST)
@@ -111,7 +121,8 @@ class Gates(nn.Module):
     def penalised(self, metrics: Metrics, resources: Metrics) -> Metrics:
         penalty = self.pressure * resources.get("resource_loss", 0) + resources.get("device_resource_loss", 0)
         total = metrics["loss"] + self.config.resource_weight * penalty
-        return metrics | resources | {"loss": total, "task_loss": metrics["loss"]}
+        weight = self.config.resource_weight * self.pressure
+        return metrics | resources | {"loss": total, "task_loss": metrics["loss"], "resource_weight": weight}
 
     def ranked(self, z: Tensor) -> Ranking:
         return Ranking(list(z.split(self.units)), THRESHOLD)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import torch
 
 from hyperprune.config.budget import Budget
-from hyperprune.errors import HyperpruneError
+from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.runtimes.quantisation import Quantisation, Quantised
 from hyperprune.search.repair import SURE, Ranking, counts_of, floor_of
 from hyperprune.search.targets import PLAIN, Costs, Form, described
@@ -21,6 +21,7 @@ from hyperprune.structure.resolution import resizing, smaller_sizes
 log = logging.getLogger("hyperprune")
 _WORTHWHILE = 1.1  # the speed-up below which INT8 is not worth its rounding
 _DEEP = 0.3  # the share of the cost below which a search rather starts from a smaller size
+_MARGIN = 1.01  # a search leaves room for the noise of the clock
 _TRIAL_TRIES = 3
 Trial = Callable[[Cut], float]  # how far from the dense network a cut one ends up
 
@@ -59,9 +60,15 @@ class Levers:
 
 def require_reachable(costs: Costs, levers: Levers, network: str) -> None:
     least, target = math.inf, costs.target()
+    margin = _MARGIN if costs.budget.timed and target.ceiling < target.dense else 1
     for forms in levers.forms(costs):
-        if (least := min(least, costs.least(forms[-1]))) <= target.ceiling:
+        if (least := min(least, margin * costs.least(forms[-1]))) <= target.ceiling:
             return
+    if not (costs.space.groups or levers.sizes or levers.int8):
+        raise InputError(
+            f"{costs.budget} is out of reach, as none of the levers that are allowed applies to {network}. "
+            "Allow others, or exclude less."
+        )
     costs.budget.require_reachable(least, target.dense, network)
 
 

@@ -58,8 +58,9 @@ def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> Non
     space = traced(_cutting(allowed))
     dense, branches = space.cost(), sum(group.branch for group in space.groups)
     log.info(
-        "%s has %s MACs, %s parameters and %d prunable groups%s",
-        *(model.card.name, short(dense.macs), short(dense.params), len(space.groups) - branches),
+        "%s has %s MACs, %s parameters%s%s",
+        *(model.card.name, short(dense.macs), short(dense.params)),
+        f" and {len(space.groups) - branches} prunable groups" if "width" in allowed else "",
         f", and {branches} removable blocks" if branches else "",
     )
     config = settings.latency

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.errors import InputError
-from hyperprune.structure.calls import Call, Example
+from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate, named_tensors
 from hyperprune.structure.cut import Cut
 from hyperprune.structure.edits import joined
@@ -28,6 +28,7 @@ _SHARES = 0.5, 0.88  # of the side
 _FEWEST, _MOST = 3, 5  # sizes to choose from
 _SKEW = 0.03  # of the aspect ratio, at most, where the strides allow
 _CHANNELS, _SIDE = 16, 8  # a picture has at most and at least so many
+_COLUMNS = 8
 _STRIDED = {*CONVOLUTIONS, "max_pool2d", "avg_pool2d"}
 _SIDES = re.compile(r"img|image|grid|resolution|(input|feat\w*|map)_(size|shape|hw)|height|width|(^|_)[hw]$")
 _COUNTS = re.compile(r"patches|tokens|positions|seq")
@@ -57,6 +58,24 @@ def resizing(model: nn.Module, example: Example | Call, size: Size) -> Cut:
             f"The model cannot work on smaller pictures of {height}×{width}. Leave out the resolution lever."
         )
     return Cut({}, {}, edits=(edit,))
+
+
+@torch.no_grad()
+def follows_scale(model: nn.Module, example: Call, resize: Cut) -> bool:
+    """Whether, on a real `example`, some output is in pixels, as a place or an area is.
+
+    Where its last axis is short, each column is tried alone, since a box may come with its score.
+    """
+    full, small = (cut.apply(duplicate(model, share_weights=True)).eval() for cut in (Cut({}, {}), resize))
+    before, after = shrink_of(full), shrink_of(small)
+    ratio = (before.size if before else after.given)[0] / after.size[0]
+    for theirs, ours in zip(*(tensors_in(example.copy().on(each)) for each in (full, small)), strict=True):
+        columns = theirs.shape[-1] if theirs.ndim > 1 and theirs.shape[-1] <= _COLUMNS else 1
+        theirs, ours = (x.double().reshape(-1, columns) for x in (theirs, ours))
+        same, *scaled = ((ratio**power * ours - theirs).norm(dim=0) for power in range(3))
+        if (torch.minimum(*scaled) < same / 2).any():
+            return True
+    return False
 
 
 class _Grid(NamedTuple):
