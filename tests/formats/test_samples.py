@@ -22,10 +22,11 @@ from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
 from hyperprune.report.results import read_results
 from hyperprune.report.summary import write_summary
+from hyperprune.runtimes.quantisation import Quantised
 from hyperprune.runtimes.table import Table
 from hyperprune.store.members import read_members
 from hyperprune.store.norms import read_norms
-from hyperprune.store.structures import read_structure
+from hyperprune.store.structures import read_structure, read_structures
 from toys import Blobs, convnet
 
 SAMPLES = Path(__file__).with_name("version1")
@@ -43,6 +44,18 @@ def test_a_model_folder_of_format_2_opens():
     """It is the classifier of format 1, for BGR input."""
     logits = hyperprune.load(SAMPLES.with_name("version2") / "bgr")(IMAGES.flip(1))
     torch.testing.assert_close(logits, torch.tensor(EXPECTED["classifier"]), atol=1e-5, rtol=1e-4)
+
+
+def test_the_files_of_a_goal_open():
+    """A ResNet-20 with fewer channels and blocks, that shrinks its pictures."""
+    folder = SAMPLES.with_name("version2") / "levers"
+    model, expected = hyperprune.load(folder), json.loads((folder / "expected.json").read_text())
+    torch.testing.assert_close(model(IMAGES), torch.tensor(expected), atol=1e-5, rtol=1e-4)
+    (chosen,) = read_structures(folder)
+    assert (chosen.size, chosen.int8, list(chosen.structure.kept.values()).count(())) == ((6, 6), True, 5)
+    table = Table.load(folder / "latency.json")
+    assert table.int8.align == 16 and table.int8.layers.keys() == table.layers.keys()
+    assert Quantised.load(folder / "quantisation.json").how.reduce_range
 
 
 @pytest.mark.parametrize("family", ["operations", "slimmable", "video"])
