@@ -26,7 +26,7 @@ from hyperprune.search.repair import Ranking, choose
 from hyperprune.search.targets import target_for
 from hyperprune.stages.channels.retrain import maps_of
 from hyperprune.store.folder import save_model
-from hyperprune.structure import trace
+from hyperprune.structure import Structure, trace
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.recalibration import recalibrate
 
@@ -54,7 +54,7 @@ class Peer:
         streams = ["conv1", "*.conv2"] if padded else []
         self.space = trace(dense.net, dense.normalise(dense.example()), streams)
 
-    def _ranking(self, candidate: str, seed: int) -> Ranking:
+    def ranking(self, candidate: str, seed: int) -> Ranking:
         """As its pruner ranks: one threshold for all layers, or the same share of each."""
         scope, name = candidate.split(" ", 1)
         model = duplicate(self.dense).eval()
@@ -73,7 +73,9 @@ class Peer:
 
     def pruned(self, candidate: str, macs: int, seed: int) -> Classifier:
         target = target_for(self.space, Budget.parse(f"macs={macs}"), self.dense.card.name, align=1)
-        structure = choose(self.space.groups, self._ranking(candidate, seed), target)
+        return self.cut_to(choose(self.space.groups, self.ranking(candidate, seed), target), seed)
+
+    def cut_to(self, structure: Structure, seed: int) -> Classifier:
         card = replace(self.dense.card, cuts=[self.space.cut(structure).to_json()])
         model = Classifier(self.space.extract(structure), card).place(CPU)
         batches = islice(self.data.feed(BATCH, seed), self.recalibration)
