@@ -12,6 +12,10 @@ class InputError(HyperpruneError, ValueError):
     """A setting, file or argument that cannot be used. Commands exit with status 2."""
 
 
+class Diverged(HyperpruneError):
+    """Training gave NaN or infinite values."""
+
+
 class Interrupted(HyperpruneError):
     """A signal stopped the work, after its state was saved."""
 

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import hyperprune
 from hyperprune.config.budget import Budget
 from hyperprune.config.schema import LatencyConfig
+from hyperprune.errors import Diverged
 from hyperprune.runtimes import profile
 from hyperprune.runtimes.quantisation import Quantisation
 from hyperprune.search.levers import Levers, choose_levers, require_reachable, starting_point
@@ -134,6 +135,16 @@ def test_the_trials_decide_which_levers_meet_the_goal(meet, space):
     assert blocks(shallow) < 3 and shallow_form.size is None
     assert small_form.size and sum(each.numel() for each in small.parameters()) == space.cost().params
     assert min(speedup for *_, speedup in (first, second, third)) >= 4
+
+
+def test_a_trial_that_diverges_only_loses(meet):
+    def error(cut):
+        if not cut.edits:
+            raise Diverged("the loss became NaN")
+        return len(cut.edits)
+
+    net, _, speedup = meet("speedup=4x", 2, error)
+    assert blocks(net) < 4 <= speedup
 
 
 def test_a_goal_out_of_reach_names_one_that_can_be_met(meet):

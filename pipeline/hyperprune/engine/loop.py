@@ -22,7 +22,7 @@ from hyperprune.engine.keeping import Checkpoint, Keeper, snapshot
 from hyperprune.engine.replicas import add_up, all_gather
 from hyperprune.engine.step import Stepper, seed_of
 from hyperprune.engine.validation import Validation
-from hyperprune.errors import HyperpruneError, Interrupted
+from hyperprune.errors import Diverged, Interrupted
 from hyperprune.protocols import Replica, Scores, Source, Task
 
 log = logging.getLogger("hyperprune")
@@ -189,8 +189,8 @@ class _Loop:
     def advice(self) -> str:
         return self.engine.advice or self.stepper.advice()
 
-    def diverged(self, what: str, step: int) -> HyperpruneError:
-        return HyperpruneError(
+    def diverged(self, what: str, step: int) -> Diverged:
+        return Diverged(
             f"{what} became NaN or infinite by step {step}, so no model was written.\n{self.advice()}"
         )
 

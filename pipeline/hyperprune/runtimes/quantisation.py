@@ -42,11 +42,10 @@ class Quantised:
     def load(cls, path: Path) -> "Quantised":
         content = read_json(path, 1)
         try:
-            how = Quantisation(
-                **{k: tuple(v) if isinstance(v, list) else v for k, v in content["how"].items()}
-            )
+            names = {key: tuple(content["how"][key]) for key in ("float_layers", "unpacked")}
+            how = Quantisation(**content["how"] | names)
             return cls(b"", how, content["error"], content["speedup"], content["operators"])
-        except (AttributeError, KeyError, TypeError) as error:
+        except (KeyError, TypeError) as error:
             raise InputError(
                 f"{path}: is no record of a quantisation ({gist(error)}). Make it again."
             ) from None

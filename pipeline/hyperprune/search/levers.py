@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import torch
 
 from hyperprune.config.budget import Budget
-from hyperprune.errors import HyperpruneError, InputError
+from hyperprune.errors import Diverged, HyperpruneError, InputError
 from hyperprune.runtimes.quantisation import Quantisation, Quantised
 from hyperprune.search.repair import SURE, Ranking, counts_of, floor_of
 from hyperprune.search.targets import PLAIN, Costs, Form, described
@@ -103,9 +103,12 @@ def choose_levers(
     @cache
     def error(structure: Structure, form: Form) -> float:
         assert trial is not None
-        found = trial(space.cut(structure).then(form.resize))
+        try:
+            found = trial(space.cut(structure).then(form.resize))
+        except Diverged:  # the retraining itself may be given a lower rate
+            found = math.inf
         log.info("a trial of %s has an error of %.3g", described(space, structure, form), found)
-        return found
+        return math.inf if math.isnan(found) else found
 
     def climb(best: _Candidate | None, steps: Iterable[tuple[Ranking, Form]]) -> _Candidate | None:
         for each, form in steps if trial or not best else ():
@@ -129,10 +132,8 @@ def choose_levers(
         best = climb(best, [(ranking, form) for form in forms[:start][::-1]])
     if best is None:
         raise not_reached(costs.budget)
-    structure, unrounded = (
-        costs.settle(best.ranking, best.form) or best.structure,
-        replace(best.form, int8=None),
-    )
+    structure = costs.settle(best.ranking, best.form) or best.structure
+    unrounded = replace(best.form, int8=None)
     # INT8 gains little on a network that has become very thin.
     needless = best.form.int8 and costs.budget.timed and costs.fits(structure, unrounded)
     return structure, unrounded if needless else best.form
