@@ -71,6 +71,12 @@ def tune(threads: int) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def release_memory() -> None:
+    """Between phases with blocks of other sizes, where what glibc keeps would only add to the peak."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def _is_depthwise(module: nn.Module) -> bool:
     return isinstance(module, nn.Conv2d | nn.Conv3d) and module.groups == module.in_channels > 1
 

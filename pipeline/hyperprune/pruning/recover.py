@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import nn
 
+from hyperprune.engine.hardware import release_memory
 from hyperprune.engine.loop import progress_bar
 from hyperprune.objectives.feature_distillation import Run
 from hyperprune.protocols import Batch, Metric, Scores, Source
@@ -138,5 +139,7 @@ def _compensated(
                 buffer.copy_(
                     cut.tensors[name].apply(statistics[name]) if name in cut.tensors else statistics[name]
                 )
+    release_memory()
     compensate(dense, model, cut, calibration.batches(batches), partial(calibration.run, dense))
+    release_memory()
     return dense, model

@@ -1,5 +1,6 @@
 """Choose which channels and blocks stay, the resolution and the precision."""
 
+import gc
 import logging
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from hyperprune.config.search import BaselineConfig, FrozenConfig
 from hyperprune.config.training import FEATURES, RetrainConfig
+from hyperprune.engine.hardware import release_memory
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.validation import Validation
@@ -99,9 +101,11 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
     calibration = FromSource(data, counts["train"], dense.example(1), BATCH, context.seed, RECOVERY_BATCHES)
 
     def error(cut: Cut) -> float:
+        gc.collect()  # the copies that were exported and timed are held by cycles
         card = replace(dense.card, cuts=[*dense.card.cuts, cut.to_json()])
         model = Classifier(cut.apply(duplicate(dense.net)), card).place(context.replica.device)
         model = sketch(dense, model, cut.under("net"), calibration)
+        release_memory()
         if retrained:
             config = RetrainConfig(epochs=1, batch_size=max(BATCH, 2 * context.replica.count))
             config = config.resolved(counts["train"], typical_size(model))
