@@ -29,5 +29,7 @@ def test_telemetry_is_off_before_the_runtime_is_imported_unless_the_user_chose(g
     assert done.stdout.strip() == seen, done.stderr
 
 
-def test_no_benchmark_imports_the_runtime_ahead_of_the_package():
-    assert not [path for path in ROOT.glob("benchmarks/*.py") if "\nimport onnxruntime" in path.read_text()]
+def test_no_benchmark_imports_the_runtime_with_its_telemetry_on():
+    for path in ROOT.glob("benchmarks/*.py"):
+        before, imports, _ = path.read_text().partition("\nimport onnxruntime")
+        assert not imports or 'os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")' in before, path

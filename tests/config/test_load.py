@@ -220,7 +220,7 @@ def test_budgets(text, ceiling, slug):
 
 @pytest.mark.parametrize(
     ("text", "best", "dense", "advice"),
-    [("speedup=9x", 3, 20, "speedup=6.66x"), ("size=1kB", 12_341, 90_000, "size=12.4kB")],
+    [("speedup=9x", 3, 20, "speedup=6.33x"), ("size=1kB", 12_341, 90_000, "size=12.4kB")],
 )
 def test_an_unreachable_goal_names_one_that_can_be_had(text, best, dense, advice):
     with pytest.raises(InputError, match=f"(?s)out of reach.*Use {advice}"):

@@ -45,7 +45,7 @@ def test_a_generator_step_descends_the_weighted_sum_of_the_clients_losses():
         )
         batch = next(engine.federation.clients.source(client).feed(4, 0))
         logits = space.gated((a * torch.where(a < 0.5, 1, d)).split([12, 20]))(batch.inputs)
-        loss = F.cross_entropy(logits, batch.labels) + penalty(harden(a_other), shared)
+        loss = F.cross_entropy(logits, batch.labels) + gates.pressure * penalty(harden(a_other), shared)
         total += size / sum(jobs.SIZES) * (loss + penalty((a_other >= 0.5) * harden(d_other), own[client]))
         closed += (a < 0.5).sum()
     assert closed > 0

@@ -24,6 +24,7 @@ from hyperprune.runtimes.onnx_file import _by_export, call_to_onnx, feed_of, ses
 from hyperprune.runtimes.quantisation import Quantisation, Quantised, quantise, tune
 from hyperprune.runtimes.quantiser import Quantiser
 from hyperprune.runtimes.ranges import Histogram
+from hyperprune.runtimes.tuning import Tuner
 from hyperprune.runtimes.weights import rounded
 from hyperprune.structure.calls import Call
 from hyperprune.structure.resolution import resizing
@@ -184,7 +185,9 @@ def test_tuning_keeps_in_float_just_the_layers_that_lose_too_much(fragile, clock
 
 def test_a_goal_limits_the_layers_in_float(fragile, clock):
     model, dense = fragile
-    assert len(tune(dense, FEEDS, LATENCY, Quantisation(), speedup=1.85).how.float_layers) == 1
+    assert len(Tuner(dense, FEEDS, LATENCY).accurate(Quantisation(), 1.85, None).float_layers) == 1
+    with pytest.raises(HyperpruneError, match="would ruin"):  # it needs two
+        tune(dense, FEEDS, LATENCY, Quantisation(), speedup=1.85)
     small = tune(dense, FEEDS, LATENCY, size=(size := len(dense) // 2))
     assert (
         small.how.float_layers == ("3", "6") and len(small.file) <= size and error(small.file, model) < 0.05
