@@ -137,6 +137,12 @@ def test_the_trials_decide_which_levers_meet_the_goal(meet, space):
     assert min(speedup for *_, speedup in (first, second, third)) >= 4
 
 
+def test_int8_is_dropped_if_it_gains_little_on_what_is_left(meet):
+    """Near the floor, the call itself takes most of the time."""
+    _, form, speedup = meet("speedup=100x", 1.15, lambda cut: len(cut.edits))
+    assert form.int8 is None and speedup >= 100
+
+
 def test_a_trial_that_diverges_only_loses(meet):
     def error(cut):
         if not cut.edits:

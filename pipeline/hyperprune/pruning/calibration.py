@@ -54,11 +54,11 @@ class FromLoader:
         return {path: each[0] for path, each in calls.items()}
 
     @torch.no_grad()
-    def together(self, dense: nn.Module, most: int = sys.maxsize) -> Run:
+    def together(self, dense: nn.Module, few: bool = False) -> Run:
         batches = self.data.epoch()
         first = self.calls(dense, next(batches))
         size = min((call.batch for call in first.values()), default=1)
-        count = math.ceil(min(examples_for(dense, partial(replay, first, dense), size), most) / size)
+        count = math.ceil(examples_for(dense, partial(replay, first, dense), size, few) / size)
         more = [self.calls(dense, batch) for batch in islice(batches, count - 1 if first else 0)]
 
         def joined(others: list[dict[str, Call]]) -> dict[str, Call]:

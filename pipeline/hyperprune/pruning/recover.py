@@ -21,7 +21,7 @@ from hyperprune.structure.reconstruction import examples_for, refit, refit_head
 from hyperprune.structure.resize import resizes_in
 
 _BATCHES = 20  # for compensation, and for the head
-_SKETCH_BATCHES, _SKETCH_EXAMPLES, _SKETCH_ROWS = 2, 128, 2**12
+_SKETCH_BATCHES, _SKETCH_ROWS = 2, 2**12
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -32,8 +32,8 @@ class Calibration(Protocol):
 
     def run(self, model: nn.Module, batch: Batch) -> Any: ...
 
-    def together(self, dense: nn.Module, most: int = ...) -> Run:
-        """As many examples as reconstruction can hold, as one batch."""
+    def together(self, dense: nn.Module, few: bool = ...) -> Run:
+        """As many examples as reconstruction can hold, or a `few` of those, as one batch."""
 
     def recalibrate(self, model: nn.Module, most: int = ...) -> None:
         """On at most so many batches."""
@@ -56,8 +56,8 @@ class FromSource:
     def run(self, model: nn.Module, batch: Batch) -> Any:
         return model(batch.inputs)
 
-    def together(self, dense: nn.Module, most: int = sys.maxsize) -> Run:
-        count = min(examples_for(dense, partial(dense, self.example)), self.examples, most)
+    def together(self, dense: nn.Module, few: bool = False) -> Run:
+        count = min(examples_for(dense, partial(dense, self.example), few=few), self.examples)
         return partial(self.run, batch=next(self.data.feed(count, self.seed, "refit")))
 
     def recalibrate(self, model: nn.Module, most: int = sys.maxsize) -> None:
@@ -118,7 +118,7 @@ def recover(
 def sketch(dense: nn.Module, plain: M, cut: Cut, calibration: Calibration) -> M:
     """A reconstructed copy of `plain`, from few examples and with nothing chosen: for comparing cuts."""
     reference, model = _compensated(dense, plain, cut, calibration, _SKETCH_BATCHES)
-    run = calibration.together(reference, _SKETCH_EXAMPLES)
+    run = calibration.together(reference, few=True)
     refit(reference, model.eval(), cut, partial(run, reference), partial(run, model), _SKETCH_ROWS)
     if resizes_in(cut.edits):
         refit_head(dense, model, calibration.batches(_SKETCH_BATCHES), calibration.run)

@@ -133,10 +133,14 @@ def choose_levers(
     if best is None:
         raise not_reached(costs.budget)
     structure = costs.settle(best.ranking, best.form) or best.structure
-    unrounded = replace(best.form, int8=None)
-    # INT8 gains little on a network that has become very thin.
-    needless = best.form.int8 and costs.budget.timed and costs.fits(structure, unrounded)
-    return structure, unrounded if needless else best.form
+    if best.form.int8 and costs.budget.timed:  # it may gain little on what is left of the network
+        unrounded = replace(best.form, int8=None)
+        if costs.fits(structure, unrounded):
+            return structure, unrounded
+        slight = costs.of(structure, unrounded) < _WORTHWHILE * costs.of(structure, best.form)
+        if slight and (smaller := costs.settle(best.ranking, unrounded)):
+            return smaller, unrounded
+    return structure, best.form
 
 
 def not_reached(budget: Budget) -> HyperpruneError:

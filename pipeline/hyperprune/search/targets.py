@@ -89,7 +89,12 @@ class Costs:
         if form == PLAIN and not self.budget.is_goal:
             return target.of(floor)
         kept = Structure({group.name: range(n) for group, n in zip(self.space.groups, floor, strict=True)})
-        return self.decided(lambda: self._cost(kept, form)) or target.of(floor)
+        return self.of(kept, form)
+
+    def of(self, structure: Structure, form: Form) -> float:
+        """As measured, or else as predicted."""
+        measured = self.decided(lambda: self._cost(structure, form))
+        return measured or self.target(form).of(counts_of(self.space.groups, structure))
 
     def fits(self, structure: Structure, form: Form) -> bool:
         if (structure, form) == (self.space.full(), PLAIN):

@@ -40,7 +40,7 @@ def _fits(layer: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def examples_for(dense: nn.Module, run: Run, examples: int = 1) -> int:
+def examples_for(dense: nn.Module, run: Run, examples: int = 1, few: bool = False) -> int:
     """How many examples `refit` should get, given a function that feeds `dense` a few `examples`."""
     sizes = [1]
     layers = {p: m for p, m in dense.named_modules() if isinstance(m, nn.Conv2d | nn.Conv3d | nn.Linear)}
@@ -51,7 +51,8 @@ def examples_for(dense: nn.Module, run: Run, examples: int = 1) -> int:
 
     with watching(layers, note):
         run()
-    return min(1024, max(16, _ACTIVATIONS * examples // max(sizes)))
+    room = _ACTIVATIONS * examples // max(sizes)
+    return max(16, min(128, room // 2) if few else min(1024, room))
 
 
 @dataclass(frozen=True)

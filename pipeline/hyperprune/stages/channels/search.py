@@ -98,7 +98,8 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
     data, counts, engine = context.data, context.data.info.counts, trial_engine(context.engine)
     held_out = partial(Validation(context.inference_batch, sample_of(counts)).batches, data, context.seed)
     divergence = Divergence(dense, held_out, context.replica)
-    calibration = FromSource(data, counts["train"], dense.example(1), BATCH, context.seed, RECOVERY_BATCHES)
+    batch = min(BATCH, context.inference_batch // 2)  # the search holds several networks already
+    calibration = FromSource(data, counts["train"], dense.example(1), batch, context.seed, RECOVERY_BATCHES)
 
     def error(cut: Cut) -> float:
         gc.collect()  # the copies that were exported and timed are held by cycles
@@ -107,7 +108,7 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
         model = sketch(dense, model, cut.under("net"), calibration)
         release_memory()
         if retrained:
-            config = RetrainConfig(epochs=1, batch_size=max(BATCH, 2 * context.replica.count))
+            config = RetrainConfig(epochs=1, batch_size=max(batch, 2 * context.replica.count))
             config = config.resolved(counts["train"], typical_size(model))
             maps = maps_of(model, dense) if context.pooled_images else None
             objective = distilled(context.objective(), dense, config.distill, maps, FEATURES)
