@@ -19,7 +19,7 @@ from hyperprune.errors import Diverged
 from hyperprune.runtimes import profile
 from hyperprune.runtimes.quantisation import Quantisation
 from hyperprune.search.levers import Levers, choose_levers, require_reachable, starting_point
-from hyperprune.search.repair import SURE, Ranking
+from hyperprune.search.repair import SURE, Ranking, choose
 from hyperprune.search.targets import Costs
 from hyperprune.structure.calls import Call
 from toys import Blobs, convnet, seeded
@@ -141,6 +141,12 @@ def test_int8_is_dropped_if_it_gains_little_on_what_is_left(meet):
     """Near the floor, the call itself takes most of the time."""
     _, form, speedup = meet("speedup=100x", 1.15, lambda cut: len(cut.edits))
     assert form.int8 is None and speedup >= 100
+
+
+def test_a_branch_that_comes_back_gets_its_channels_back(space):
+    scores = [torch.full((group.units,), -2.0 if group.branch else -1.0) for group in space.groups]
+    target = Costs(space, Budget.parse("macs=100%")).target()
+    assert choose(space.groups, Ranking(scores, 0), target) == space.full()
 
 
 def test_a_trial_that_diverges_only_loses(meet):

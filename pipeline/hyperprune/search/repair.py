@@ -130,5 +130,7 @@ def _restore(
         if cost < enough and counts[group] == start and all(counts[place[b]] for b in groups[group].inside):
             grown = [*counts[:group], end, *counts[group + 1 :]]
             if (price := target.of(grown)) <= target.ceiling:
+                if groups[group].branch:  # what was passed over inside it now has its turn
+                    return _restore(groups, grown, blocks, target, enough)
                 counts, cost = grown, price
     return counts
