@@ -90,10 +90,8 @@ def search(
     loss, wanted = _gated_loss(model, parts, objective), [costs[each].target() for each in devices]
     problem = Problem(space, own.target(forms[start]), data, examples, loss, engine, devices=wanted)
     if train is not None:  # the weights then suit that one target, so there is nothing to try
-        problem, trial = (
-            replace(problem, train=train[1], train_loss=_gated_loss(model, parts, train[0])),
-            None,
-        )
+        problem = replace(problem, train=train[1], train_loss=_gated_loss(model, parts, train[0]))
+        trial = None
     ranking = rank(method, problem, config)
     shared, form = choose_levers(own, ranking, forms, start, trial)
 
@@ -109,10 +107,8 @@ def search(
 
 
 def _reported(costs: Costs, found: Found, engine: Engine) -> Found:
-    cost, chosen = (
-        costs.cost(found.structure, found.form),
-        described(costs.space, found.structure, found.form),
-    )
+    cost = costs.cost(found.structure, found.form)
+    chosen = described(costs.space, found.structure, found.form)
     engine.record({"macs": cost.macs, "params": cost.params}, 0)
     log.info("chose %s MACs and %s parameters: %s", short(cost.macs), short(cost.params), chosen)
     if macs := [costs.space.cost(structure).macs for structure, _ in found.devices]:

@@ -32,9 +32,7 @@ def _described(space: ChannelSpace, chosen: Chosen, cost: Cost[int] | None = Non
     structure, kept = chosen.structure, chosen.structure.kept
     widths, cost = space.widths(structure), cost or space.cost(structure)
     groups = [
-        {"name": g.name, "width": g.width, "kept": widths[g.name] * all(map(kept.get, g.inside))}
-        for g in space.groups
-        if not g.branch
+        {"name": g.name, "width": g.width, "kept": widths[g.name]} for g in space.groups if not g.branch
     ]
     branches = [group for group in space.groups if group.branch]
     removed = [g.name for g in branches if not all(map(kept.get, (g.name, *g.inside)))]
