@@ -124,6 +124,10 @@ class Metric:
         """The largest difference that the draw of the examples could explain."""
         return 0.0
 
+    def interval(self, scores: Scores) -> tuple[float, float] | None:
+        """The 95% confidence interval of its value, if it has one."""
+        return None
+
     def logged(self, scores: Scores) -> dict[str, float]:
         return {name: value for name, value in scores.items() if name != "examples"}
 

@@ -38,10 +38,10 @@ def assert_readable(axes):
     assert all(axes.figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
 
 
-def test_costs_are_shares_of_the_costliest_network_and_nothing_is_chosen(run):
+def test_costs_are_shares_of_the_costliest_network_and_the_best_stands_in_for_dense(run):
     variants = [("darts", "macs=75%"), ("darts", "macs=50%"), ("given", None)]
     results = read_results(run, searched(run, "darts", variants, seeds=(0, 2)))
-    assert choose(results, 50) is None
+    assert "within 50 points of the best" in choose(results, 50).reason
     lines = as_text(results, None).splitlines()
     assert [re.split(" {2,}", lines[index]) for index in (0, 2, 4)] == [
         ["Variant", "Top-1 %", "Val top-1 %", "MACs", "Params", "Latency ms"],

@@ -119,11 +119,11 @@ def test_a_network_that_finds_no_defect_is_said_to_guess(tmp_path):
     unmanaged(*COMMON, *PRUNED, *settings, cwd=tmp_path, until="evaluate")
     results = results_in(tmp_path / "results/run")
     assert [(row["top1"], row["mean_class_top1"]) for _, row in results.rows] == [(97, 50)] * 3
-    assert choose(results, 100).entry is None
+    assert not choose(results, 100).qualifies
     assert "No better than always guessing" in as_text(results, None)
 
 
-def test_weights_that_saw_the_validation_split_get_no_recommendation(tmp_path):
+def test_weights_that_saw_the_validation_split_are_not_vouched_for(tmp_path):
     (images, labels), test = (pictures(np.arange(400) % 2, 12, seed) for seed in (0, 1))
     write(tmp_path, train=(images, labels), test=test)
     torch.manual_seed(0)
@@ -145,7 +145,7 @@ def test_weights_that_saw_the_validation_split_get_no_recommendation(tmp_path):
     results = run("seen", *given)
     assert results.dense.mean("val_top1") == 100 > results.dense.mean("top1") + 20
     choice = choose(results, 100)
-    assert choice.entry is None and "unseen validation data" in choice.reason
+    assert not choice.qualifies and "unseen validation data" in choice.reason
     assert "unseen" not in choose(run("seen", *given, "report.unseen_validation=true"), 100).reason
 
     # The data's own validation split: one that they saw, and one that they did not.

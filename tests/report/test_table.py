@@ -7,7 +7,7 @@ from hyperprune.report.choice import choose
 from hyperprune.report.page import render
 from hyperprune.report.plots import _cost
 from hyperprune.report.remarks import remarks
-from hyperprune.report.results import read_results
+from hyperprune.report.results import Entry, read_results
 from hyperprune.report.table import as_text
 from tracking.folders import finish, finish_all, plan_run
 
@@ -89,24 +89,51 @@ def test_cost_is_what_the_budgets_name_and_macs_if_they_differ(run, other, resou
     assert (choice.resource, choice.entry.budget) == (resource, budget)
 
 
-def test_it_says_when_none_qualifies(run):
+def test_it_takes_the_closest_and_says_so_when_none_qualifies(run):
     choice = choose(results_of(run, budgets=BUDGETS), 0.5)
-    assert choice.entry is None
+    assert (choice.entry.budget, choice.qualifies) == ("macs=75%", False)
     assert choice.reason == (
-        "No variant is within 0.5 points of dense on the validation split. "
+        "No pruned network is within 0.5 points of dense on the validation split. "
         "The closest is hypernet macs=75%: 90.00% against 91.00%."
     )
 
 
-def test_without_a_validation_split_nothing_is_chosen(run):
+def test_without_a_validation_split_the_mildest_cut_is_taken(run):
     plan = finish_all(run, plan_run(run, budgets=BUDGETS), val_top1=None)
     choice = choose(read_results(run, plan), 50)
-    assert choice.entry is None
+    assert (choice.entry.budget, choice.qualifies) == ("macs=75%", False)
     assert "no validation split" in choice.reason
 
 
-def test_one_budget_leaves_nothing_to_choose(run):
-    assert choose(results_of(run, methods=("a", "b")), 50) is None
+def test_one_budget_gets_a_recommendation_and_no_pruning_gets_none(run):
+    choice = choose(results_of(run), 2)
+    assert choice.qualifies and choice.reason == (
+        "hypernet macs=50% is within 2 points of dense on the validation split: 89.00% against 91.00%."
+    )
+    assert choose(results_of(run, methods=()), 2) is None
+
+
+def test_the_seed_is_the_best_on_validation_of_those_that_met_the_goal(run):
+    plan = plan_run(run, budgets=("speedup=2x",), seeds=(0, 1, 2))
+    for variant in plan.variants:
+        figures = (
+            {"top1": 90.0 - variant.seed, "latency_ms": (1, 1, 1.2)[variant.seed]} if variant.budget else {}
+        )
+        for folder in variant.jobs:
+            finish(run, plan, variant, plan.jobs[folder], **figures)
+    assert choose(read_results(run, plan), 9).row["seed"] == 1
+
+
+@pytest.mark.parametrize(("int8_ms", "method"), [(1.5, "hypernet"), (0.9, "int8")])
+def test_int8_alone_competes_only_if_it_is_as_fast_as_a_network_that_was_asked_for(run, int8_ms, method):
+    results = results_of(run, {"speedup=2x": {"latency_ms": 1, "val_examples": 81}}, budgets=("speedup=2x",))
+    dense = results.dense.rows[0]
+    dense["val_examples"] = 81
+    results.entries.append(Entry("int8", None, None, [dense | {"latency_ms": int8_ms}]))
+    choice = choose(results, 1)
+    assert (choice.entry.method, choice.qualifies) == (method, method == "int8")
+    advice = "is worth 1.2 points. INT8 alone is within the tolerance, at 1.33x."
+    assert choice.reason.endswith(advice) != choice.qualifies
 
 
 def test_speed_up_is_the_ratio_of_the_latencies_that_are_shown(run):
@@ -126,11 +153,11 @@ def test_any_latency_budget_makes_time_the_cost(run):
 
 
 @pytest.mark.parametrize("resource", ["macs", "params", "latency"])
-def test_a_network_that_is_slower_than_dense_is_never_chosen(run, resource):
+def test_a_network_that_is_slower_than_dense_never_qualifies(run, resource):
     budgets = mild, hard = f"{resource}=75%", f"{resource}=50%"
     assert choose(results_of(run, {hard: {"latency_ms": 2.2}}, budgets=budgets), 5).entry.budget == mild
     choice = choose(results_of(run, {mild: {"latency_ms": 2.5}}, budgets=budgets), 5)
-    assert choice.entry is None
+    assert (choice.entry.budget, choice.qualifies) == (hard, False)
     assert f"The fastest is hypernet {hard}, at 0.91x" in choice.reason
 
 
@@ -148,7 +175,7 @@ def test_a_guessing_network_is_named_and_never_chosen(run):
         "No better than always guessing the commonest class, on the validation and test splits: "
         "hypernet macs=25%."
     ]
-    assert choose(results_of(run, {"hypernet": guesses}, budgets=BUDGETS), 50).entry is None
+    assert not choose(results_of(run, {"hypernet": guesses}, budgets=BUDGETS), 50).qualifies
 
 
 def test_unequal_classes_are_judged_shown_and_plotted_by_mean_class_accuracy(run):

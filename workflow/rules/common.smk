@@ -10,6 +10,7 @@ from hyperprune.workflow.resources import SLURM_RESOURCES
 from hyperprune.workflow.run import Run
 
 RUN = Run(workflow, config)
+MODEL_FILE = r"([^/]+/)?(model\.((int8\.)?onnx|json|safetensors)|quantisation\.json)"
 
 
 def stamp_of(stage):

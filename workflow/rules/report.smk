@@ -19,3 +19,14 @@ rule report:
         command=command_of("report"),
     shell:
         "exec 2> >(tee {log:q} >&2); {params.command}"
+
+
+# The files of the recommended network, which other rules may depend on.
+rule best:
+    input:
+        lambda wildcards: stamps_of(RUN.report, [RUN.report.folder]),
+    output:
+        update(RUN.path("best/{file}")),
+    wildcard_constraints:
+        file=MODEL_FILE,
+    localrule: True

@@ -141,5 +141,5 @@ rule result:
         update(RUN.path("{result}/{file}")),
     wildcard_constraints:
         result=RUN.results,
-        file=r"([^/]+/)?(model\.((int8\.)?onnx|json|safetensors)|(structure|quantisation|metrics)\.json)",
+        file=rf"{MODEL_FILE}|(structure|metrics)\.json",
     localrule: True

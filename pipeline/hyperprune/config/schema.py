@@ -37,7 +37,7 @@ class TrackingConfig:
 @dataclass
 class ReportConfig:
     tolerance: float = setting(
-        1.0, "The report marks the cheapest variant within this many points of dense, on validation.", least=0
+        1.0, "A run recommends the cheapest variant within this many points of dense, on validation.", least=0
     )
     unseen_validation: bool = setting(
         False, "Whether you know that the given weights were never trained on the validation split."

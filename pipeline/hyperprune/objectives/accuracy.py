@@ -1,11 +1,14 @@
 """What a classifier's scores are worth: the metric that suits its classes, guessing, and noise."""
 
+import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from hyperprune.protocols import Metric, Scores
 
 CLASS_EXAMPLES, CLASS_HITS = "class_examples", "class_hits"  # as scores, followed by `/` and a class's index
 _IMBALANCE = 10
+_Z = NormalDist().inv_cdf(0.975)
 
 
 def class_counts(scores: Scores) -> dict[int, int]:
@@ -39,11 +42,20 @@ class Accuracy(Metric):
         return max(abs(variance + more) ** 0.5, example)
 
     def _spread(self, scores: Scores) -> tuple[float, float]:
-        groups = [(scores["top1"] / 100, scores["examples"])]
-        if self.on(scores) == MEAN_CLASS:
-            groups = [(scores[f"{CLASS_HITS}/{k}"] / n, n) for k, n in class_counts(scores).items()]
+        groups = _groups(self.on(scores), scores)
         scale = 100 / len(groups)
         return scale**2 * sum(p * (1 - p) / n for p, n in groups), scale / min(n for _, n in groups)
+
+    def interval(self, scores: Scores) -> tuple[float, float]:
+        """Wilson's score interval. The classes' are combined as Newcombe does for a difference."""
+        groups = _groups(self, scores)
+        ends = [(p, *_wilson(p, n)) for p, n in groups]
+        below, above = (
+            math.hypot(*(p - low for p, low, _ in ends)),
+            math.hypot(*(up - p for p, _, up in ends)),
+        )
+        total, scale = sum(p for p, _ in groups), 100 / len(groups)
+        return max(0, scale * (total - below)), min(100, scale * (total + above))
 
     def significantly_worse(self, scores: Scores, other: Scores, level: float) -> bool:
         """By Fisher's exact test of the mistakes."""
@@ -71,6 +83,19 @@ class Accuracy(Metric):
     def merit(self, scores: Scores) -> float:
         """Finite outputs count first, then beating a guess, and then the value."""
         return 1000 * self.standing(scores) + round(self.value(scores), 6)
+
+
+def _groups(metric: Metric, scores: Scores) -> list[tuple[float, float]]:
+    """The metric is a mean over these: each has its share of hits, and its examples."""
+    if metric == MEAN_CLASS:
+        return [(scores[f"{CLASS_HITS}/{k}"] / n, n) for k, n in class_counts(scores).items()]
+    return [(scores["top1"] / 100, scores["examples"])]
+
+
+def _wilson(share: float, examples: float) -> tuple[float, float]:
+    pull = _Z**2 / examples
+    reach = math.sqrt(pull * max(0, share * (1 - share)) + pull**2 / 4)
+    return (share + pull / 2 - reach) / (1 + pull), (share + pull / 2 + reach) / (1 + pull)
 
 
 MEAN_CLASS = Accuracy("mean_class", "mean class accuracy")

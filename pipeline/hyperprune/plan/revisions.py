@@ -19,6 +19,6 @@ REVISIONS = {
     "export": Revision(3, "reconstruction takes less memory, and rounds differently"),
     "retrain": Revision(2, "training never hands on a worse network than it was given"),
     "quantise": Revision(1, ""),
-    "evaluate": Revision(3, "the file to ship is the one that is scored, timed and weighed"),
-    "report": Revision(3, "each row has its file's precision and size"),
+    "evaluate": Revision(4, "a score has its confidence interval, and a latency its parts"),
+    "report": Revision(4, "a run recommends a network, and copies it to best/"),
 }

@@ -1,31 +1,33 @@
-"""Choosing among several budgets. The test split has no say, so its figures stay unbiased."""
+"""Which network to recommend. The test split has no say, so its figures stay unbiased."""
 
 import math
 from dataclasses import dataclass
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.levers import INT8
-from hyperprune.report.results import Entry, Results
+from hyperprune.report.results import Entry, Results, Row
 
 # A budget's resource → its figure, and its name in a sentence.
 _COSTS = {
-    "macs": ("macs", "MACs"),
-    "params": ("params", "parameters"),
     "latency": ("latency_ms", "latency"),
     "size": ("size_bytes", "size"),
+    "macs": ("macs", "MACs"),
+    "params": ("params", "parameters"),
 }
 _ALIKE = 1.03  # within this ratio, costs differ by how a budget was filled, and times by the clock's noise
-_NO_VALIDATION = "No variant is chosen, as there is no validation split. Set data.validation to get one."
-_GUESSES = "No variant is chosen, as none validates better than always guessing the commonest class."
+_NO_VALIDATION = "There is no validation split to choose by. Set data.validation to get one."
 _SEEN = (
-    "No variant is chosen, as that takes unseen validation data. Give data.source a validation split that "
-    "the weights were not trained on, or set report.unseen_validation=true if they never saw this one."
+    "Choosing takes unseen validation data. Give data.source a validation split that the weights were not "
+    "trained on, or set report.unseen_validation=true if they never saw this one."
 )
+_GUESSES = "No variant validates better than always guessing the commonest class."
 
 
 @dataclass(frozen=True)
 class Choice:
-    entry: Entry | None  # None when no variant qualifies
+    entry: Entry
+    row: Row  # of its best seed
+    qualifies: bool  # whether validation shows it to be within the tolerance, and it is a gain
     resource: str
     metric: str
     tolerance: float
@@ -33,70 +35,117 @@ class Choice:
 
 
 def choose(results: Results, tolerance: float) -> Choice | None:
-    """The cheapest variant within `tolerance` points of dense. With one budget there is no choice."""
-    pruned = [entry for entry in results.entries if entry.budget and entry.member is None]
-    budgets = {entry.budget for entry in pruned if entry.budget}
-    if len(budgets) < 2 or results.dense is None:
+    """The cheapest network within `tolerance` points of dense, or else the closest, if any is pruned."""
+    if not (pruned := [entry for entry in results.entries if _is_pruned(results, entry)]):
         return None
-    named = {"latency" if each.timed else each.resource for each in map(Budget.parse, budgets)}
-    resource = next(name for name in ("latency", "size", "macs", "params") if name in named)
-    if resource in ("latency", "size"):
-        pruned += [entry for entry in results.entries if (entry.method, entry.budget) == (INT8, None)]
-    entry, reason = _decide(results, results.dense, pruned, resource, tolerance)
-    return Choice(entry, resource, results.metric.key, tolerance, reason)
+    budgets = [Budget.parse(entry.budget) for entry in pruned if entry.budget]
+    named = {"latency" if each.timed else each.resource for each in budgets}
+    resource = next((name for name in _COSTS if name in named), "macs")
+    judge = _Judge(results, resource, tolerance)
+    entry, qualifies, reason = judge.decide(pruned)
+    return Choice(entry, judge.best_seed(entry), qualifies, resource, results.metric.key, tolerance, reason)
 
 
-def _decide(
-    results: Results, dense: Entry, pruned: list[Entry], resource: str, tolerance: float
-) -> tuple[Entry | None, str]:
-    metric, validated = results.metric, f"val_{results.metric.key}"
+def _is_pruned(results: Results, entry: Entry) -> bool:
+    if entry.member and results.dense:  # a width of a slimmable network
+        return entry.rows[0]["macs"] < results.dense.rows[0]["macs"]
+    return bool(entry.budget or results.space)
 
-    def score(entry: Entry) -> float:
-        """The greater is the better."""
-        value = entry.deployed_mean(validated)
-        return -math.inf if value is None else value if metric.higher_is_better else -value
 
-    def against(entry: Entry) -> str:
-        return " against ".join(metric.shown(each.deployed_mean(validated)) for each in (entry, dense))
+class _Judge:
+    """An architecture search has no dense network, so there the best on validation takes its place."""
 
-    def speedup(entry: Entry) -> float:
-        return results.speedup(entry) or 1
+    def __init__(self, results: Results, resource: str, tolerance: float) -> None:
+        self.results, self.resource, self.tolerance = results, resource, tolerance
+        self.validated = f"val_{results.metric.key}"
+        self.reference = results.dense or max(results.entries, key=self.score)
+        self.int8 = next((e for e in results.entries if (e.method, e.budget) == (INT8, None)), None)
 
-    if not results.has(validated):
-        return None, _NO_VALIDATION
-    if "val" in results.seen:
-        return None, _SEEN
-    if not (useful := [entry for entry in pruned if not entry.guesses("val")]):
-        return None, _GUESSES
-    within = _within(results, tolerance)
-    if not (good := [entry for entry in useful if score(dense) - score(entry) <= tolerance + 1e-9]):
-        closest = max(useful, key=score)
-        return None, f"No variant is {within}. The closest is {closest.label}: {against(closest)}."
-    slowest = {"latency": 1, "size": 0}.get(resource, 1 / _ALIKE)
-    if not (gains := [entry for entry in good if speedup(entry) > slowest]):
-        fastest = max(good, key=speedup)
-        return None, (
-            f"No variant is chosen, as none of those {within} is faster than dense. "
-            f"The fastest is {fastest.label}, at {speedup(fastest):.2f}x."
+    def decide(self, pruned: list[Entry]) -> tuple[Entry, bool, str]:
+        if not self.results.has(self.validated) or "val" in self.results.seen:
+            mildest = max(pruned, key=self.cost)
+            lack = _SEEN if self.results.has(self.validated) else _NO_VALIDATION
+            return (
+                mildest,
+                False,
+                lack + f" {mildest.label} is taken, as it is cut least." * (len(pruned) > 1),
+            )
+        useful = [entry for entry in pruned if not entry.guesses("val")]
+        closest = max(useful or pruned, key=lambda entry: (self.score(entry), -self.cost(entry)))
+        instead = f"The closest is {closest.label}: {self.against(closest)}."
+        if not useful:
+            return closest, False, f"{_GUESSES} {instead}"
+        # INT8 alone is no answer to a goal that it falls short of.
+        if self.int8 and self.resource in ("latency", "size") and not self.int8.guesses("val"):
+            useful += [self.int8] * (self.cost(self.int8) < max(map(self.cost, pruned)))
+        if not (good := list(filter(self.is_within, useful))):
+            return closest, False, f"No pruned network is {self.within}. {instead}{self.ways_out()}"
+        slowest = {"latency": 1, "size": 0}.get(self.resource, 1 / _ALIKE)
+        if not (gains := [entry for entry in good if self.speedup(entry) > slowest]):
+            fastest = max(good, key=self.speedup)
+            reason = f"None of those {self.within} is faster than dense. The fastest is {fastest.label}"
+            return fastest, False, f"{reason}, at {self.speedup(fastest):.2f}x."
+        chosen, rank = self.cheapest(gains)
+        reason = (
+            f"{chosen.label} is {f'{rank} of those ' * (len(good) > 1)}{self.within}: {self.against(chosen)}."
         )
+        if len(gains) < len(good):
+            reason += " Those that are no faster than dense are passed over."
+        slow = self.results.dense and self.speedup(chosen) <= 1
+        return chosen, True, reason + (" It is no faster than dense." if slow else "")
 
-    figure, name = _COSTS[resource]
-    costs = [(entry.deployed_mean(figure) or math.inf, entry) for entry in gains]
-    least, chosen = min(costs, key=lambda pair: (pair[0], -score(pair[1])))
-    rank = f"the cheapest in the devices' mean {name}" if results.clients else f"the cheapest in {name}"
-    fastest = max((entry for cost, entry in costs if cost <= _ALIKE * least), key=speedup)
-    if speedup(fastest) > _ALIKE * speedup(chosen):
-        chosen, rank = fastest, f"the fastest, at about the least {name},"
-    reason = f"{chosen.label} is {rank} of those {within}: {against(chosen)}."
-    if len(gains) < len(good):
-        reason += " Those that are no faster than dense are passed over."
-    return chosen, reason + (" It is no faster than dense." if speedup(chosen) <= 1 else "")
+    def cheapest(self, entries: list[Entry]) -> tuple[Entry, str]:
+        chosen, name = min(entries, key=lambda e: (self.cost(e), -self.score(e))), _COSTS[self.resource][1]
+        fastest = max((e for e in entries if self.cost(e) <= _ALIKE * self.cost(chosen)), key=self.speedup)
+        if self.speedup(fastest) > _ALIKE * self.speedup(chosen):
+            return fastest, f"the fastest, at about the least {name},"
+        whose = "the devices' mean " * bool(self.results.clients)
+        return chosen, f"the cheapest in {whose}{name}"
 
+    def ways_out(self) -> str:
+        """What else to know, when no pruned network is within the tolerance."""
+        metric, examples = self.results.metric, self.reference.rows[0].get("val_examples")
+        text = ""
+        if examples and metric.percent and 100 / examples > self.tolerance / 2:
+            text += f" One of the {examples:,} validation examples is worth {100 / examples:.1f} points."
+        if self.int8 and self.is_within(self.int8):
+            text += f" INT8 alone is within the tolerance, at {self.speedup(self.int8):.2f}x."
+        return text
 
-def _within(results: Results, tolerance: float) -> str:
-    metric = results.metric
-    unit = f" point{'' if tolerance == 1 else 's'}" * metric.percent
-    within = f"within {tolerance:g}{unit} of dense on the validation split"
-    if metric != results.metrics[0]:
-        return f"{within}, in {metric.label}"
-    return f"{within}, in mean client {metric.noun}" if results.clients else within
+    def best_seed(self, entry: Entry) -> Row:
+        """One that met its goal comes first."""
+
+        def merit(row: Row) -> tuple[bool, float]:
+            return not entry.misses_goal(row), self.oriented(row.get(entry.deployed_name(self.validated)))
+
+        return max(entry.rows, key=merit)
+
+    def oriented(self, value: float | None) -> float:
+        """The greater is the better."""
+        return -math.inf if value is None else value if self.results.metric.higher_is_better else -value
+
+    def score(self, entry: Entry) -> float:
+        return self.oriented(entry.deployed_mean(self.validated))
+
+    def is_within(self, entry: Entry) -> bool:
+        return self.score(self.reference) - self.score(entry) <= self.tolerance + 1e-9
+
+    def cost(self, entry: Entry) -> float:
+        return entry.deployed_mean(_COSTS[self.resource][0]) or math.inf
+
+    def speedup(self, entry: Entry) -> float:
+        return self.results.speedup(entry) or (1 if self.results.dense else math.inf)
+
+    def against(self, entry: Entry) -> str:
+        entries = [entry] if entry is self.reference else [entry, self.reference]
+        return " against ".join(self.results.metric.shown(e.deployed_mean(self.validated)) for e in entries)
+
+    @property
+    def within(self) -> str:
+        results, metric = self.results, self.results.metric
+        unit = f" point{'' if self.tolerance == 1 else 's'}" * metric.percent
+        within = f"within {self.tolerance:g}{unit} of {'dense' if results.dense else 'the best'}"
+        within += " on the validation split"
+        if metric != results.metrics[0]:
+            return f"{within}, in {metric.label}"
+        return f"{within}, in mean client {metric.noun}" if results.clients else within

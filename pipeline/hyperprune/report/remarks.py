@@ -6,7 +6,6 @@ from hyperprune.report.results import Entry, Results, Row
 
 _SPLITS = {"val": "validation", "test": "test"}
 _LISTED = 10
-_MET = 0.95  # of a speed-up goal; the rest is the clock's noise
 
 
 def remarks(results: Results) -> list[str]:
@@ -35,12 +34,10 @@ def remarks(results: Results) -> list[str]:
 
 
 def _missed(entry: Entry) -> list[str]:
-    if not entry.goal or not entry.goal.timed:
-        return []
     return [
         f"{entry.label} misses its goal{_with_seed(entry, row)}: it measures {row['speedup']:.2f}x."
         for row in entry.rows
-        if row["speedup"] < _MET * float(entry.goal.number)
+        if entry.misses_goal(row)
     ]
 
 

@@ -21,6 +21,7 @@ from hyperprune.tracking.sources import file_of, is_client, metrics_of, rows_of
 
 Row = dict[str, Any]
 Curve = dict[int, float]  # step → value
+_MET = 0.95  # of a speed-up goal; the rest is the clock's noise
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,25 @@ class Entry:
         """The figure of the networks that are put to use: the mean over the devices, if there are any."""
         if not self.devices:
             return self.spread(figure)
-        split = "val_" * figure.startswith("val_")
-        for kind in ("mean_client", "client"):
-            if (name := f"{split}{kind}_{figure.removeprefix(split)}") in self.rows[0]:
-                return self.spread(name)
+        if (name := self.deployed_name(figure)) != figure:
+            return self.spread(name)
         seeds = zip(*(device.rows for device in self.devices.values()), strict=True)
         means = (Spread.of(row.get(figure) for row in rows) for rows in seeds)
         return Spread.of(spread.mean for spread in means if spread)
 
+    def deployed_name(self, figure: str) -> str:
+        """The key under which the rows hold the devices' mean of the figure, if they do."""
+        split = "val_" * figure.startswith("val_")
+        names = (f"{split}{kind}_{figure.removeprefix(split)}" for kind in ("mean_client", "client"))
+        return next((name for name in names if name in self.rows[0]), figure)
+
     def deployed_mean(self, figure: str) -> float | None:
         spread = self.deployed(figure)
         return spread.mean if spread else None
+
+    def misses_goal(self, row: Row) -> bool:
+        goal = self.goal
+        return bool(goal and goal.timed and row["speedup"] and row["speedup"] < _MET * float(goal.number))
 
     def guesses(self, split: str) -> bool:
         """Whether, with any seed, it is no better than a constant answer."""
@@ -97,6 +106,7 @@ class Entry:
 
 @dataclass
 class Results:
+    folder: Path  # the run's
     rows: list[tuple[str, Row]] = field(default_factory=list)  # each with its variant's folder
     entries: list[Entry] = field(default_factory=list)
     metrics: list[Metric] = field(default_factory=list)  # the objective's own comes first
@@ -143,7 +153,7 @@ class Results:
 
 
 def read_results(run: Path, plan: Plan) -> Results:
-    results = Results()
+    results = Results(run)
     entries: dict[tuple[str, str | None, str | None], Entry] = {}
     for variant in plan.variants:
         if not (run / plan.jobs[variant.jobs[-1]].stamp).exists():

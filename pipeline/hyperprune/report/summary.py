@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperprune.files import inert, write_json, write_text
+from hyperprune.plan.jobs import BEST
 from hyperprune.report.choice import Choice
 from hyperprune.report.remarks import remarks
 from hyperprune.report.results import Results
@@ -24,6 +25,7 @@ def _columns(results: Results) -> list[str]:
         *("network", "method", "budget", "seed", "member", key, *found("top5"), f"val_{key}", "examples"),
         *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms", "speedup"),
         *("metric", "score", "val_score", "precision", "size_bytes", "onnx"),
+        *found("score_low", "score_high"),
         *(("levers", "blocks", "blocks_kept", "input_size") if results.has_levers else ()),
         *found(*beside, *(f"val_{each}" for each in beside), "beats_guessing", "val_beats_guessing"),
         *found("client", "member_budget"),
@@ -45,7 +47,8 @@ def write_summary(
     sheet = io.StringIO()
     csv.writer(sheet).writerows([columns, *(map(_cell, row.items()) for row in rows)])
     write_text(run / "summary.csv", sheet.getvalue())
-    content: dict[str, Any] = {"rows": rows, "choice": _stored(choice), "tracking_uri": store}
+    content: dict[str, Any] = {"rows": rows, "choice": None, "best": None, "tracking_uri": store}
+    content |= {"choice": _stored(choice), "best": _best(choice)} if choice else {}
     content |= {"untested_classes": results.lacking("test"), "remarks": remarks(results)}
     write_json(run / "summary.json", content, FORMAT)
 
@@ -56,12 +59,19 @@ def _cell(entry: tuple[str, Any]) -> Any:
     return inert(joint.join(map(str, value)) if isinstance(value, list) else value)
 
 
-def _stored(choice: Choice | None) -> dict[str, Any] | None:
-    if choice is None:
-        return None
+def _best(choice: Choice) -> dict[str, Any]:
+    """Which row `best/` is a copy of."""
+    row = choice.row
+    file = row["onnx"] and f"{BEST}/{Path(row['onnx']).name}"
+    named = {name: row[name] for name in ("method", "budget", "seed", "member", "model")}
+    return named | {"onnx": file, "qualifies": choice.qualifies}
+
+
+def _stored(choice: Choice) -> dict[str, Any]:
+    """It names a variant only if that qualifies."""
     return {
-        "method": choice.entry.method if choice.entry else None,
-        "budget": choice.entry.budget if choice.entry else None,
+        "method": choice.entry.method if choice.qualifies else None,
+        "budget": choice.entry.budget if choice.qualifies else None,
         "resource": choice.resource,
         "metric": choice.metric,
         "tolerance": choice.tolerance,

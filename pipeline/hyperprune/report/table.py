@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hyperprune.config.budget import amount, short
+from hyperprune.plan.jobs import BEST
 from hyperprune.report.choice import Choice
 from hyperprune.report.metric import capital
 from hyperprune.report.remarks import remarks
@@ -117,13 +118,13 @@ def lay_out(
 
 def notes(about: str, results: Results, choice: Choice | None, width: int) -> list[str]:
     """The lines under the table."""
-    texts = [about, *remarks(results), *([("* " if choice.entry else "") + choice.reason] if choice else [])]
-    return ["", *(textwrap.fill(_printable(text), width) for text in texts)]
+    texts = [about, *remarks(results), *([f"* Copied to {BEST}/."] if choice else [])]
+    return ["", *(textwrap.fill(printable(text), width) for text in texts)]
 
 
 def shorten(text: str, most: int) -> str:
     """Drop the middle, as a label ends with its budget and a layer's path with its name."""
-    text = _printable(text)
+    text = printable(text)
     if len(text) <= most:
         return text
     head = (most - 3) * 2 // 5
@@ -138,7 +139,7 @@ def _columns(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 

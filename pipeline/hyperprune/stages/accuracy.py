@@ -25,11 +25,13 @@ def accuracy(metric: Metric, scores: Mapping[str, Scores], whole: Mapping[str, S
         metric.on(whole.get("val") or whole.get("test", {})),
     )
     keys = [each.key for each in (metric, *metric.beside)]
+    low, high = (judged.interval(test) if test else None) or (None, None)
     return {
         **{"metric": judged.name, "score": test.get(judged.key), "val_score": val.get(judged.key)},
+        **{"score_low": low, "score_high": high},
         **{key: test.get(key) for key in (*keys, "top5")},
         **{f"val_{key}": val.get(key) for key in keys},
-        "examples": int(test.get("examples", 0)),
+        **{"examples": int(test.get("examples", 0)), "val_examples": int(val.get("examples", 0))},
     }
 
 

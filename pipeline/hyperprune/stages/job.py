@@ -15,8 +15,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from hyperprune.errors import HyperpruneError, InputError, gist
-from hyperprune.files import digest, sync, sync_all, write_json
-from hyperprune.plan.jobs import ERRORS, FORMAT, RECORD, SUMMARY_FILES, Job
+from hyperprune.files import digest, read_json, sync, sync_all, write_json
+from hyperprune.plan.jobs import BESIDE, ERRORS, FORMAT, RECORD, REPORT, SUMMARY_FILES, Job
 from hyperprune.processes import print_any_text
 from hyperprune.stages.superseded import supersede
 
@@ -93,12 +93,12 @@ def _explain(job: Job, log_path: Path, error: BaseException) -> str:
 def publish(job: Job, run: Path = Path()) -> None:
     """Make the staged folder the job's result. Its stamp lists the files, so that a lost one is noticed."""
     staged, target = run / job.staged, run / job.folder
-    beside = [name for name in SUMMARY_FILES if (staged / name).exists()]  # these lie in the run folder
+    beside = [name for name in BESIDE if job.stage == REPORT and (staged / name).exists()]
     files = [path for path in staged.rglob("*") if path.is_file() and not path.name.startswith(".")]
-    files = [path for path in files if path.name not in (RECORD, *beside)]
-    sizes = {str(path.relative_to(staged)): path.stat().st_size for path in files}
+    sizes = {str(path.relative_to(staged)): path.stat().st_size for path in files if path.name != RECORD}
+    outside = {name: sizes.pop(name) for name in list(sizes) if Path(name).parts[0] in beside}
     made = {name: value for name, value in job.to_json().items() if name != "files"}
-    made |= {"sizes": sizes, "beside": {name: (staged / name).stat().st_size for name in beside}}
+    made |= {"sizes": sizes, "beside": outside}
     write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **made}, FORMAT)
     sizes[RECORD] = (staged / RECORD).stat().st_size
     # A job that is forced keeps its key, so the id tells its results apart.
@@ -130,6 +130,14 @@ def altered(stamp: Path) -> list[str]:
         return [stamp.name]
     found = {name: stamp.parent / name for name in sizes}
     return [name for name, path in found.items() if not path.is_file() or path.stat().st_size != sizes[name]]
+
+
+def lost_beside(run: Path) -> list[str]:
+    """The summary's files that are gone, and those of `best/` that are gone or have another size."""
+    sizes = read_json(run / REPORT / RECORD, FORMAT)["beside"]
+    gone = [name for name in sizes if not (run / name).is_file()]
+    copies = [name for name in sizes if name not in (*SUMMARY_FILES, *gone)]
+    return gone + [name for name in copies if (run / name).stat().st_size != sizes[name]]
 
 
 def is_whole(stamp: Path) -> bool:

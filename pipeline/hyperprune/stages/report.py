@@ -6,12 +6,13 @@ from pathlib import Path
 
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import write_text
-from hyperprune.plan.jobs import REPORT, Plan, Variant
+from hyperprune.plan.jobs import BEST, EVENTS, RECORD, REPORT, Plan, Variant
 from hyperprune.processes import collect_less
 from hyperprune.report import federated_table, table
 from hyperprune.report.choice import choose
 from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
+from hyperprune.report.recommendation import recommend
 from hyperprune.report.results import Entry, read_results
 from hyperprune.report.summary import write_summary
 from hyperprune.stages.job import publish
@@ -43,6 +44,12 @@ def report(run: Path) -> None:
         print(f"The results are complete without it. {advice} the rest.", file=sys.stderr)
     receipt.save(staged, run, uri)
 
+    if choice:
+        ignored = shutil.ignore_patterns(".*", RECORD, EVENTS)
+        shutil.copytree(
+            run / choice.row["model"], staged / BEST, ignore=ignored, copy_function=shutil.copyfile
+        )
+        recommend(results, choice).save(staged)
     write_summary(staged, results, choice, receipt.run_ids, public(uri))
     write_text(staged / "report.html", render(plan.config, results, choice, plots))
     publish(job, run)

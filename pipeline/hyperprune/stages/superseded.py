@@ -8,13 +8,13 @@ from pathlib import Path
 
 from hyperprune.config.paths import STATE
 from hyperprune.files import lock, sync
-from hyperprune.plan.jobs import RECORD, REPORT, SUMMARY_FILES, SUPERSEDED
+from hyperprune.plan.jobs import BESIDE, BEST, RECORD, REPORT, SUMMARY_FILES, SUPERSEDED
 
 
 def supersede(run: Path, folder: str) -> None:
     """Move a job's result out of the way, if there is one. A summary that it would outdate goes with it."""
     with lock(run / STATE / "superseded.lock", wait=True):
-        names = [REPORT, *SUMMARY_FILES] if folder == REPORT or folder in _summarised(run) else []
+        names = [REPORT, *BESIDE] if folder == REPORT or folder in _summarised(run) else []
         names = [name for name in dict.fromkeys([*names, folder]) if _holds_anything(run / name)]
         home = _home(run, names) if names else run
         for name in names:
@@ -54,7 +54,8 @@ def written_by_us(run: Path) -> Iterator[Path]:
                 content = json.loads(listing.read_bytes())
                 sizes = {folder / name: size for name, size in content["sizes"].items()}
                 sizes |= {folder.parent / name: size for name, size in content.get("beside", {}).items()}
-                files = [*folder.rglob("*"), *(folder.parent / name for name in SUMMARY_FILES)]
+                files = [*folder.rglob("*"), *(folder.parent / BEST).rglob("*")]
+                files += [folder.parent / name for name in SUMMARY_FILES]
                 yield from (
                     path for path in files if path.is_file() and sizes.get(path) == path.stat().st_size
                 )

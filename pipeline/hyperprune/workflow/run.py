@@ -20,6 +20,7 @@ from hyperprune.plan import contents
 from hyperprune.plan.families import make_plan
 from hyperprune.plan.jobs import ERRORS, FORMAT, PREPARE, REPORT, SUMMARY_FILES, Job, Plan
 from hyperprune.processes import plain_errors
+from hyperprune.report.recommendation import Recommendation
 from hyperprune.tracking.receipt import is_mirrored
 from hyperprune.tracking.store import environment, tracking_uri
 from hyperprune.tracking.uploader import Uploader
@@ -38,6 +39,8 @@ _RUN = "HYPERPRUNE_RUN"  # tells a job its run folder
 def show_results(folder: Path) -> None:
     table = (folder / REPORT / "table.txt").read_text(encoding="utf-8")
     print(f"\nReport: {folder / 'report.html'}\n\n{table.rstrip()}", flush=True)
+    if recommendation := Recommendation.of_run(folder):
+        print(f"\n{recommendation.as_text()}", flush=True)
 
 
 class Run:
@@ -80,7 +83,7 @@ class Run:
         contents.recall(self.folder)
         self.plan = make_plan(config)
         check_places(self.folder, self.plan)
-        self.stale = stale_jobs(self.folder, self.plan, self._summary_stands)
+        self.stale = stale_jobs(self.folder, self.plan, lambda: is_mirrored(self.folder, self._store))
         dry = self._workflow.output_settings.dryrun
         self._writes = not dry and make(self.folder)
         if dry:
@@ -158,10 +161,6 @@ class Run:
         if self.stale or forced:
             add_handlers(workflow, self._start, self._succeed, self._fail)
         return forced
-
-    def _summary_stands(self) -> bool:
-        written = all((self.folder / name).exists() for name in SUMMARY_FILES)
-        return written and is_mirrored(self.folder, self._store)
 
     def _start(self) -> None:
         with plain_errors():

@@ -12,7 +12,7 @@ from hyperprune.files import read_json
 from hyperprune.plan.dependencies import Dependencies
 from hyperprune.plan.jobs import FORMAT, PREPARE, RECORD, REPORT, SUPERSEDED, Job, Plan
 from hyperprune.plan.revisions import REVISIONS
-from hyperprune.stages.job import altered, input_ids
+from hyperprune.stages.job import altered, input_ids, lost_beside
 from hyperprune.tracking.sources import flatten
 
 _ORIGINS = {
@@ -22,7 +22,7 @@ _ORIGINS = {
 }
 
 
-def stale_jobs(run: Path, plan: Plan, summary_stands: Callable[[], bool]) -> dict[str, str]:
+def stale_jobs(run: Path, plan: Plan, is_mirrored: Callable[[], bool]) -> dict[str, str]:
     """By folder, the jobs to be run, each with the reason. That is empty where no result is replaced."""
     stale: dict[str, str] = {}
     record, edited = Dependencies.load(run), ""
@@ -32,14 +32,14 @@ def stale_jobs(run: Path, plan: Plan, summary_stands: Callable[[], bool]) -> dic
         stamp = run / job.stamp
         if not stamp.exists():
             stale[job.folder] = _other_key(run, job, edited)
-        elif files := altered(stamp):
+        elif files := altered(stamp) or (lost_beside(run) if job.stage == REPORT else []):
             stale[job.folder] = f"{files[0]} is missing, or is not as it was written"
         elif any(folder in stale for folder in job.inputs.values()) or _made_from(stamp) != input_ids(
             job, run
         ):
             stale[job.folder] = "an input is made anew"
-        elif job.stage == REPORT and not summary_stands():
-            stale[job.folder] = "the summary or its copy in MLflow is incomplete"
+        elif job.stage == REPORT and not is_mirrored():
+            stale[job.folder] = "its copy in MLflow is incomplete"
     return stale
 
 
