@@ -12,6 +12,7 @@ from hyperprune.errors import InputError, gist
 from hyperprune.protocols import Replica
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {dtype: name for name, dtype in _DTYPES.items()}
 _GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

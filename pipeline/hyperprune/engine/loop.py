@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -57,6 +58,7 @@ class Engine:
     record: Callable[[dict[str, float], int], None] = lambda values, step: None
     federation: Federation | None = None
     advice: str | None = None  # on what to do if training diverges, where there is no config to change
+    note: Callable[[dict[str, Any]], None] = lambda values: None  # takes defaults as they are worked out
 
     def phase(self, name: str) -> "Engine":
         """For a job that fits twice: the same engine, with other batches and its own resume state."""
@@ -72,6 +74,9 @@ class Engine:
         `given` is what they started as, if an earlier fit has changed them since.
         """
         loop = _Loop(self, task, data, step_range)
+        self.note({"engine": {"device": self.replica.device.type, "precision": loop.stepper.precision}})
+        if gates := task.optimisers.get("search"):
+            self.note({"search": {"lr": gates.core.defaults["lr"], "batch_size": gates.batch_size}})
         with loop.saving_on_signals():
             return loop.run(given)
 

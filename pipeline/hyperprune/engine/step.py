@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from hyperprune.config.training import EngineConfig
-from hyperprune.engine.hardware import compute_dtype
+from hyperprune.engine.hardware import PRECISIONS, compute_dtype
 from hyperprune.engine.kernels import sound_kernels
 from hyperprune.engine.replicas import (
     ReplicatedLoss,
@@ -48,6 +48,7 @@ class Stepper:
         self._weight = 1.0  # of the batch at hand, in the mean over clients
         self.progress = 0.0
         self._dtype = compute_dtype(config.precision, replica.device, task.network)
+        self.precision = PRECISIONS[self._dtype]
         self._sync_bn = config.sync_bn
         modules = (*task.network.modules(), *task.module.modules())
         self._least = 2 if any(isinstance(each, _BatchNorm) for each in modules) else 1  # examples in a pass

@@ -80,6 +80,7 @@ def cotrain(problem: Problem, config: CotrainConfig) -> Ranking:
     task = Cotrain(
         learning, weights, loss, config, step_range, federation.config.local_steps if federation else 1
     )
+    problem.engine.note({"search": {"hyper_interval": task.interval, "hyper_steps": task.repeats}})
     problem.engine.fit(task, problem.data, step_range)
     return learning.gates.ranking()
 

@@ -33,6 +33,7 @@ def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
     context.note(
         {k: v for k, v in job.values.items() if v is not None} | {"processes": context.replica.count}
     )
+    context.note({"resolved": {"launch": {"threads": threads}}})
     with unchanging(plan, job):
         entry_of(job)(context, job.settings)
     context.close()

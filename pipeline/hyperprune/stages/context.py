@@ -103,9 +103,10 @@ class Context:
         if clients := self.data.info.clients:
             sizes = [client.counts["train"] for client in clients]
             federation = Federation(fitting.rounds or RoundConfig(), Clients(sizes, self.images.client))
-        return Engine(
+        engine = Engine(
             self.seed, self.job.folder, self.replica, config, self.job.work, self.record, federation
         )
+        return replace(engine, note=lambda values: self.note({"resolved": values}))
 
     @property
     def hosted(self) -> range:

@@ -56,6 +56,7 @@ def training(
     maps = maps_of(model, network) if weight and isinstance(network, Classifier) else None
     if asked and maps is None:
         log.warning("retrain.distill.features is passed over: the teacher has no feature map like this one's")
+    context.note({"resolved": {"distill": {"features": weight if maps else 0}}})
     return distilled(objective, teacher, config.distill, maps, weight), steps
 
 

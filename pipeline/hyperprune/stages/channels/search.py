@@ -13,7 +13,7 @@ from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.validation import Validation
 from hyperprune.models.classifier import Classifier
-from hyperprune.objectives.feature_distillation import feature_maps
+from hyperprune.objectives.feature_distillation import FeatureDistillation, feature_maps
 from hyperprune.objectives.training import sample_of
 from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import Search
@@ -61,11 +61,15 @@ def search(context: Context, settings: Search) -> None:
     )
     train = settings.train and context.training(settings.train, dense if context.weights_given else None)
 
+    objective = _objective(context, model, dense, settings.config)
+    follows = "features" if isinstance(objective, FeatureDistillation) else "labels"
+    context.note({"resolved": {"search": {"objective": follows}}})
+
     found = recipe.search(
         model,
         Parts("net"),
         space,
-        _objective(context, model, dense, settings.config),
+        objective,
         context.data,
         context.engine,
         limits,
