@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from hyperprune.report.plots import _cost
 from hyperprune.report.results import read_results
+from hyperprune.report.tradeoffs import against_cost
 from hyperprune.stages.report import main
 from hyperprune.tracking.sources import figures_of
 from tracking.federated_folders import change_rows, federated_run, rows_in
@@ -45,7 +45,7 @@ def test_a_metric_where_lower_is_better_is_shown_and_chosen_by(run, dead_server,
     assert "Down and to the left" in page and (run / "report/accuracy-macs.png").exists()
     assert not any(word in text.lower() for word in ("top-", "top1") for text in (table, str(summary)))
     assert "Top-" not in page and "top-1" not in page
-    axes = _cost(read_results(run, plan), "macs", None)
+    axes = against_cost(read_results(run, plan), "macs", None)
     assert axes.get_ylabel().endswith("est RMSE")
     assert list(axes.lines[0].get_ydata()) == [0.007 if federated else 0.01]
     assert ("device1/rmse" in figures_of(rows_in(run, plan.variants[0]))) == federated

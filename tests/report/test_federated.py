@@ -10,8 +10,8 @@ from hyperprune.report import heatmaps
 from hyperprune.report.choice import choose
 from hyperprune.report.federated_table import as_text
 from hyperprune.report.page import render
-from hyperprune.report.plots import _cost
 from hyperprune.report.results import read_results
+from hyperprune.report.tradeoffs import against_cost
 from hyperprune.stages.report import main
 from tracking.federated_folders import NAMES, change_rows, federated_run
 from tracking.folders import finish_all, plan_run
@@ -84,7 +84,7 @@ def test_the_choice_and_the_plot_follow_the_devices_not_the_shared_network(run):
     choice = choose(results, 2)
     assert choice.entry.budget == "macs=50%"
     assert choice.reason.endswith("in mean client accuracy: 92.00% against 94.00%.")
-    (line,) = [line for line in _cost(results, "macs", None).lines if line.get_marker() == "o"]
+    (line,) = [line for line in against_cost(results, "macs", None).lines if line.get_marker() == "o"]
     assert line.get_xydata().tolist() == [[425_000, 99], [800_000, 91], [1_175_000, 92]]
 
 

@@ -5,10 +5,10 @@ import pytest
 from hyperprune.plan.jobs import Plan
 from hyperprune.report.choice import choose
 from hyperprune.report.page import render
-from hyperprune.report.plots import _cost
 from hyperprune.report.remarks import remarks
 from hyperprune.report.results import Entry, read_results
 from hyperprune.report.table import as_text
+from hyperprune.report.tradeoffs import against_cost
 from tracking.folders import finish, finish_all, plan_run
 
 BUDGETS = ("macs=75%", "macs=50%", "macs=25%")  # one, two and three points below dense
@@ -52,7 +52,7 @@ def test_goals_give_files_a_curve_and_word_of_a_miss(run):
         "hypernet speedup=4x misses its goal with seed 1: it measures 3.33x."
     ]
     assert (choice.resource, choice.entry.budget) == ("latency", "speedup=4x")
-    curve = next(line for line in _cost(results, "speedup", None).lines if line.get_marker() == "o")
+    curve = next(line for line in against_cost(results, "speedup", None).lines if line.get_marker() == "o")
     assert list(curve.get_xdata()) == pytest.approx([2 / 1.04, (4 + 2 / 0.6) / 2])
 
 
@@ -190,5 +190,5 @@ def test_unequal_classes_are_judged_shown_and_plotted_by_mean_class_accuracy(run
     text = as_text(results, choice)
     assert "Top-1 %  Mean class %  Val mean class %" in text
     assert text.splitlines()[2].split()[:4] == ["dense", "90.00", "79.00", "80.00"]
-    assert list(_cost(results, "macs", None).lines[0].get_ydata()) == [79]
+    assert list(against_cost(results, "macs", None).lines[0].get_ydata()) == [79]
     assert "no example of class &lt;b&gt;dog" in render(Plan.load(run).config, results, choice, [])

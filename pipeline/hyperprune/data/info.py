@@ -10,6 +10,7 @@ FORMAT = 1
 SPLITS = ("train", "val", "test")
 UNLABELLED = "unlabelled"  # the name under which the images of `data.unlabelled` are stored
 SURVEY = "survey.npz"  # if the source is picture files: what a look at each told
+NAMES = "test-names.json"  # what the source calls each test example
 
 Shape = tuple[int, int, int]
 

@@ -1,6 +1,7 @@
 """Reading a source once, and writing the folder that every later stage reads."""
 
 import logging
+import os
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,16 @@ from hyperprune.data.copies import usable
 from hyperprune.data.examples import Collection
 from hyperprune.data.framing import stored_sizes
 from hyperprune.data.geometry import Geometry, Intake, choose_augmentation, choose_geometry
-from hyperprune.data.info import SPLITS, UNLABELLED, DataInfo, images_path, labels_path, sizes_path
+from hyperprune.data.info import (
+    FORMAT,
+    NAMES,
+    SPLITS,
+    UNLABELLED,
+    DataInfo,
+    images_path,
+    labels_path,
+    sizes_path,
+)
 from hyperprune.data.labels import number_classes
 from hyperprune.data.loading import Data
 from hyperprune.data.reading import class_lines, preprocessing_line, split_line, value_line
@@ -27,6 +37,7 @@ from hyperprune.data.splits import Labels, Part, limited, make_splits
 from hyperprune.data.tones import Tones, choose_tones
 from hyperprune.data.unlabelled import read_unlabelled
 from hyperprune.errors import InputError
+from hyperprune.files import write_json
 
 _CHUNK_BYTES = 2**23
 log = logging.getLogger("hyperprune")
@@ -65,6 +76,7 @@ def prepare_data(
         for split in SPLITS:
             values[split] = np.concatenate([labels[origin][indices] for origin, indices in parts[split]])
             np.save(labels_path(folder, split), values[split].astype(np.int64))
+        write_json(folder / NAMES, {"names": _names(source, parts["test"], Path(config.source))}, FORMAT)
         kept = [store(split, source, parts[split], tones) for split in SPLITS]
         if extra:
             own = choose_tones([extra[0].splits["train"].looks], str(config.unlabelled), config, False, tones)
@@ -125,6 +137,16 @@ def _divided(
         parts = make_splits(source, given, labels, config)
     parts["train"] = limited(source, parts["train"], labels, config)
     return Division([], {split: [parts[split]] for split in SPLITS})
+
+
+def _names(source: Collection, parts: list[Part], given: Path) -> list[str]:
+    """Each example's file, from the source's folder, or else its place in its array or data set."""
+    folder = f"{given if given.is_dir() else given.parent}{os.sep}"
+    names = []
+    for origin, rows in parts:
+        files, place = source.splits[origin].files, Path(source.splits[origin].place).name
+        names += [files[row].removeprefix(folder) if files else f"{place}[{row}]" for row in rows]
+    return names
 
 
 def _check_room(folder: Path, shapes: np.ndarray) -> None:

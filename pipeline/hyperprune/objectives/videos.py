@@ -21,11 +21,6 @@ class Verdicts:
     scores: Tensor
     labels: Tensor
 
-    def confusion(self) -> Tensor:
-        """Rows are the true classes, and columns the predicted ones."""
-        count = self.scores.shape[1]
-        return (self.labels * count + self.scores.argmax(1)).bincount(minlength=count**2).view(count, count)
-
     def figures(self, objective: Objective) -> dict[str, float]:
         """There is no loss, as an ensemble's scores are no logits."""
         batches = map(Batch.of, self.scores.split(1024), self.labels.split(1024))

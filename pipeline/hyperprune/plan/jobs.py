@@ -21,7 +21,8 @@ BESIDE = (*SUMMARY_FILES, BEST)  # what the report puts in the run folder itself
 SUPERSEDED = "superseded"  # where replaced results go
 RECORD = "stage.json"  # in every result: the settings and inputs that made it
 TRAFFIC = "traffic.json"  # in the result of federated training: bytes sent and seconds spent averaging
-CONFUSION = "confusion.json"  # in the evaluation of a video network: "true predicted count" for each cell
+CONFUSION = "confusion.json"  # in an evaluation: "true predicted count" for each cell
+PROFILE = "profile.json"  # in an evaluation: milliseconds by layer and by operator
 EVENTS = "events.jsonl"  # in every result of a variant's stages: what is mirrored to MLflow
 
 

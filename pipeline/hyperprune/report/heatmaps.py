@@ -1,18 +1,20 @@
 """Heat maps of kept widths and of clients, which stay readable from a few cells up to many thousands."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hyperprune.report.results import Entry, Results
+from hyperprune.report.results import Confusion, Entry, Results
 from hyperprune.report.table import shorten
 
 _WIDTH = 11.0  # inches, as are the next two
 _TALLEST = 6.5  # of a map whose rows need not all be named
 _LINE = 0.17  # that a row's name needs
+_CLASSES = 20  # in a confusion matrix
 
 
 def kept_widths(results: Results) -> Axes:
@@ -56,14 +58,20 @@ def client_accuracy(results: Results) -> Axes:
 
 
 def confusion(results: Results, entry: Entry) -> Axes:
-    counts = np.zeros((len(results.classes),) * 2)
-    for cell, count in entry.confusion.items():
-        counts[cell] = count
-    shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    mean = shares.diagonal()[counts.any(1)].mean()
+    """Of many classes, those that take part in most mistakes."""
+    cells, examples, mistakes = sum(entry.confusions.values(), Confusion()), Counter[int](), Counter[int]()
+    for (true, predicted), count in cells.items():
+        examples[true] += count
+        mistakes.update(dict.fromkeys((true, predicted), count * (true != predicted)))
+    mean = 100 * np.mean([cells[k, k] / count for k, count in examples.items()])
+    shown = sorted(sorted(range(len(results.classes)), key=lambda k: -mistakes[k])[:_CLASSES])
+    shares = np.array([[100 * cells[a, b] / max(examples[a], 1) for b in shown] for a in shown])
     title = f"{shorten(entry.label, 30)}: mean class accuracy {mean:.2f}%"
-    names = [shorten(str(name), 24) for name in results.classes]
-    return _heat_map(title, names, names, shares, shares, "Blues", (0, 100), _TALLEST)
+    if len(shown) < len(results.classes):
+        title = f"{shorten(entry.label, 30)}: the {_CLASSES} most confused classes"
+    names, numbers = [shorten(str(results.classes[k]), 24) for k in shown], np.ma.masked_equal(shares, 0)
+    width = 5.8 if len(shown) <= 12 else 8.0
+    return _heat_map(title, names, names, shares, numbers, "Blues", (0, 100), _TALLEST, width=width)
 
 
 def _clients(results: Results) -> list[str]:
@@ -92,29 +100,32 @@ def _heat_map(
     tallest: float,
     decimals: int = 0,
     unit: str = "%",
+    width: float = _WIDTH,
 ) -> Axes:
-    """`shades` are in the `unit`, and colour the cells. `numbers` are written in them where they fit."""
+    """`shades` are in the `unit`, and colour the cells. Unmasked `numbers` go in them where they fit."""
     body = min(max(len(rows) * (0.34 if len(rows) <= 12 else 0.2), 0.7), tallest)
     down, across = math.ceil(_LINE * len(rows) / body), math.ceil(len(columns) / 50)
     left, below = 0.3 + 0.08 * max(map(len, rows[::down])), 0.3 + 0.056 * max(map(len, columns[::across]))
+    turn = 90 * (0.07 * max(map(len, columns)) * len(columns) > width - left - 0.9)
+    below = below if turn else 0.35
     height = body + below + 0.4
-    figure = Figure(figsize=(_WIDTH, height))
-    axes = figure.add_axes((left / _WIDTH, below / height, (_WIDTH - left - 0.9) / _WIDTH, body / height))
-    axes.set_title(title)
+    figure = Figure(figsize=(width, height))
+    axes = figure.add_axes((left / width, below / height, (width - left - 0.9) / width, body / height))
+    axes.set_title(title, x=-(left - 0.1) / (width - left - 0.9))
     low, high = limits
     seams = 1.0 if len(columns) <= 60 and down == 1 else 0.0
     mesh = axes.pcolormesh(shades, cmap=colours, vmin=low, vmax=high, edgecolors="white", linewidth=seams)
     axes.set_yticks(np.arange(0, len(rows), down) + 0.5, rows[::down])
-    axes.set_xticks(np.arange(0, len(columns), across) + 0.5, columns[::across], rotation=90, fontsize=7.5)
+    axes.set_xticks(np.arange(0, len(columns), across) + 0.5, columns[::across], rotation=turn, fontsize=7.5)
     axes.invert_yaxis()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     if len(columns) <= 26 and numbers.size <= 400 and down == 1:
-        for (row, column), number in np.ndenumerate(numbers):
+        for (row, column), number in np.ma.ndenumerate(numbers):
             ink = "white" if (shades[row, column] - low) / (high - low) > 0.58 else "#1f2933"
             text = "-" if math.isnan(number) else f"{number:.{decimals}f}"
             axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=ink, size=8)
-    scale = figure.add_axes((1 - 0.75 / _WIDTH, below / height, 0.12 / _WIDTH, body / height))
+    scale = figure.add_axes((1 - 0.75 / width, below / height, 0.12 / width, body / height))
     ticks = [low, (low + high) / 2, high]
     figure.colorbar(mesh, scale, ticks=ticks, format="{x:.3g}" + unit).outline.set_linewidth(0)
     return axes

@@ -1,6 +1,7 @@
 """Plots of how an architecture search went: its operation weights, and the candidates that it scored."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -76,7 +77,15 @@ def candidates(axes: Axes, search: Search, metric: Metric) -> dict[str, Any]:
     costs = [candidate[resource] for candidate in search.candidates]
     scores = np.array([candidate[metric.key] for candidate in search.candidates], dtype=float)
     order = np.linspace(1, 0.3, len(costs))[::-1]  # a lone candidate is dark
-    axes.scatter(costs, scores, s=14, c=order, cmap="Blues", vmin=0, vmax=1, linewidths=0)
+    points = list(zip(costs, scores, strict=True))
+    left = Counter(points)  # one that later ones would hide is larger
+    sizes = []
+    for point in points:
+        left[point] -= 1
+        sizes.append(18 + 40 * min(left[point], 4))
+    axes.scatter(
+        costs, scores, sizes, order, cmap="Blues", vmin=0, vmax=1, edgecolors="white", linewidths=0.5
+    )
     handles: dict[str, Any] = {"candidate": Line2D([], [], color="#3787c0", marker="o", ms=4, ls="")}
     if search.ceiling:
         handles["ceiling"] = axes.axvline(search.ceiling["amount"], color=INK, linewidth=0.9, linestyle="--")

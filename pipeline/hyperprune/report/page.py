@@ -1,20 +1,23 @@
 """`report.html`: one file that needs no network and runs no script."""
 
 import base64
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from hyperprune.report import federated_table, table
+from hyperprune.report import federated_table, settings, table, time_spent
 from hyperprune.report.choice import Choice
+from hyperprune.report.classes import losses
+from hyperprune.report.metric import capital
 from hyperprune.report.plots import Plot
+from hyperprune.report.recommendation import recommend
 from hyperprune.report.remarks import remarks
-from hyperprune.report.results import Results, Spread
+from hyperprune.report.results import Entry, Results, Spread
 from hyperprune.report.searches import by_network
-from hyperprune.tracking.sources import flatten, shown_config
+from hyperprune.report.table import Cell
+from hyperprune.tracking.sharing import without_paths
 
 
 def render(config: dict[str, Any], results: Results, choice: Choice | None, plots: Sequence[Plot]) -> str:
@@ -26,27 +29,63 @@ def render(config: dict[str, Any], results: Results, choice: Choice | None, plot
         lstrip_blocks=True,
     )
     templates.filters["base64"] = lambda path: base64.b64encode(path.read_bytes()).decode()
-    templates.filters["setting"] = lambda v: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)
     templates.filters["channels"] = lambda kept: table.spread_cell(
         Spread.of(kept), lambda _: int(len(kept) > 1)
     )
     templates.filters["by_network"] = by_network
+    templates.filters["lever"] = lambda name: "INT8" if name == "int8" else capital(name)
+    templates.filters["ms"] = lambda ms, most: f"{ms:.{table.milliseconds(most)}f}"
     layout = federated_table if results.clients else table
-    config = shown_config(config)
-    general = {name: value for name, value in config.items() if not isinstance(value, dict)}
-    sections = {name: flatten(value) for name, value in config.items() if isinstance(value, dict)}
+    headings, body = _table(results)
+    used = settings.by_section(results.settings)
+    used["report"] = {"tolerance": [Cell(settings.shown(config["report"]["tolerance"]))]} if choice else {}
     return templates.get_template("page.html").render(
-        config=config,
+        config=without_paths(config),
         results=results,
         choice=choice,
+        best=recommend(results, choice) if choice else None,
         plots=plots,
-        headings=table.headings(results),
+        headings=headings,
         top5=results.has("top5"),
         groups=federated_table.groups(results),
         remarks=remarks(results),
         caption=layout.caption(results),
-        lines=list(zip(results.entries, layout.body(results), strict=True)),
+        lines=list(zip(results.entries, body, strict=True)),
         pruned=[entry for entry in results.entries if entry.kept],
         clients=federated_table.client_lines(results),
-        settings={"run": general} | sections,
+        settings={section: used[section] for section in config if used.get(section)},
+        **_before_and_after(results, choice),
     )
+
+
+def _table(results: Results) -> tuple[list[str], list[list[Cell]]]:
+    """The score and the speed-up come first, where a phone shows them."""
+    if results.clients:
+        speedups = [
+            Cell(f"{ratio:.2f}x" if ratio else "-") for ratio in map(results.speedup, results.entries)
+        ]
+        return [], [
+            [first, *rest] for first, rest in zip(speedups, federated_table.body(results), strict=True)
+        ]
+    headings = table.headings(results)[1:]
+    leading = (results.metric.heading(), "Speed-up", "Latency ms")
+    order = sorted(range(len(headings)), key=lambda i: (*leading, headings[i]).index(headings[i]))
+    return [headings[i] for i in order], [[line[i] for i in order] for line in table.body(results)]
+
+
+def _before_and_after(results: Results, choice: Choice | None) -> dict[str, Any]:
+    """Of the dense and the recommended network, with the latter's seed, as far as the run has them."""
+    compared: list[Entry] = [each for each in (results.dense, choice and choice.entry) if each]
+    seed = (choice.row if choice else results.entries[0].rows[0])["seed"]
+    profiled = [entry for entry in compared if seed in entry.profiles]
+    profiles = [entry.profiles[seed] for entry in profiled]
+    *before, after = [entry.confusions.get(seed) for entry in compared] or [None]
+    return {
+        "profiled": profiled,
+        "times": {"part": time_spent.by_part(profiles), "kind of operator": time_spent.by_operator(profiles)}
+        if profiles
+        else {},
+        "against_dense": any(before),
+        "subject": compared[-1] if after else None,
+        "losses": losses(results.classes, after, before[0] if before else None) if after else [],
+    }

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +13,17 @@ from hyperprune.config.federated import member_name
 from hyperprune.config.levers import INT8
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
-from hyperprune.plan.jobs import CONFUSION, EVENTS, PREPARE, Plan, Variant
+from hyperprune.plan.jobs import CONFUSION, EVENTS, PREPARE, PROFILE, Plan, Variant
 from hyperprune.report.metric import Metric
 from hyperprune.report.searches import Search, read_search
 from hyperprune.tracking.events import read_events
+from hyperprune.tracking.settings import used_settings
 from hyperprune.tracking.sources import file_of, is_client, metrics_of, rows_of
 
 Row = dict[str, Any]
 Curve = dict[int, float]  # step → value
+Confusion = Counter[tuple[int, int]]  # by true and predicted class
+Profile = dict[str, dict[str, float]]  # milliseconds by "layers" and by "operators"
 _MET = 0.95  # of a speed-up goal; the rest is the clock's noise
 
 
@@ -54,7 +57,8 @@ class Entry:
     member: str | None
     rows: list[Row] = field(default_factory=list)
     kept: dict[str, list[int]] = field(default_factory=dict)  # by channel group
-    confusion: dict[tuple[int, int], int] = field(default_factory=dict)  # by true and predicted class
+    confusions: dict[int, Confusion] = field(default_factory=dict)  # by seed, like the next
+    profiles: dict[int, Profile] = field(default_factory=dict)
     curves: dict[tuple[str, str], list[Curve]] = field(default_factory=dict)  # by stage and metric
     devices: dict[str, "Entry"] = field(default_factory=dict)  # the clients' own networks, by member
     searches: list[Search] = field(default_factory=list)  # only an architecture search has them
@@ -117,6 +121,7 @@ class Results:
     costliest: Entry | None = None  # that space's costliest network, of which only the costs are known
     seen: list[str] = field(default_factory=list)  # the splits that given weights may have been trained on
     unquantised: bool = False  # whether the quantiser refused the dense network
+    settings: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # each variant's, with its label
 
     @property
     def dense(self) -> Entry | None:
@@ -185,12 +190,10 @@ def read_results(run: Path, plan: Plan) -> Results:
             own[-1].rows.append(row)
             for name, kept in (row.get("widths") or {}).items():
                 own[-1].kept.setdefault(name, []).append(kept)
-        if (path := run / variant.jobs[-1] / CONFUSION).exists():
-            content = read_json(path, 1)
-            results.classes = content["classes"]
-            for cell in content["cells"]:
-                true, predicted, count = map(int, cell.split())
-                own[0].confusion[true, predicted] = own[0].confusion.get((true, predicted), 0) + count
+            if not is_client(row):
+                _read_details(run / variant.jobs[-1] / (row["member"] or ""), variant.seed, own[-1], results)
+        label = Entry(variant.method, variant.budget, None).label
+        results.settings.append((label, used_settings(run, plan, variant)))
         for folder in variant.jobs[:-1]:
             stage = plan.jobs[folder].stage
             for metric, curve in _curves(run / folder / EVENTS).items():
@@ -219,6 +222,17 @@ def read_results(run: Path, plan: Plan) -> Results:
             for index, client in enumerate(data["clients"])
         ]
     return results
+
+
+def _read_details(folder: Path, seed: int, entry: Entry, results: Results) -> None:
+    """What an evaluation keeps of one network beside its row. Those of earlier releases kept less."""
+    if (folder / CONFUSION).exists():
+        content = read_json(folder / CONFUSION, 1)
+        cells = (map(int, cell.split()) for cell in content["cells"])
+        entry.confusions[seed] = Counter({(true, predicted): count for true, predicted, count in cells})
+        results.classes = content["classes"]
+    if (folder / PROFILE).exists():
+        entry.profiles[seed] = read_json(folder / PROFILE, 1)
 
 
 def _structure(run: Path, plan: Plan, variant: Variant) -> dict[str, Any]:

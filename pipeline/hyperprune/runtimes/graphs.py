@@ -2,18 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 
+from hyperprune.runtimes.nodes import WEIGHTED, has_subgraphs
 from hyperprune.runtimes.onnx_file import optimise
 
-WEIGHTED = ("Conv", "Gemm", "MatMul")
 MOVES = (
     "MaxPool",
     "Reshape",
@@ -26,7 +26,6 @@ MOVES = (
     "Pad",
     "Resize",
 )
-_WRAPPERS = ("net", "model")  # what the exporters hold a network under
 _INTEGER = ("QLinear", "QGemm", "MatMulInteger", "DynamicQuantizeMatMul")
 
 
@@ -96,16 +95,6 @@ def attribute(node: NodeProto, name: str, default: Any) -> Any:
     return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
-def layer_name(node: NodeProto) -> str:
-    """The path of the module that made it, which neither a cut nor a wrapper around the network changes."""
-    scopes = node.name.split("/")[1:-1]  # as in /net/layer1/layer1.0/conv1/Conv
-    own = [scope for scope, inner in pairwise([*scopes, ""]) if not inner.startswith(f"{scope}.")]
-    path = ".".join(own).split(".")
-    while len(path) > 1 and path[0] in _WRAPPERS:
-        del path[0]
-    return ".".join(path) or node.op_type
-
-
 def simplified(file: bytes) -> ModelProto:
     """With constants and norms folded.
 
@@ -157,7 +146,3 @@ def serialised(model: ModelProto) -> bytes:
         for tensor in graph.initializer:
             tensor.name = names[tensor.name]
     return model.SerializeToString()
-
-
-def has_subgraphs(graph: GraphProto) -> bool:
-    return any(each.HasField("g") for node in graph.node for each in node.attribute)

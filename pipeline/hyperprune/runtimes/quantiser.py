@@ -16,7 +16,8 @@ from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 
 from hyperprune.errors import HyperpruneError, gist
 from hyperprune.runtimes import rewrites, weights
-from hyperprune.runtimes.graphs import MOVES, Graph, attribute, layer_name, serialised, simplified
+from hyperprune.runtimes.graphs import MOVES, Graph, attribute, serialised, simplified
+from hyperprune.runtimes.nodes import layer_name
 from hyperprune.runtimes.quantisation import Feed, Quantisation
 from hyperprune.runtimes.ranges import Histogram, histograms
 

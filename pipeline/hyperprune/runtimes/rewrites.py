@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
-from hyperprune.runtimes.graphs import MOVES, WEIGHTED, Graph, attribute
+from hyperprune.runtimes.graphs import MOVES, Graph, attribute
+from hyperprune.runtimes.nodes import WEIGHTED
 
 _INPUTS = 4  # the quick kernels take input channels in multiples of this
 

@@ -12,7 +12,8 @@ import numpy as np
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError
 from hyperprune.runtimes.clock import in_turns
-from hyperprune.runtimes.graphs import WEIGHTED, integer_operators
+from hyperprune.runtimes.graphs import integer_operators
+from hyperprune.runtimes.nodes import WEIGHTED
 from hyperprune.runtimes.onnx_file import runner, session
 from hyperprune.runtimes.quantisation import Feed, Quantisation, Quantised
 from hyperprune.runtimes.quantiser import Quantiser, refusing

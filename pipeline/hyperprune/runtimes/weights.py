@@ -5,7 +5,8 @@ from collections.abc import Collection
 import numpy as np
 from onnx import TensorProto
 
-from hyperprune.runtimes.graphs import WEIGHTED, Graph, attribute, layer_name
+from hyperprune.runtimes.graphs import Graph, attribute
+from hyperprune.runtimes.nodes import WEIGHTED, layer_name
 
 _CORRELATION = 0.8  # assumed between neighbouring pixels of a feature map
 _PACKED = 1024  # the fewest numbers of a tensor that is worth storing in INT8

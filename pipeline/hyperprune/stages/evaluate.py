@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from hyperprune.config.levers import INT8
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.engine.federation import over_clients
 from hyperprune.engine.replicas import merged
@@ -14,9 +16,11 @@ from hyperprune.plan.jobs import FORMAT, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Evaluate
 from hyperprune.protocols import Forward, Metrics
 from hyperprune.stages.accuracy import accuracy, of_clients, standing, told
+from hyperprune.stages.attribution import ORDER, in_between, optional, save_profile
 from hyperprune.stages.checks import scores_on
 from hyperprune.stages.context import Context
 from hyperprune.stages.exposure import seen_splits
+from hyperprune.stages.predictions import predict_pictures
 from hyperprune.stages.shipping import described, forward_of, shipped
 from hyperprune.stages.timing import Baseline
 from hyperprune.store.members import Member, read_members
@@ -28,7 +32,9 @@ _TIMED_TOGETHER = 10
 
 
 def evaluate(context: Context, settings: Evaluate) -> None:
-    def scores(forward: Forward, split: str) -> dict[str, float]:
+    def scores(forward: Forward, split: str, folder: Path) -> dict[str, float]:
+        if split == "test":
+            return predict_pictures(context, forward, folder)
         return scores_on(context, forward, context.batches(split))
 
     save_rows(context, rows_of(context, settings.latency, scores))
@@ -48,9 +54,9 @@ def save_rows(context: Context, rows: list[dict[str, Any]]) -> None:
 
 
 def rows_of(
-    context: Context, latency: LatencyConfig, scores_of: Callable[[Forward, str], dict[str, float]]
+    context: Context, latency: LatencyConfig, scores_of: Callable[[Forward, str, Path], dict[str, float]]
 ) -> list[dict[str, Any]]:
-    """Only the first process gets them."""
+    """Only the first process gets them. `scores_of` takes a split, and a folder for the member's files."""
     members, objective = read_members(context.input("model")), context.objective()
     splits = [split for split in ("val", "test") if context.data.info.counts[split]]
     scores: dict[str | None, Scores] = {}
@@ -58,7 +64,9 @@ def rows_of(
     for member in members:
         if member.client is None:
             model = _forward(context, latency, member.name)
-            scores[member.name] = {split: scores_of(model, split) for split in splits}
+            scores[member.name] = {
+                split: scores_of(model, split, _output(context, member)) for split in splits
+            }
         elif member.client in context.hosted:
             model, own = _forward(context, latency, member.name), context.images.client(member.client)
             size = context.inference_batch
@@ -108,21 +116,49 @@ def _folder(context: Context, member: str | None) -> Path:
     return context.input("model") / (member or "")
 
 
+def _output(context: Context, member: Member) -> Path:
+    return context.output / (member.name or "")
+
+
 def _costs(context: Context, latency: LatencyConfig, members: list[Member]) -> dict[str, dict[str, Any]]:
     """For each distinct cut, the network's size and latency."""
     folders = {digest(member.cut): _folder(context, member.name) for member in reversed(members)}
     baseline = Baseline(context, latency)
-    times = {baseline.folder: baseline.ms}
+    times, gains = {baseline.folder: baseline.ms}, {}
+    if len(levers := _levers(context)) > 1:
+        with optional("What each lever did"):
+            own = context.input("model")
+            *steps, times[own] = baseline.time([*in_between(context, latency, levers), baseline.call(own)])
+            ratios = (before / after for before, after in pairwise([baseline.ms, *steps, times[own]]))
+            gains[own] = {"lever_speedups": dict(zip(levers, ratios, strict=True))}
     untimed = [folder for folder in folders.values() if folder not in times]
     for start in range(0, len(untimed), _TIMED_TOGETHER):
         some = untimed[start : start + _TIMED_TOGETHER]
         times |= zip(some, baseline.time([baseline.call(folder) for folder in some]), strict=True)
     costs = {}
     for key, folder in folders.items():
-        model = context.load(folder)
+        model, ms = context.load(folder), times[folder]
         cost = count_cost(model, model.example())
-        costs[key] = {"macs": cost.macs, "params": cost.params, **baseline.figures(times[folder])}
+        costs[key] = {
+            "macs": cost.macs,
+            "params": cost.params,
+            **baseline.figures(ms),
+            **gains.get(folder, {}),
+        }
+        for member in members:
+            if member.client is None and digest(member.cut) == key:
+                save_profile(model, folder, latency, ms, _output(context, member))
     return costs
+
+
+def _levers(context: Context) -> list[str]:
+    """Those that the network uses, in the order in which they are credited."""
+    jobs = map(context.plan.jobs.__getitem__, _ancestors(context.plan, context.job))
+    if not (search := next((job for job in jobs if job.entry == "channels:search"), None)):
+        return []
+    used = {*read_json(Path(search.folder, "structure.json"), 2).get("levers", ())} - {INT8}
+    used.add(str(described(context.input("model"))["precision"]))
+    return [lever for lever in ORDER if lever in used]
 
 
 def _add_federation(context: Context, rows: list[dict[str, Any]], scores: Scores) -> None:

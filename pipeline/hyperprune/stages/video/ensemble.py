@@ -21,7 +21,8 @@ def ensemble(context: Context, settings: Ensemble) -> None:
     scores = {}
     for split in filter(context.data.info.counts.get, ("val", "test")):
         verdicts = [verdicts_of(context, settings.views, model, model.card, split) for model in models]
-        scores[split] = recorded(context, split, combined(verdicts, settings.weights, settings.softmax))
+        joint = combined(verdicts, settings.weights, settings.softmax)
+        scores[split] = recorded(context, split, joint, context.output)
     if not context.leads:
         return
     metric = context.objective().metric

@@ -1,29 +1,27 @@
 """Score videos from several views, and write down each one's prediction."""
 
-import csv
-import io
+from pathlib import Path
 from typing import Any
 
 from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
-from hyperprune.files import inert, write_json, write_text
 from hyperprune.models.classifier import Card
 from hyperprune.objectives.videos import Verdicts, judge
-from hyperprune.plan.jobs import CONFUSION, FORMAT
 from hyperprune.plan.settings import EvaluateVideo
 from hyperprune.protocols import Forward
 from hyperprune.stages.context import Context
 from hyperprune.stages.evaluate import rows_of, save_rows
+from hyperprune.stages.predictions import save_predictions
 from hyperprune.store.cards import read_card
 
 
 def evaluate(context: Context, settings: EvaluateVideo) -> None:
     card = read_card(context.input("model"))
 
-    def scores(forward: Forward, split: str) -> dict[str, float]:
+    def scores(forward: Forward, split: str, folder: Path) -> dict[str, float]:
         if settings.views.full_resolution and split == "test":  # the ONNX file takes frames of one size only
             forward = context.model("model")
-        return recorded(context, split, verdicts_of(context, settings.views, forward, card, split))
+        return recorded(context, split, verdicts_of(context, settings.views, forward, card, split), folder)
 
     save_rows(context, rows_of(context, settings.latency, scores))
 
@@ -36,19 +34,9 @@ def verdicts_of(context: Context, views: ViewsConfig, model: Forward, card: Card
     return judge(model, card.preprocess, data, split, views, context.inference_batch)
 
 
-def recorded(context: Context, split: str, verdicts: Verdicts) -> dict[str, float]:
+def recorded(context: Context, split: str, verdicts: Verdicts, folder: Path) -> dict[str, float]:
     if split == "test" and context.leads:
         data: Any = context.data
-        classes, sheet = data.info.classes, io.StringIO()
-        lines = zip(
-            data.names(split), verdicts.labels.tolist(), verdicts.scores.argmax(1).tolist(), strict=True
-        )
-        rows = (
-            [inert(text) for text in (name, classes[label], classes[guess])] for name, label, guess in lines
-        )
-        csv.writer(sheet).writerows([("video", "label", "prediction"), *rows])
-        write_text(context.output / "predictions.csv", sheet.getvalue())
-        confusion = verdicts.confusion()
-        cells = [f"{row} {column} {confusion[row, column]}" for row, column in confusion.nonzero().tolist()]
-        write_json(context.output / CONFUSION, {"classes": classes, "cells": cells}, FORMAT)
+        labels, guesses = verdicts.labels.tolist(), verdicts.scores.argmax(1).tolist()
+        save_predictions(folder, "video", data.names(split), labels, guesses, data.info.classes)
     return verdicts.figures(context.objective())

@@ -1,0 +1,38 @@
+"""The classes on which a network does worst."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hyperprune.report.results import Confusion
+
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Loss:
+    name: str
+    examples: int
+    before: int  # those that dense gets right; without a dense network, all
+    after: int
+    taken_for: str  # the wrong answer that has grown most
+
+    @property
+    def points(self) -> float:
+        return 100 * (self.before - self.after) / self.examples
+
+
+def losses(classes: Sequence[str], after: Confusion, before: Confusion | None) -> list[Loss]:
+    """The classes that lost most accuracy, worst first."""
+    examples: Counter[int] = Counter()
+    for (true, _), count in after.items():
+        examples[true] += count
+    before = before or Counter({(true, true): count for true, count in examples.items()})
+    grown = sorted((count, cell) for cell, count in (after - before).items() if cell[0] != cell[1])
+    mistakes = {true: classes[guess] for _, (true, guess) in grown}
+    found = [
+        Loss(classes[k], count, before[k, k], after[k, k], mistakes[k])
+        for k, count in sorted(examples.items())
+        if after[k, k] < before[k, k] and k in mistakes
+    ]
+    return sorted(found, key=lambda loss: (-loss.points, -loss.examples))[:_LISTED]
