@@ -41,7 +41,7 @@ def test_a_metric_where_lower_is_better_is_shown_and_chosen_by(run, dead_server,
         >= {"metric": "rmse", "score": 0.01, "rmse": 0.01, "val_score": 0.009}.items()
     )
     table, page = (run / "report/table.txt").read_text(), (run / "report.html").read_text()
-    assert "RMSE" in table and "0.01000" in table and "within 0.0025 of dense" in table
+    assert "RMSE" in table and "0.01000" in table and "within 0.0025 of dense" in page
     assert "Down and to the left" in page and (run / "report/accuracy-macs.png").exists()
     assert not any(word in text.lower() for word in ("top-", "top1") for text in (table, str(summary)))
     assert "Top-" not in page and "top-1" not in page

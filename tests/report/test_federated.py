@@ -84,8 +84,9 @@ def test_the_choice_and_the_plot_follow_the_devices_not_the_shared_network(run):
     choice = choose(results, 2)
     assert choice.entry.budget == "macs=50%"
     assert choice.reason.endswith("in mean client accuracy: 92.00% against 94.00%.")
-    (line,) = [line for line in against_cost(results, "macs", None).lines if line.get_marker() == "o"]
-    assert line.get_xydata().tolist() == [[425_000, 99], [800_000, 91], [1_175_000, 92]]
+    points = [line for line in against_cost(results, "macs", None).lines if line.get_marker() == "o"]
+    found = sorted(point for line in points for point in line.get_xydata().tolist())
+    assert found == [[425_000, 99], [800_000, 91], [1_175_000, 92]]
 
 
 def test_the_heat_maps_hold_each_clients_figures_and_the_final_widths(run):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from sklearn.metrics import recall_score
+from sklearn.metrics import confusion_matrix, recall_score
 
 import hyperprune
 from commands import unmanaged
@@ -16,6 +16,7 @@ from hyperprune.report.choice import choose
 from hyperprune.report.results import read_results
 from hyperprune.report.table import as_text
 from hyperprune.tracking.connection import connect
+from hyperprune.tracking.settings import used_settings
 
 MODEL = """
 from torch import nn
@@ -101,6 +102,50 @@ def test_rare_classes_count_and_untested_ones_are_named(defects):
     assert (summary["choice"]["metric"], summary["untested_classes"]) == ("mean_class_top1", ["2"])
     for name in ("report/table.txt", "report.html"):
         assert "The test split has no example of class 2," in (run / name).read_text()
+
+
+def test_each_test_picture_has_its_prediction_and_the_matrix_counts_them(defects):
+    run, summary, (images, labels) = defects
+    for row, entry in zip(summary["rows"], results_in(run).entries, strict=True):
+        model = hyperprune.load(run / row["model"], network)
+        guesses = model(torch.tensor(images[:, None] / 255).float()).argmax(1).tolist()
+        with (run / row["model"]).with_name("evaluate").joinpath("predictions.csv").open() as file:
+            assert list(csv.reader(file))[1:] == [
+                [f"data.npz: x_test[{i}]", str(labels[i]), str(guess)] for i, guess in enumerate(guesses)
+            ]
+        counts = [[entry.confusions[0][a, b] for b in range(3)] for a in range(3)]
+        assert counts == confusion_matrix(labels, guesses, labels=range(3)).tolist()
+
+
+def test_the_parts_of_a_latency_add_up_to_it(defects):
+    run, *_ = defects
+    for entry in results_in(run).entries:
+        profile = entry.profiles[0]
+        assert list(profile["layers"]) == ["(input)", "1", "3"]
+        for by in ("layers", "operators"):
+            assert sum(profile[by].values()) == pytest.approx(entry.mean("latency_ms"))
+    assert "By kind of operator" in (run / "report.html").read_text()
+
+
+def test_the_settings_are_those_that_were_read_with_the_values_used(defects):
+    run, *_ = defects
+    plan = Plan.load(run)
+    dense, pruned = (used_settings(run, plan, variant) for variant in plan.variants[:2])
+    expected = {"pretrain.batch_size": 32, "pretrain.optimizer": "sgd", "pretrain.lr": 0.1 * 32 / 128}
+    expected |= {"data.source": "data.npz", "data.image_size": 8, "data.channels": 1, "data.augment": []}
+    assert dense.items() >= expected.items() and pruned.items() >= dense.items()
+    assert dense["engine.precision"] in ("fp32", "bf16", "fp16") and None not in pruned.values()
+    assert {key.partition(".")[0] for key in dense} == {
+        "data",
+        "model",
+        "pretrain",
+        "engine",
+        "launch",
+        "latency",
+    }
+    assert [key for key in pruned if key.startswith("retrain")] == ["retrain.epochs"]
+    assert not {"search.steps", "pretrain.milestones", "data.validation", "model.norm"} & pruned.keys()
+    assert "null" not in (run / "report.html").read_text().partition('id="settings"')[2]
 
 
 def test_the_page_holds_no_absolute_path(defects):

@@ -34,6 +34,7 @@ def test_the_stage_writes_summary_page_and_plots_and_mirrors_them(run, uri, capf
     assert (summary["format"], summary["tracking_uri"], len(summary["rows"])) == (1, uri, 3)
     assert summary["rows"][0].items() >= {"method": "dense", "budget": None}.items()
     assert summary["rows"][2] == {
+        **dict.fromkeys(("score_low", "score_high")),
         **{"metric": "top1", "score": 88, "val_score": 89},
         **{"network": "tiny", "method": "hypernet", "budget": "macs=50%", "seed": 0, "member": None},
         **{"top1": 88, "top5": 99, "val_top1": 89, "examples": 360, "macs": 1_000_000, "params": 25_000},
@@ -51,12 +52,20 @@ def test_the_stage_writes_summary_page_and_plots_and_mirrors_them(run, uri, capf
     assert "hypernet macs=50% *" in (run / "report" / "table.txt").read_text()
 
     page, plots = (run / "report.html").read_text(), sorted((run / "report").glob("*.png"))
-    assert len(plots) == 10
+    assert len(plots) == 11
     assert all(base64.b64encode(plot.read_bytes()).decode() in page for plot in plots)
-    assert 'hypernet macs=50% <span class="badge">chosen' in page
-    assert all(link.startswith("data:") for link in re.findall('(?:src|href)="([^"]*)', page))
+    assert 'hypernet macs=50% <span class="badge">recommended' in page
+    links = [
+        link for link in re.findall('(?:src|srcset|href)="([^"]*)', page) if not link.startswith("data:")
+    ]
+    assert links == ["best/model.onnx"] and (run / links[0]).read_bytes() == (run / file).read_bytes()
+    assert re.findall('<section id="(.*?)"', page)[:3] == ["recommendation", "latency", "results"]
+    assert 'class="made"' in page and "hyperprune predict best" in page
+    assert re.findall('<th scope="col">(.*?)<', page)[:3] == ["Variant", "Top-1 %", "Speed-up"]
     uploaded = connect(uri).list_artifacts(mirrored.info.run_id, "plots")
-    assert sorted(file.path for file in uploaded) == [f"plots/{plot.name}" for plot in plots]
+    assert sorted(file.path for file in uploaded) == [
+        f"plots/{plot.name}" for plot in plots if "narrow" not in plot.name
+    ]
     assert (run / plan.jobs["report"].stamp).exists()
 
 
@@ -82,14 +91,15 @@ def test_odd_text_stays_text_and_a_dead_store_is_only_a_warning(tmp_path, no_sto
     assert "<script" not in page
     assert "&lt;script&gt;alert(1)" in page
     assert "<h1>&lt;i&gt;run</h1>" in page
+    assert 'class="caution"' in page and "Check it before you ship" in page and 'class="made"' not in page
 
 
 def test_a_dense_network_that_was_only_evaluated_has_no_empty_sections(run, no_store):
     finish_all(run, plan_run(run, methods=(), epochs=0), val_top1=None)
     assert main([str(run)]) == 0
     assert re.findall('<section id="(.*)"', (run / "report.html").read_text()) == [
+        "latency",
         "results",
-        "cost",
         "settings",
     ]
     assert json.loads((run / "summary.json").read_text())["choice"] is None

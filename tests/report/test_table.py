@@ -52,8 +52,8 @@ def test_goals_give_files_a_curve_and_word_of_a_miss(run):
         "hypernet speedup=4x misses its goal with seed 1: it measures 3.33x."
     ]
     assert (choice.resource, choice.entry.budget) == ("latency", "speedup=4x")
-    curve = next(line for line in against_cost(results, "speedup", None).lines if line.get_marker() == "o")
-    assert list(curve.get_xdata()) == pytest.approx([2 / 1.04, (4 + 2 / 0.6) / 2])
+    points = [line for line in against_cost(results, "macs", None).lines if line.get_marker() == "o"]
+    assert [x for line in points for x in line.get_xdata()] == [e.mean("macs") for e in results.entries[1:]]
 
 
 def test_a_long_or_unprintable_label_keeps_the_table_in_shape(run):

@@ -49,16 +49,20 @@ class Plot:
     title: str
     path: Path
     owner: Owner | None = None  # of a plot that shows one architecture search
+    narrow: Path | None = None  # the same, drawn for a phone
 
 
 def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plot]:
     folder.mkdir(parents=True, exist_ok=True)
     plots = []
     with matplotlib.rc_context(matplotlib.rcParamsDefault), matplotlib.rc_context(_STYLE):
+        if plotted(results, "latency_ms"):
+            wide, narrow = folder / "accuracy-latency.png", folder / "accuracy-latency-narrow.png"
+            plots.append(Plot("latency", f"{results.metric.axis()} against latency", wide, narrow=narrow))
+            for path in (wide, narrow):
+                _save(against_latency(results, chosen, narrow=path == narrow), path)
         for section, name, axes in _all(results, chosen):
-            plots.append(
-                Plot(section, axes.get_title("left") or str(axes.get_label()), folder / f"{name}.png")
-            )
+            plots.append(Plot(section, axes.get_title("left"), folder / f"{name}.png"))
             _save(axes, plots[-1].path)
         for section, name, axes, owner in _architectures(results):
             plots.append(Plot(section, axes.get_title("left"), folder / f"{name}.png", owner))
@@ -67,9 +71,6 @@ def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plo
 
 
 def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axes]]:
-    if plotted(results, "latency_ms"):
-        yield "latency", "accuracy-latency", against_latency(results, chosen, narrow=False)
-        yield "narrow", "accuracy-latency-narrow", against_latency(results, chosen, narrow=True)
     for figure in ("macs", "size_bytes" if results.has_levers else "params"):
         if plotted(results, figure):
             yield "cost", f"accuracy-{figure.partition('_')[0]}", against_cost(results, figure, chosen)

@@ -25,7 +25,6 @@ def against_latency(results: Results, chosen: Entry | None, narrow: bool) -> Axe
     """The page's first plot. A phone gets a `narrow` one, since the text would shrink with the picture."""
     width, height = (4.0, 4.0) if narrow else (10.4, 4.2)
     axes = Figure(figsize=(width, height)).add_axes((0.65 / width, 0.12, 1 - 0.75 / width, 0.86))
-    axes.set_label(f"{results.metric.axis('test')} against latency")
     axes.grid()
     axes.locator_params(nbins=5 if narrow else 8)
     entries = plotted(results, "latency_ms")

@@ -86,7 +86,7 @@ def _filled(values: Mapping[str, Any], noted: Values, prefix: str = "") -> Value
 
 def _data(config: Values, data: Values, card: Values) -> Values:
     given = config["data"]
-    if not data:
+    if "preprocess" not in data:
         return {"source": given["source"]}
     how, preprocess, (channels, *size) = data["augmentation"], data["preprocess"], data["shape"][-3:]
     framing, drawn = preprocess.get("framing", {}), data.get("drawn", ["val"])
