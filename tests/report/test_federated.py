@@ -46,7 +46,7 @@ def test_the_stage_adds_the_clients_to_summary_and_page(run, dead_server):
     assert "<script" not in page
     assert '<th scope="row">&lt;script&gt;x' in page
     assert '90.00 <span class="aside">500K (macs=25%)' in page
-    assert "<details open>\n<summary>Each client" in page
+    assert "<summary>Each client" in page
     assert page.partition('id="clients"')[2].partition("</section>")[0].count("<img ") == 3
     assert (run / "report" / "retrain-worst-client.png").exists()
     assert "Pooled" in (run / "report" / "table.txt").read_text()

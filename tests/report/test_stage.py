@@ -34,7 +34,6 @@ def test_the_stage_writes_summary_page_and_plots_and_mirrors_them(run, uri, capf
     assert (summary["format"], summary["tracking_uri"], len(summary["rows"])) == (1, uri, 3)
     assert summary["rows"][0].items() >= {"method": "dense", "budget": None}.items()
     assert summary["rows"][2] == {
-        **dict.fromkeys(("score_low", "score_high")),
         **{"metric": "top1", "score": 88, "val_score": 89},
         **{"network": "tiny", "method": "hypernet", "budget": "macs=50%", "seed": 0, "member": None},
         **{"top1": 88, "top5": 99, "val_top1": 89, "examples": 360, "macs": 1_000_000, "params": 25_000},

@@ -191,4 +191,4 @@ def test_unequal_classes_are_judged_shown_and_plotted_by_mean_class_accuracy(run
     assert "Top-1 %  Mean class %  Val mean class %" in text
     assert text.splitlines()[2].split()[:4] == ["dense", "90.00", "79.00", "80.00"]
     assert list(against_cost(results, "macs", None).lines[0].get_ydata()) == [79]
-    assert "no example of class &lt;b&gt;dog" in render(Plan.load(run).config, results, choice, [])
+    assert "no example of class &lt;b&gt;dog" in render(Plan.load(run).config, results, None, [])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperprune.config.data import NAMED_SETS
-from hyperprune.config.federated import member_name
+from hyperprune.config.federated import PartitionConfig, member_name
 from hyperprune.config.fields import restore
 from hyperprune.config.model import BUILT_IN_MODELS, SPACE_NAMES, SpaceConfig
 from hyperprune.files import read_json
@@ -30,7 +30,9 @@ def used_settings(run: Path, plan: Plan, variant: Variant) -> Values:
     if config.get("video"):
         used |= _under("video", _video(config["video"], variant.method == "ensemble"))
     if config.get("federated"):
-        used |= _under("federated", _partition(config["federated"], data.get("clients")))
+        used |= _under(
+            "federated", _partition(restore(PartitionConfig, config["federated"]), data.get("clients"))
+        )
     for job in _behind(plan, plan.jobs[variant.jobs[-1]]):
         used |= _of_job(config, job, _noted(run, job))
     order = {section: place for place, section in enumerate(config)}
@@ -128,14 +130,14 @@ def _video(video: Values, votes: bool) -> Values:
     return _only(used, flow_weights=video["input"] == "raft")
 
 
-def _partition(given: Values, clients: list[Values] | None) -> Values:
-    kind = given["partition"]
+def _partition(given: PartitionConfig, clients: list[Values] | None) -> Values:
+    kind = given.partition
     if clients and not kind:
         kind = "dirichlet" if clients[0]["name"] == member_name(0) else "own"
-    used = {"clients": len(clients) if clients else given["clients"], "partition": kind}
-    return used | {
-        key: given[key] for key, its in (("alpha", "dirichlet"), ("shards", "shards")) if its == kind
-    }
+    used = {"clients": len(clients) if clients else given.clients, "partition": kind}
+    return used | _only(
+        vars(given), clients=False, partition=False, alpha=kind == "dirichlet", shards=kind == "shards"
+    )
 
 
 def _of_job(config: Values, job: Job, noted: Values) -> Values:
