@@ -1,5 +1,6 @@
 """What runs in a fork of a process that has torch imported, which spares a test seconds for each job."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -58,6 +59,7 @@ def chain(words, until):
     for job in map(plan.jobs.get, stale):
         if [*STAGES].index(job.stage) <= [*STAGES].index(until):
             start_logging(job, Path(os.devnull))
+            logging.getLogger("hyperprune").handlers[-1].setLevel(logging.DEBUG)  # the screen is the log too
             if job.stage == REPORT:
                 report(Path.cwd())
             else:

@@ -39,6 +39,14 @@ def sync_all(folder: Path) -> None:
         sync(path)
 
 
+def modified(path: Path) -> int | None:
+    """When the file was last written, if it exists."""
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from hyperprune.errors import HyperpruneError, InputError
 
 _PR_SET_PDEATHSIG = 1
+CLEAR_LINE = "\r\x1b[K"  # on a terminal
 
 
 def die_with_parent() -> None:

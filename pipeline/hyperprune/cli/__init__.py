@@ -2,15 +2,18 @@
 
 import argparse
 import sys
+import textwrap
 from importlib.metadata import version
 from pathlib import Path
 
 from hyperprune.cli.clean import clean
+from hyperprune.cli.examples import examples
 from hyperprune.cli.run import config_from, run
 from hyperprune.config.paths import recipes
 from hyperprune.processes import plain_errors
 from hyperprune.tracking.store import tracking_uri
 
+_AS_WRITTEN = argparse.RawDescriptionHelpFormatter
 _TIMING = ("runtime", "batch_size", "threads")
 
 
@@ -21,15 +24,23 @@ def _positive(text: str) -> int:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = argparse.ArgumentParser(prog="hyperprune", description="Prune a network to a budget.")
+    parser = argparse.ArgumentParser(
+        prog="hyperprune",
+        description="Make a trained network several times as fast, by structured pruning and INT8.",
+        epilog=examples("hyperprune"),
+        formatter_class=_AS_WRITTEN,
+    )
     parser.add_argument("--version", action="version", version=version("hyperprune"))
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary)
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=examples(name), formatter_class=_AS_WRITTEN
+        )
 
-    chain = command("run", "Pretrain, search, export, retrain and evaluate.")
-    chain.epilog = f"Options after -- go to Snakemake. Recipes: {', '.join(recipes())}."
+    chain = command("run", "Prune, retrain and quantise a network, and recommend a file to ship.")
+    more = textwrap.fill(f"Options after -- go to Snakemake. Recipes: {', '.join(recipes())}.", 100)
+    chain.epilog = f"{chain.epilog}\n\n{more}"
     chain.add_argument("config", nargs="*", metavar="RECIPE | FILE.yaml | key=value")
     chain.add_argument("--cores", type=_positive, help="default: all")
     chain.add_argument("--profile", metavar="slurm | DIR", help="submit to Slurm, or use a Snakemake profile")

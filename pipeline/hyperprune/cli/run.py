@@ -17,7 +17,7 @@ from hyperprune.config.paths import HOME, STATE
 from hyperprune.config.schema import Config
 from hyperprune.config.text import read_override, read_yaml
 from hyperprune.errors import InputError
-from hyperprune.files import digest, write_text
+from hyperprune.files import digest, modified, write_text
 from hyperprune.plan.jobs import ERRORS, REPORT
 from hyperprune.processes import die_with_parent
 from hyperprune.tracking.store import environment, tracking_uri
@@ -50,17 +50,27 @@ def run(arguments: list[str], cores: int | None, profile: str | None, extra: lis
     if cores or not (profile and any("cores" in read_yaml(file) for file in Path(profile).glob("*.yaml"))):
         command += ["--cores", str(cores or "all")]
     command += extra
-    command += ["--snakefile", str(HOME / "Snakefile")]
-    command += ["--configfile", str(frozen), "--workflow-profile", str(HOME / "profiles" / "default")]
+    # As a profile, these would open every run with a line of Snakemake's own.
+    for name, value in read_yaml(HOME / "profiles" / "default" / "config.yaml").items():
+        if f"--{name}" not in extra:
+            command += [f"--{name}", *(value if isinstance(value, list) else ())]
+    command += [
+        "--snakefile",
+        str(HOME / "Snakefile"),
+        "--configfile",
+        str(frozen),
+        "--workflow-profile",
+        "none",
+    ]
     command += ["--profile", str(Path(profile).resolve())] if profile else []
     # On a cluster the stages' own lines go to their logs, so Snakemake says what has been submitted.
     command += [] if extra else ["--quiet", *(["rules", "reason", "host"] if profile else ["all"])]
     report = folder / REPORT / "table.txt"
-    before = report.stat().st_mtime_ns if report.exists() else None
+    before = modified(report)
     status = _wait(
         subprocess.Popen(command, cwd=workdir, env=os.environ | store, preexec_fn=die_with_parent), folder
     )
-    if status == 0 and not extra and report.stat().st_mtime_ns == before:
+    if status == 0 and not extra and modified(report) == before:
         show_results(folder)  # there was nothing to do, so the workflow has not
     if status != 0 and shutil.disk_usage(workdir).free < 2**20:  # Snakemake then fails too, without a word
         print(

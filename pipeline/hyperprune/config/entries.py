@@ -19,6 +19,11 @@ class MethodEntry:
     name: str
     label: str
     settings: Any  # of the dataclass that the method names
+    skip: tuple[Budget, ...] = ()
+
+    def among(self, budgets: list[Budget]) -> list[Budget]:
+        """Those that it is run with."""
+        return [budget for budget in budgets if budget not in self.skip]
 
     @property
     def slug(self) -> str:
@@ -78,6 +83,10 @@ def _method(config: Config, item: dict[str, Any], key: str) -> MethodEntry:
             )
         raise SettingError(key, f"{name!r} is not a method's name. {suggest(name, methods)}")
     label = str(own.pop("label", None) or name)
+    skipped = own.pop("skip", None) or []
+    skip = tuple(
+        parse_budget(f"{key}.skip", text) for text in (skipped if isinstance(skipped, list) else [skipped])
+    )
     settings = merge(methods[name], [config.search.shared_with(methods[name]) | own], f"{key}.")
     if isinstance(settings, GivenConfig):
         place = f"{key}.genotype" if "genotype" in own else "search.genotype"
@@ -90,4 +99,4 @@ def _method(config: Config, item: dict[str, Any], key: str) -> MethodEntry:
             raise SettingError(
                 key, f"{name} has no epoch to train in. Set search.epochs above {settings.start_epoch}."
             )
-    return MethodEntry(name, label, settings)
+    return MethodEntry(name, label, settings, skip)

@@ -41,6 +41,9 @@ class GeneratorConfig(RateConfig):
     )
     temperature: float = setting(0.4, "Temperature of the soft gates.", above=0)
 
+    def batch_for(self, examples: int, least: int) -> int:
+        return min(examples, self.batch_size or max(8, least, min(64, 3 * examples // self.steps)))
+
 
 @dataclass
 class LearntConfig(GeneratorConfig, BaselineConfig):
@@ -131,7 +134,8 @@ class SearchConfig(GivenConfig, DartsConfig, OneShotConfig, CotrainConfig, Froze
     methods: list[Any] = setting(
         ["hypernet"],
         f"To prune: {_names(METHODS)}. In a space: {_names(OPERATION_METHODS)}. "
-        "An entry may be `{name, label, ...}` with its own values for the method's settings.",
+        "An entry may be `{name, label, ...}` with its own values for the method's settings, "
+        "and with a list of budgets to `skip`.",
     )
     budgets: list[str] = setting(
         ["macs=50%"],

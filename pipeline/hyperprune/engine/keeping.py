@@ -49,7 +49,7 @@ class Keeper:
                 *(split, described(given.scores), described(best.scores), advice),
             )
         elif self.keep_best:
-            log.info("keeping step %d, with %s on %s", kept.step, described(kept.scores), split)
+            log.debug("keeping step %d, with %s on %s", kept.step, described(kept.scores), split)
         elif kept is not last:
             log.warning(
                 "training ended badly, with %s on %s, so step %d is kept, which has %s. %s",

@@ -58,6 +58,8 @@ class Engine:
     record: Callable[[dict[str, float], int], None] = lambda values, step: None
     federation: Federation | None = None
     advice: str | None = None  # on what to do if training diverges, where there is no config to change
+    # Is told the share of the steps that is done, and the seconds that all take. Without it, there is a bar.
+    progress: Callable[[float, float], None] | None = None
     note: Callable[[dict[str, Any]], None] = lambda values: None  # takes defaults as they are worked out
 
     def phase(self, name: str) -> "Engine":
@@ -105,7 +107,8 @@ class _Loop:
         interval = _GPU_STEPS_BETWEEN_CHECKS if self.replica.device.type == "cuda" else 1
         done = checked = self.restore()
         self.reported_at = time.perf_counter()
-        with progress_bar(self.engine.title, stop, done, self.replica.rank == 0) as bar:
+        tell, warm = self.engine.progress, None
+        with progress_bar(self.engine.title, stop, done, self.replica.rank == 0 and not tell) as bar:
             while done < stop:
                 report_at = min(stop, (done // step_range.period + 1) * step_range.period)
                 steps = self.stepper.advance(range(done, report_at), step_range.total)
@@ -118,6 +121,10 @@ class _Loop:
                 signalled, due = self.agree(loss, done)
                 if done == report_at:
                     self.report(done, stop)
+                warm = warm or (done, time.perf_counter())  # the first step is slow
+                if tell and done > warm[0]:
+                    total, each = stop - step_range.first, (time.perf_counter() - warm[1]) / (done - warm[0])
+                    tell(1 - (stop - done) / total, total * each)
                 if signalled or due or done == stop:
                     self.save(done)
                 if signalled:
@@ -151,7 +158,7 @@ class _Loop:
             shown += [f"val/worst_{metric.key}", f"train_sample/{metric.key}"]
         self.engine.record(values, done)
         figures = (f"{name} {values[name]:.4g}" for name in (*shown, "images_per_second") if name in values)
-        log.info("%s  %s", position, "  ".join(figures))
+        log.debug("%s  %s", position, "  ".join(figures))
         self.reported_at = time.perf_counter()
 
     @torch.no_grad()

@@ -117,7 +117,7 @@ def _finish(task: LearnOperations, problem: Problem) -> Found:
     choice = all_gather(problem.limit.choose(task.logits()), problem.engine.replica)[0]
     share = problem.limit.of(task.derived()) / problem.limit.ceiling
     problem.engine.record({"cost_before_repair": share}, 0)
-    log.info("before repair, the network costs %.1f%% of its budget", 100 * share)
+    log.debug("before repair, the network costs %.1f%% of its budget", 100 * share)
     return Found(choice, task.steps, task.history.get_buffer("weights").tolist())
 
 

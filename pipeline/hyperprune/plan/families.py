@@ -43,7 +43,7 @@ class _Channels(Planner):
             quantised = self._add(folder, "quantise", {"model": dense}, own)
             self._evaluate(folder, INT8, None, seed, [quantised], dense)
         for method in methods:
-            for budget in budgets:
+            for budget in method.among(budgets):
                 self._prune(seed, method, budget, dense)
 
     def _quantising(self, seed: int, budget: Budget | None) -> settings.Quantise:
@@ -226,7 +226,7 @@ class _Nas(Planner):
 
     def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
         for method in methods:
-            for budget in [None] if isinstance(method.settings, GivenConfig) else budgets:
+            for budget in [None] if isinstance(method.settings, GivenConfig) else method.among(budgets):
                 self._search(seed, method, budget)
 
     def _search(self, seed: int, method: MethodEntry, budget: Budget | None) -> None:

@@ -63,6 +63,16 @@ class Job:
         return STATE / "work" / self.folder / self.key
 
     @property
+    def progress(self) -> Path:
+        """How far its training loop is."""
+        return self.work / "progress.json"
+
+    @property
+    def alive(self) -> Path:
+        """There while the job runs. It holds what the user is told if the job is killed."""
+        return ERRORS / f"{self.key}-killed.json"
+
+    @property
     def staged(self) -> Path:
         """The unfinished result, which replaces `folder` in one move."""
         return self.work / "result"

@@ -23,8 +23,9 @@ def trial_examples(examples: int) -> int:
 
 
 def trial_engine(engine: Engine) -> Engine:
-    """It leaves no resume state and no curves."""
-    return replace(engine.phase("trial"), title="trial", resume=None, record=lambda values, step: None)
+    """It leaves no resume state and no curves, and is no part of its job's progress."""
+    quiet = replace(engine.phase("trial"), title="trial", resume=None, record=lambda values, step: None)
+    return replace(quiet, progress=lambda share, seconds: None) if engine.progress else quiet
 
 
 def first_of(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -107,7 +107,7 @@ def choose_levers(
             found = trial(space.cut(structure).then(form.resize))
         except Diverged:  # the retraining itself may be given a lower rate
             found = math.inf
-        log.info("a trial of %s has an error of %.3g", described(space, structure, form), found)
+        log.debug("a trial of %s has an error of %.3g", described(space, structure, form), found)
         return math.inf if math.isnan(found) else found
 
     def climb(best: _Candidate | None, steps: Iterable[tuple[Ranking, Form]]) -> _Candidate | None:

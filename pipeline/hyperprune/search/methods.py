@@ -103,9 +103,12 @@ def rank(method: str, problem: Problem, config: BaselineConfig) -> Ranking:
         return _with_branches(problem, ranking)
     share = problem.target.of(ranking.wanted(problem.space.groups)) / problem.target.ceiling
     problem.engine.record({"cost_before_repair": share}, 0)
-    log.info("before repair, the structure costs %.1f%% of its budget", 100 * share)
+    log.debug("before repair, the structure costs %.1f%% of its budget", 100 * share)
     if share > _MISSED:
-        log.warning("the search was too short for so deep a cut, so give it more steps")
+        log.warning(
+            "the search was too short for so deep a cut. Give it %d steps, in search.steps.",
+            max(4 * config.steps, LearntConfig.steps),
+        )
     return ranking
 
 
@@ -133,7 +136,7 @@ def _with_branches(problem: Problem, ranking: Ranking) -> Ranking:
 def gate_batch(config: GeneratorConfig, examples: int, engine: Engine) -> int:
     federation = engine.federation
     least = CLIENT_BATCH * len(federation.clients.sizes) if federation else 2 * engine.replica.count
-    return min(examples, config.batch_size or max(8, least, min(64, 3 * examples // config.steps)))
+    return config.batch_for(examples, least)
 
 
 def _learning(problem: Problem, generator: str, config: LearntConfig, drop_at: float) -> LearnGates:

@@ -191,9 +191,10 @@ class Costs:
         if not self.budget.timed:
             return self.bench.size(net, form.int8)
         assert self.table is not None
-        ms, beside = self.bench.beside_dense(net, 2, form.int8)
+        seconds = min(2, max(0.5, self.table.dense_ms))  # a quick network gets hundreds of turns in less
+        ms, beside = self.bench.beside_dense(net, seconds, form.int8)
         self._quickest = min(self._quickest, beside)
-        log.info(
+        log.debug(
             "measured %s, %.1f%% of dense, for %s",
             *(amount(ms / beside * self._quickest, "latency"), 100 * ms / beside),
             described(self.space, structure, form),

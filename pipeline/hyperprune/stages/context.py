@@ -1,7 +1,9 @@
 """What a stage is given: its settings, its inputs, an engine, and somewhere to write."""
 
 import logging
+import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -36,7 +38,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("hyperprune")
 LOADED = "loaded.json"  # in prepare's result: the keys that the user's function fills with trained weights
+_TELLING = 3  # seconds between words of progress
 T = TypeVar("T", bound=TrainConfig)
+
+
+def inference_batch(info: DataInfo) -> int:
+    """Depends on the image size alone, so that a model's scores do not depend on other settings."""
+    *frames, _, height, width = info.shape
+    images = 128 if height * width <= 64 * 64 else 32
+    return max(4, images // info.preprocess["video"]["segments"]) if frames else images
 
 
 class Context:
@@ -46,6 +56,7 @@ class Context:
         self.output = job.staged
         self.leads = replica.rank == 0  # only one process writes
         self.seed = seed_of(job.settings.seed, job.stage)
+        self._told_at = time.time()
 
     def input(self, role: str) -> Path:
         return Path(self.job.inputs[role])
@@ -69,10 +80,7 @@ class Context:
 
     @property
     def inference_batch(self) -> int:
-        """Depends on the image size alone, so that a model's scores do not depend on other settings."""
-        *frames, _, height, width = self.data.info.shape
-        images = 128 if height * width <= 64 * 64 else 32
-        return max(4, images // self.data.info.preprocess["video"]["segments"]) if frames else images
+        return inference_batch(self.data.info)
 
     @cached_property
     def data(self) -> "Data | VideoData":
@@ -106,7 +114,15 @@ class Context:
         engine = Engine(
             self.seed, self.job.folder, self.replica, config, self.job.work, self.record, federation
         )
-        return replace(engine, note=lambda values: self.note({"resolved": values}))
+        return replace(engine, note=lambda values: self.note({"resolved": values}), progress=self._progress)
+
+    def _progress(self, share: float, seconds: float) -> None:
+        if self.leads and time.time() > self._told_at + _TELLING:
+            self._told_at = time.time()
+            with suppress(OSError):  # on a full disk, the next save says so
+                write_json(
+                    self.job.progress, {"share": share, "seconds": seconds, "time": self._told_at}, FORMAT
+                )
 
     @property
     def hosted(self) -> range:

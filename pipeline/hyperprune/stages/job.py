@@ -12,12 +12,10 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from tqdm import tqdm
-
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import digest, read_json, sync, sync_all, write_json
 from hyperprune.plan.jobs import BESIDE, ERRORS, FORMAT, RECORD, REPORT, SUMMARY_FILES, Job
-from hyperprune.processes import print_any_text
+from hyperprune.processes import CLEAR_LINE, print_any_text
 from hyperprune.stages.superseded import supersede
 
 log = logging.getLogger("hyperprune")
@@ -26,31 +24,31 @@ _PEER_GONE = re.compile(r"(closed|reset) by (remote )?peer|remote process exited
 
 
 class _Terminal(logging.Handler):
-    """Standard output, around any progress bar. torchrun's own noise goes to standard error."""
+    """Standard output, in place of any line of progress. torchrun's own noise goes to standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
         notice = "notice: " if record.levelno == logging.WARNING else ""
-        tqdm.write(f"{self.name}: {notice}{record.getMessage()}", file=sys.stdout)
+        sys.stdout.write(f"{CLEAR_LINE * sys.stdout.isatty()}{self.name}: {notice}{record.getMessage()}\n")
         sys.stdout.flush()
 
 
 def start_logging(job: Job, path: Path, rank: int = 0) -> None:
-    """The first process tells the user and the log. The others log only their failures."""
+    """The first process tells the user the outcome, and the log every step. Others log their failures."""
     print_any_text()
     logging.raiseExceptions = False  # a log that cannot be written is no reason for a traceback
     file = logging.FileHandler(path, encoding="utf-8")
     file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    terminal = _Terminal()
+    terminal = _Terminal(logging.INFO)
     terminal.name = job.folder
     terminal.addFilter(lambda record: record.levelno < logging.ERROR)
     log.handlers, log.propagate = [file, terminal], False
-    log.setLevel(logging.ERROR if rank else logging.INFO)
+    log.setLevel(logging.ERROR if rank else logging.DEBUG)
 
 
 @contextmanager
 def reporting_failure(job: Job, log_path: Path, rank: int = 0) -> Iterator[None]:
     """Leave the message of any failure where the workflow finds it, and exit."""
-    note, silent = ERRORS / f"{job.key}-{rank}.json", ERRORS / f"{job.key}-killed.json"
+    note, silent = ERRORS / f"{job.key}-{rank}.json", job.alive
     try:
         note.unlink(missing_ok=True)  # an earlier attempt's
         if rank == 0:  # a killed process says nothing, so this is said beforehand and taken back

@@ -30,6 +30,7 @@ from hyperprune.stages.context import LOADED
 from hyperprune.stages.conventions import check_conventions
 from hyperprune.stages.feasibility import check_clients, check_ensemble, unchanged
 from hyperprune.stages.model_source import InputSizeError, ModelSource
+from hyperprune.stages.pace import record_pace
 from hyperprune.store.cards import save_card
 from hyperprune.store.folder import WEIGHTS
 from hyperprune.store.tensors import extra_state, save_weights
@@ -78,7 +79,8 @@ def check_weights(job: Job, settings: Prepare, start: Start, keeps_head: bool) -
             raise InputError(f"latency.runtime: {error}\nSet it to pytorch to go without.") from None
 
 
-def finish(job: Job, settings: Prepare, start: Start) -> None:
+def finish(job: Job, settings: Prepare, start: Start, typical: Classifier | None = None) -> None:
+    """The run's pace is measured on the network that it starts from, unless another is more `typical`."""
     source, model, weights = start
     if settings.teacher:
         try:
@@ -92,6 +94,7 @@ def finish(job: Job, settings: Prepare, start: Start) -> None:
         save_weights(weights, job.staged / WEIGHTS)
     if source.loaded:
         write_json(job.staged / LOADED, {"keys": source.loaded}, FORMAT)
+    record_pace(typical or model, job.staged, settings)
 
 
 def _data_and_model(

@@ -50,7 +50,7 @@ def _add_file(context: Context, settings: Quantise, **limits: Any) -> None:
     made.save(context.output / QUANTISATION)
     floats = len(made.how.float_layers)
     context.record({"int8_error": made.error, "int8_speedup": made.speedup, "float_layers": floats})
-    log.info(
+    log.debug(
         "%s has %s, and is %.2fx as fast as %s; layers kept in float: %d",
         *(INT8_ONNX, amount(len(made.file), "size"), made.speedup, ONNX, floats),
     )

@@ -26,6 +26,7 @@ from hyperprune.tracking.store import environment, tracking_uri
 from hyperprune.tracking.uploader import Uploader
 from hyperprune.workflow.embedding import add_handlers, config_of, prefix_of
 from hyperprune.workflow.folder import check_places, holding, make, run_folder, stand_in
+from hyperprune.workflow.progress import Progress
 from hyperprune.workflow.resources import Needs, kind, local_needs, slurm_needs
 from hyperprune.workflow.slurm import cancel_jobs
 from hyperprune.workflow.staleness import explanation, stale_jobs
@@ -50,6 +51,7 @@ class Run:
         """Both are Snakemake's."""
         self._workflow, self._is_module = workflow, not workflow.modifier.is_main_snakefile()
         self._uploader: Uploader | None = None
+        self._progress: Progress | None = None
         self._lock: IO[str] | None = None
         self._refusal: HyperpruneError | None = None  # of what the jobs would ask Slurm for
         self.stale: dict[str, str] = {}
@@ -120,9 +122,12 @@ class Run:
         return {}
 
     def needs(self, job: Job) -> Needs:
+        return self._needs(job.stage, job.settings.timed)
+
+    def _needs(self, stage: str, timed: bool) -> Needs:
         if self._requests:
-            return self._requests[kind(job.stage, job.settings.timed)]
-        return local_needs(self.config, job.stage, job.settings.timed, self._workflow.cores)
+            return self._requests[kind(stage, timed)]
+        return local_needs(self.config, stage, timed, self._workflow.cores)
 
     def job(self, stage: str, wildcards: Any) -> Job:
         return self.plan.jobs[stage if stage in (PREPARE, REPORT) else f"{wildcards.variant}/{stage}"]
@@ -173,6 +178,17 @@ class Run:
         self._explain()
         self._uploader = Uploader(self.folder)
         self._uploader.start()
+        self._progress = self._follower()
+        self._progress.start()
+
+    def _follower(self) -> Progress:
+        workflow, jobs = self._workflow, self.plan.jobs
+        made = {str(file) for job in workflow.dag.needrun_jobs() for file in job.output}
+        due = [job for job in jobs.values() if self.path(job.stamp) in made]
+        needs = {folder: self.needs(job) for folder, job in jobs.items() if job is not self.report}
+        needs |= {REPORT: {"threads": 1}, "retrain": self._needs("retrain", False)}
+        alone = any(each.name == "ALL" for each in workflow.output_settings.quiet or ())  # on the terminal
+        return Progress(self.folder, self.plan, due, needs, None if self._requests else workflow.cores, alone)
 
     def _take_over(self) -> None:
         if not self._requests and self._refusal:
@@ -189,13 +205,13 @@ class Run:
             (self.folder / REQUESTS).unlink(missing_ok=True)
 
     def _succeed(self) -> None:
-        self._stop_uploader()
+        self._stop_helpers()
         if (self.folder / self.report.stamp).exists():
             atexit.register(show_results, self.folder)  # after Snakemake's own last words
 
     def _fail(self) -> None:
         """End with the jobs' own messages, and with status 2 for bad input."""
-        self._stop_uploader()
+        self._stop_helpers()
         # Of a job's processes, the first to fail knows the cause; the others only lost contact with it.
         files = sorted((self.folder / ERRORS).glob("*.json"), key=os.path.getmtime, reverse=True)
         first_of_job = {path.name.split("-")[0]: path for path in files}
@@ -215,6 +231,7 @@ class Run:
         times = [stamp.stat().st_mtime for stamp in stamps if stamp.exists()]
         return summary.exists() and max(times, default=0) > summary.stat().st_mtime
 
-    def _stop_uploader(self) -> None:
-        if self._uploader is not None:
-            self._uploader.stop()
+    def _stop_helpers(self) -> None:
+        for helper in (self._progress, self._uploader):
+            if helper is not None:
+                helper.stop()

@@ -35,7 +35,7 @@ def export(context: Context, settings: Export) -> None:
     structures = {structure, *(devices[client].structure for client in context.hosted if devices)}
     gap = max(space.verify(each, dense.normalise(checked)) for each in structures)
     context.record({"masked_gap": gap})
-    log.info("masked and cut logits differ by at most %.1e", gap)
+    log.debug("masked and cut logits differ by at most %.1e", gap)
     cut = space.cut(structure)
     if shared.size:
         cut = cut.then(resizing(space.model, example_of(dense), shared.size))
@@ -53,7 +53,7 @@ def export(context: Context, settings: Export) -> None:
         data, examples, dense.example(1), context.inference_batch, context.seed, settings.recalibrate
     )
     scores, within = partial(assess, context), cut.under("net")
-    best = recover(dense, plain, within, calibration, scores, metric, settings.compensate, context.leads)
+    best = recover(dense, plain, within, calibration, scores, metric, settings.compensate, shown=False)
     _report(context, best)
     deliver(context, best.model, [Member()], onnx=False)
     if "video" in card.options:
@@ -89,4 +89,4 @@ def _report(context: Context, best: Recovered) -> None:
     shown = ", ".join(f"{kind} {metric.value(each):{metric.form}}" for kind, each in scores.items())
     choice = f"; keeping the {best.kind} one" if len(scores) > 1 else ""
     label = metric.on(scores[best.kind]).label
-    log.info("%s on %s, straight after the cut: %s%s", label, split_name(context), shown, choice)
+    log.debug("%s on %s, straight after the cut: %s%s", label, split_name(context), shown, choice)

@@ -40,5 +40,5 @@ def export(context: Context, settings: Space) -> None:
                 f"the network's logits differ from its path's by {gap:.2g}. Check the supernet."
             )
         context.record({"masked_gap": gap})
-        log.info("the supernet's and the network's logits differ by at most %.1e", gap)
+        log.debug("the supernet's and the network's logits differ by at most %.1e", gap)
     deliver(context, model, [Member()], onnx=False)

@@ -7,12 +7,14 @@ from hyperprune.config.fields import SettingError
 from hyperprune.config.spaces import SPACES
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import Card
+from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.supernets import in_space
 from hyperprune.nas.costs import RESOURCES, Costs
+from hyperprune.nas.samplers import Sampler
 from hyperprune.plan.jobs import Job
 from hyperprune.plan.settings import PrepareNas
 from hyperprune.stages.prepare import check_weights, finish, read
+from hyperprune.store.folder import fresh_network
 
 log = logging.getLogger("hyperprune")
 
@@ -24,7 +26,9 @@ def prepare(job: Job, settings: PrepareNas) -> None:
     start = read(job, settings, settings.supernet or small)
     check_weights(job, settings, start, keeps_head=True)
     _check_space(start.model.card, job, settings)
-    finish(job, settings, start)
+    drawn = Sampler(space.slots, 0).propose(space.valid) or space.plainest()
+    card = in_space(start.model.card, space=settings.space, genotype=space.genotype(drawn))
+    finish(job, settings, start, Classifier(fresh_network(card), card))
 
 
 def _check_space(card: Card, job: Job, settings: PrepareNas) -> None:

@@ -30,5 +30,5 @@ def export(context: Context, settings: Narrow) -> None:
             f"a width's outputs differ from the slimmable network's by {gap:.2g}. Check the model."
         )
     context.record({"masked_gap": gap})
-    log.info("the slimmable and the cut networks differ by at most %.1e", gap)
+    log.debug("the slimmable and the cut networks differ by at most %.1e", gap)
     deliver_widths(context, widths, models, onnx=False)

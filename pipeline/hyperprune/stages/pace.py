@@ -1,0 +1,95 @@
+"""Measuring the pace of a run, in a few passes of its network."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+
+from hyperprune.data import DataInfo
+from hyperprune.engine.hardware import compute_dtype
+from hyperprune.engine.kernels import sound_kernels
+from hyperprune.errors import gist
+from hyperprune.models.classifier import Classifier
+from hyperprune.plan.pace import Pace
+from hyperprune.plan.settings import Prepare
+from hyperprune.pruning.trials import trial_examples
+from hyperprune.runtimes.clock import Stopwatch
+from hyperprune.runtimes.onnx_file import to_onnx
+from hyperprune.runtimes.table import TABLE, Table
+from hyperprune.stages.context import inference_batch
+from hyperprune.structure import count_cost
+from hyperprune.structure.copying import duplicate
+
+log = logging.getLogger("hyperprune")
+_START = sum(psutil.Process().cpu_times()[:2])  # nearly all imports are done by now
+_BATCHES = {"cpu": (2, 8, 32), "cuda": (2, 8, 32, 128)}
+_ENOUGH = 0.3  # seconds of a step, beyond which no larger batch is tried
+
+
+def record_pace(model: Classifier, folder: Path, settings: Prepare) -> None:
+    """`folder` is the result of `prepare`. A network that cannot be trained here only lacks an estimate."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(settings.machine.threads or threads, threads))
+    try:
+        _measured(duplicate(model), folder, settings).save(folder)
+    except Exception as error:  # of the user's own code, or of a GPU that others fill
+        log.info("the run's time cannot be estimated (%s)", gist(error))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
+    info, cost = DataInfo.load(folder / "data"), count_cost(model, model.example())
+    export = 0.0
+    if settings.latency.runtime == "onnxruntime":
+        export = _seconds(lambda: to_onnx(model, model.example(), checked=False))
+    device = torch.device("cuda" if settings.machine.device != "cpu" and torch.cuda.is_available() else "cpu")
+    dtype = compute_dtype(settings.machine.precision, device, model.place(device))
+
+    def train(batch: int) -> None:
+        with sound_kernels(device):
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = model.train()(model.example(batch)).float().square().mean()
+            loss.backward()
+        loss.item()  # waits for the device
+
+    @torch.no_grad()
+    def score(batch: int) -> None:
+        model.eval()(model.example(batch)).sum().item()
+
+    table = Table.load(folder / TABLE) if (folder / TABLE).exists() else None
+    counts = {"trial": trial_examples(info.counts["train"]), "inference": inference_batch(info)}
+    return Pace(
+        device.type,
+        torch.get_num_threads(),
+        _START,
+        *_line(train, _BATCHES[device.type], _ENOUGH),
+        *_line(score, _BATCHES[device.type], _ENOUGH / 3),
+        export,
+        {"macs": cost.macs, "params": cost.params, "size": 4 * cost.params},
+        table.dense_ms / table.int8.dense_ms if table and table.int8 else 1.0,
+        {**info.counts, "unlabelled": info.unlabelled, **counts},
+        len(info.clients),
+    )
+
+
+def _line(run: Callable[[int], None], batches: tuple[int, ...], enough: float) -> tuple[float, float]:
+    """The seconds of a pass without examples, and of each example, from the two largest batches tried."""
+    times: list[tuple[int, float]] = []
+    for batch in batches:
+        # The first pass at a size builds its kernels, and takes its memory from the system.
+        times.append((batch, min(_seconds(partial(run, batch)) for _ in range(2))))
+        if times[-1][1] > enough and len(times) > 1:
+            break
+    (few, short), (many, long) = times[-2:]
+    fixed = min(max(0.0, short - few * (long - short) / (many - few)), 0.9 * long)
+    return fixed, (long - fixed) / many
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    watch = Stopwatch(call, torch.get_num_threads())
+    watch.read()
+    return watch.times[0] / 1000
