@@ -16,6 +16,7 @@ from commands import command, unmanaged
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.report import heatmaps
+from hyperprune.report.choice import choose
 from hyperprune.report.classes import losses
 from hyperprune.report.results import read_results
 from hyperprune.report.settings import by_section
@@ -91,7 +92,7 @@ def test_a_thousand_classes_are_drawn_by_the_most_confused(run):
 
 def test_equal_points_and_their_labels_all_show(run):
     results = read_results(run, finish_all(run, plan_run(run, methods=("one", "two", "three"))))
-    axes = against_latency(results, results.entries[2], narrow=True)
+    axes = against_latency(results, choose(results, 5), narrow=True)
     equal = [line for line in axes.lines if line.get_marker() in "osD" and line.get_zorder() == 3]
     assert [line.get_xydata().tolist() for line in equal] == [[[1, 88]]] * 3
     assert len({line.get_markersize() for line in equal}) == 3

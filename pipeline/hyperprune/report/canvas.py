@@ -12,7 +12,8 @@ from hyperprune.report.results import Results
 from hyperprune.report.table import shorten
 
 WIDTH = 11.0  # inches
-INK, SOFT, RULE, GOOD = "#1f2933", "#52606d", "#b8c1cc", "#0b7a55"
+INK, SOFT, RULE = "#1f2933", "#52606d", "#b8c1cc"
+GOOD, CAUTION = "#0b7a55", "#a35f00"
 _UNPRUNED = {"dense": (INK, "*"), "control": ("#8794a3", "h"), "int8": (SOFT, "p")}
 _MARKERS = "osD^vPX"
 _TITLE = 0.32  # inches

@@ -70,8 +70,7 @@ def confusion(results: Results, entry: Entry) -> Axes:
     if len(shown) < len(results.classes):
         title = f"{shorten(entry.label, 30)}: the {_CLASSES} most confused classes"
     names, numbers = [shorten(str(results.classes[k]), 24) for k in shown], np.ma.masked_equal(shares, 0)
-    width = 5.8 if len(shown) <= 12 else 8.0
-    return _heat_map(title, names, names, shares, numbers, "Blues", (0, 100), _TALLEST, width=width)
+    return _heat_map(title, names, names, shares, numbers, "Blues", (0, 100), _TALLEST)
 
 
 def _clients(results: Results) -> list[str]:
@@ -100,12 +99,12 @@ def _heat_map(
     tallest: float,
     decimals: int = 0,
     unit: str = "%",
-    width: float = _WIDTH,
 ) -> Axes:
     """`shades` are in the `unit`, and colour the cells. Unmasked `numbers` go in them where they fit."""
     body = min(max(len(rows) * (0.34 if len(rows) <= 12 else 0.2), 0.7), tallest)
     down, across = math.ceil(_LINE * len(rows) / body), math.ceil(len(columns) / 50)
     left, below = 0.3 + 0.08 * max(map(len, rows[::down])), 0.3 + 0.056 * max(map(len, columns[::across]))
+    width = min(_WIDTH, max(left + 0.9 + 0.36 * len(columns), 0.088 * len(title), 5.0))
     turn = 90 * (0.07 * max(map(len, columns)) * len(columns) > width - left - 0.9)
     below = below if turn else 0.35
     height = body + below + 0.4

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox
 
-from hyperprune.report.canvas import GOOD, INK, RULE
+from hyperprune.report.canvas import INK, RULE
 
 _RING = 5.0  # typographic points, as are all sizes here: what a marker grows by to show around another
 _LETTER, _LINE = 0.6, 1.25  # of the font's size
@@ -25,7 +25,7 @@ class Point:
     marker: str
     size: float
     label: str = ""
-    chosen: bool = False
+    halo: str = ""  # a colour, for the point that stands out
 
 
 def draw_points(axes: Axes, points: Sequence[Point], font: float = 9) -> None:
@@ -43,13 +43,17 @@ def draw_points(axes: Axes, points: Sequence[Point], font: float = 9) -> None:
         look: dict[str, Any] = {"color": point.colour, "markerfacecolor": "none" if under else point.colour}
         axes.plot(point.x, point.y, point.marker, markersize=sizes[-1], zorder=3, clip_on=False, **look)
     for index, point in enumerate(points):
-        if point.chosen:
+        if point.halo:
             sizes[index] += 13
-            halo: dict[str, Any] = {"markerfacecolor": f"{GOOD}26", "color": GOOD, "clip_on": False}
+            halo: dict[str, Any] = {
+                "markerfacecolor": f"{point.halo}26",
+                "color": point.halo,
+                "clip_on": False,
+            }
             axes.plot(point.x, point.y, "o", markersize=sizes[index], zorder=2.5, **halo)
     taken = [Bbox([place - size / 2, place + size / 2]) for place, size in zip(places, sizes, strict=True)]
     room = Bbox(scale * axes.bbox.get_points())
-    for index in sorted(range(len(points)), key=lambda index: not points[index].chosen):
+    for index in sorted(range(len(points)), key=lambda index: not points[index].halo):
         if points[index].label:
             taken.append(_label(axes, points[index], places[index], sizes[index], font, room, taken))
 
@@ -59,7 +63,9 @@ def _label(
 ) -> Bbox:
     """At the nearest spot that is free, or else where it covers least. Returns what it takes up."""
     lines = point.label.split("\n")
-    half = font * np.array([(_LETTER + 0.06 * point.chosen) * max(map(len, lines)), _LINE * len(lines)]) / 2
+    half = (
+        font * np.array([(_LETTER + 0.06 * bool(point.halo)) * max(map(len, lines)), _LINE * len(lines)]) / 2
+    )
     spots = []
     for distance in _DISTANCES:
         for direction in map(np.array, _DIRECTIONS):
@@ -84,8 +90,8 @@ def _label(
         ha="center",
         va="center",
         size=font,
-        color=GOOD if point.chosen else INK,
-        weight="bold" if point.chosen else "normal",
+        color=point.halo or INK,
+        weight="bold" if point.halo else "normal",
         zorder=2.8,
     )
     return box

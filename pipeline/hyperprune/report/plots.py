@@ -11,11 +11,13 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
 from hyperprune.config.budget import short
 from hyperprune.report import genotypes, heatmaps, histories
 from hyperprune.report.canvas import colours_of, legend, looks, small_axes
-from hyperprune.report.results import Curve, Entry, Results
+from hyperprune.report.choice import Choice
+from hyperprune.report.results import Curve, Results
 from hyperprune.report.searches import by_network, seeds_of
 from hyperprune.report.table import shorten
 from hyperprune.report.tradeoffs import COSTS, against_cost, against_latency, plotted
@@ -40,6 +42,7 @@ _STYLE: dict[Any, Any] = {
     "legend.fontsize": 8,
 }
 _DASHES = ("-", "--", ":", "-.")
+DPI = 150
 Owner = tuple[str, int]  # an entry's label, and a seed
 
 
@@ -51,8 +54,14 @@ class Plot:
     owner: Owner | None = None  # of a plot that shows one architecture search
     narrow: Path | None = None  # the same, drawn for a phone
 
+    @property
+    def inches(self) -> float:
+        """Its width."""
+        with Image.open(self.path) as picture:
+            return picture.width / DPI
 
-def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plot]:
+
+def draw_plots(results: Results, choice: Choice | None, folder: Path) -> list[Plot]:
     folder.mkdir(parents=True, exist_ok=True)
     plots = []
     with matplotlib.rc_context(matplotlib.rcParamsDefault), matplotlib.rc_context(_STYLE):
@@ -60,8 +69,8 @@ def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plo
             wide, narrow = folder / "accuracy-latency.png", folder / "accuracy-latency-narrow.png"
             plots.append(Plot("latency", f"{results.metric.axis()} against latency", wide, narrow=narrow))
             for path in (wide, narrow):
-                _save(against_latency(results, chosen, narrow=path == narrow), path)
-        for section, name, axes in _all(results, chosen):
+                _save(against_latency(results, choice, narrow=path == narrow), path)
+        for section, name, axes in _all(results, choice):
             plots.append(Plot(section, axes.get_title("left"), folder / f"{name}.png"))
             _save(axes, plots[-1].path)
         for section, name, axes, owner in _architectures(results):
@@ -70,10 +79,10 @@ def draw_plots(results: Results, chosen: Entry | None, folder: Path) -> list[Plo
     return plots
 
 
-def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axes]]:
+def _all(results: Results, choice: Choice | None) -> Iterator[tuple[str, str, Axes]]:
     for figure in ("macs", "size_bytes" if results.has_levers else "params"):
         if plotted(results, figure):
-            yield "cost", f"accuracy-{figure.partition('_')[0]}", against_cost(results, figure, chosen)
+            yield "cost", f"accuracy-{figure.partition('_')[0]}", against_cost(results, figure, choice)
     if results.widths:
         yield "widths", "kept-widths", heatmaps.kept_widths(results)
     if results.clients:
@@ -82,7 +91,7 @@ def _all(results: Results, chosen: Entry | None) -> Iterator[tuple[str, str, Axe
         for number, entry in enumerate((e for e in results.entries if e.devices and e.kept), 1):
             yield "devices", f"client-widths-{number}", heatmaps.device_widths(results, entry)
     for number, entry in enumerate(results.entries, 1):
-        if entry.confusions and (entry is chosen if chosen else not entry.member):
+        if entry.confusions and (entry is choice.entry if choice else not entry.member):
             yield "confusion", f"confusion-{number}", heatmaps.confusion(results, entry)
     logged = {key for entry in results.entries for key in entry.curves}
     for stage, panels in _panels(results).items():
@@ -151,7 +160,7 @@ def _save(axes: Axes, path: Path) -> None:
     assert figure is not None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such a label in full
-        figure.savefig(path, dpi=170, metadata={"Software": None})
+        figure.savefig(path, dpi=DPI, metadata={"Software": None})
 
 
 def _curves(axes: Axes, results: Results, key: tuple[str, str]) -> None:

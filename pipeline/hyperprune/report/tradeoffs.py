@@ -8,7 +8,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from hyperprune.config.budget import amount, short
-from hyperprune.report.canvas import GOOD, INK, legend, looks, small_axes
+from hyperprune.report.canvas import CAUTION, GOOD, INK, legend, looks, small_axes
+from hyperprune.report.choice import Choice
 from hyperprune.report.markers import Point, draw_points
 from hyperprune.report.results import Entry, Results
 from hyperprune.report.table import shorten
@@ -21,37 +22,44 @@ def plotted(results: Results, figure: str) -> list[Entry]:
     return [e for e in results.entries if e.deployed(figure) and e.deployed(results.metric.key)]
 
 
-def against_latency(results: Results, chosen: Entry | None, narrow: bool) -> Axes:
+def against_latency(results: Results, choice: Choice | None, narrow: bool) -> Axes:
     """The page's first plot. A phone gets a `narrow` one, since the text would shrink with the picture."""
     width, height = (4.0, 4.0) if narrow else (10.4, 4.2)
     axes = Figure(figsize=(width, height)).add_axes((0.65 / width, 0.12, 1 - 0.75 / width, 0.86))
     axes.grid()
     axes.locator_params(nbins=5 if narrow else 8)
     entries = plotted(results, "latency_ms")
-    named = _named(results, entries, chosen, 8 if narrow else 16)
-    labels = {id(entry): shorten(entry.label, 26) + "\nrecommended" * (entry is chosen) for entry in named}
-    handles = _draw(axes, results, "latency_ms", chosen, labels, 8 if narrow else 9.5)
+    named = _named(results, entries, choice, 8 if narrow else 16)
+    labels = {id(entry): shorten(entry.label, 26) for entry in named}
+    if choice and id(choice.entry) in labels:
+        labels[id(choice.entry)] += f"\n{_marked(choice)[0]}"
+    handles = _draw(axes, results, "latency_ms", choice, labels, 8 if narrow else 9.5)
     if len(named) < len(entries):
         legend(axes, handles)
     return axes
 
 
-def against_cost(results: Results, figure: str, chosen: Entry | None) -> Axes:
+def against_cost(results: Results, figure: str, choice: Choice | None) -> Axes:
     axes = small_axes(COSTS[figure], "", "")
-    legend(axes, _draw(axes, results, figure, chosen, {}, 9))
+    legend(axes, _draw(axes, results, figure, choice, {}, 9))
     shown = (lambda size, _: amount(size, "size")) if figure == "size_bytes" else lambda n, _: short(n)
     axes.xaxis.set_major_formatter(FuncFormatter(shown))
     return axes
 
 
-def _named(results: Results, entries: list[Entry], chosen: Entry | None, most: int) -> list[Entry]:
+def _marked(choice: Choice) -> tuple[str, str]:
+    """The word and the colour."""
+    return ("recommended", GOOD) if choice.qualifies else ("closest", CAUTION)
+
+
+def _named(results: Results, entries: list[Entry], choice: Choice | None, most: int) -> list[Entry]:
     """Of too many, those that the fewest others beat in both score and latency."""
     sign = -1 if results.metric.higher_is_better else 1
 
     def faults(entry: Entry) -> tuple[float, float]:
         return entry.deployed_mean("latency_ms") or 0, sign * (entry.deployed_mean(results.metric.key) or 0)
 
-    everyone = [faults(entry) for entry in entries]
+    everyone, chosen = [faults(entry) for entry in entries], choice and choice.entry
 
     def rank(entry: Entry) -> tuple[bool, int]:
         ms, miss = faults(entry)
@@ -63,7 +71,7 @@ def _named(results: Results, entries: list[Entry], chosen: Entry | None, most: i
 
 
 def _draw(
-    axes: Axes, results: Results, figure: str, chosen: Entry | None, labels: dict[int, str], font: float
+    axes: Axes, results: Results, figure: str, choice: Choice | None, labels: dict[int, str], font: float
 ) -> dict[str, Any]:
     """`labels` are by the entries' ids. Returns the handles for a legend."""
     metric, look, points = results.metric, looks(results), []
@@ -79,7 +87,8 @@ def _draw(
             (8 if labels else 5) * (1 + 0.6 * (entry is results.dense)),
         )
         label = labels.get(id(entry), "")
-        points.append(Point(cost.mean, score.mean, colour, marker, size, label, entry is chosen))
+        halo = _marked(choice)[1] if choice and entry is choice.entry else ""
+        points.append(Point(cost.mean, score.mean, colour, marker, size, label, halo))
         paths.setdefault(entry.method, []).append((cost.mean, score.mean))
         faint: dict[str, Any] = {"color": colour, "linewidth": 1.2, "alpha": 0.4}
         low, high = (entry.rows[0].get(end) for end in ("score_low", "score_high"))
@@ -98,8 +107,9 @@ def _draw(
         axes.axhline(level, color=INK, linewidth=0.7, linestyle=":")
     if results.costliest and (most := results.costliest.mean(figure)):
         handles["(costliest)"] = axes.axvline(most, color=INK, linewidth=0.7, linestyle=":")
-    if chosen and not labels:
-        handles["(recommended)"] = Line2D([], [], color=GOOD, marker="o", ms=9, mfc=f"{GOOD}26", linestyle="")
+    if choice and not labels:
+        word, colour = _marked(choice)
+        handles[f"({word})"] = Line2D([], [], color=colour, marker="o", ms=9, mfc=f"{colour}26", linestyle="")
     _limit(axes, metric.percent, min(point.x for point in points), may_scale=bool(labels))
     draw_points(axes, points, font)
     return handles

@@ -29,7 +29,7 @@ def report(run: Path) -> None:
 
     staged = run / job.staged
     shutil.rmtree(staged, ignore_errors=True)
-    plots = draw_plots(results, choice.entry if choice else None, staged)
+    plots = draw_plots(results, choice, staged)
     layout = federated_table if results.clients else table
     write_text(staged / "table.txt", layout.as_text(results, choice))
 
