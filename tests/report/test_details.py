@@ -131,7 +131,9 @@ def test_two_processes_name_each_test_pictures_own_file(tmp_path, more):
                 pixels = noise.integers(0, 100, (8, 8), dtype=np.uint8) + (150 - level if odd else level)
                 Image.fromarray(pixels).save(folder / f"{'odd' * odd}{i}.png")
     settings = ("name=run", "data.source=photos", "model.name=convnet", "search.methods=[]", *more)
-    command("hyperprune", "run", *settings, "launch.processes=2", "--cores", 2, cwd=tmp_path)
+    unmanaged(*settings, cwd=tmp_path, until="pretrain")
+    two = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "hyperprune.stages")
+    command("torch.distributed.run", *two, "seed0/dense/evaluate", 2, "log", cwd=tmp_path / "results/run")
     with (tmp_path / "results/run/seed0/dense/evaluate/predictions.csv").open() as file:
         lines = list(csv.DictReader(file))
     assert len({line["picture"] for line in lines}) == 300

@@ -29,6 +29,7 @@ _STYLE: dict[Any, Any] = {
     "axes.edgecolor": "#b8c1cc",
     "axes.labelcolor": "#52606d",
     "axes.titlelocation": "left",
+    "axes.titley": 1.0,  # or finding its place takes a fifth of the time
     "axes.titlesize": 10,
     "axes.titleweight": "bold",
     "axes.spines.top": False,
