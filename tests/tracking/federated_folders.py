@@ -21,7 +21,7 @@ def federated_run(run: Path, names=NAMES, classes=3, groups=3, own_budgets=None,
     `own_budgets` maps a client's index to the share of the dense cost that it keeps in every pruned variant.
     """
     plan = plan_run(run, **options)
-    plan.config["federated"] = {"clients": len(names), "shared_budget": "macs=80%"}
+    plan.config["federated"] = {"clients": len(names), "partition": "iid", "shared_budget": "macs=80%"}
     plan.save(run)
     finish_all(run, plan, groups=groups)
     generator = np.random.default_rng(0)
@@ -32,6 +32,8 @@ def federated_run(run: Path, names=NAMES, classes=3, groups=3, own_budgets=None,
         for name, mix in zip(names, mixes, strict=True)
     ]
     about = {"classes": [f"class {index}" for index in range(classes)], "clients": clients}
+    about |= {"shape": [1, 2, 2], "counts": counts, "preprocess": {}, "mean": [0.5], "std": [0.25]}
+    about["augmentation"] = {"padding": 0, "min_area": None, "flip": False}
     (run / "prepare" / "data").mkdir(parents=True)
     write_json(run / "prepare" / "data" / "data.json", about, 1)
     for variant in plan.variants:

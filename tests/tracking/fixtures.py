@@ -67,6 +67,14 @@ def runs(uri: str, where: str = "", experiment: str = "demo"):
     return list(client.search_runs([found.experiment_id], where)) if found else []
 
 
+def models(uri: str, experiment: str = "demo"):
+    """The logged models, by their run's id."""
+    client = connect(uri)
+    found = client.search_logged_models([client.get_experiment_by_name(experiment).experiment_id])
+    assert len({model.source_run_id for model in found}) == len(found)
+    return {model.source_run_id: model for model in found}
+
+
 def curve(uri: str, run, name: str = "train/loss"):
     return sorted(
         (point.step, point.value) for point in connect(uri).get_metric_history(run.info.run_id, name)
@@ -81,12 +89,16 @@ def eventually(condition):
     pytest.fail("it never happened")
 
 
-def browse(address: str, profile: Path, *options: str) -> subprocess.CompletedProcess:
-    """Open a page in headless Chromium. Its stdout is the DOM, and its stderr has the console."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+def chromium(profile: Path) -> list[str]:
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on PATH")
-    command = [chromium, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    command = [program, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     command += ["--disable-background-networking", "--disable-component-update", "--enable-logging=stderr"]
     command += ["--no-sandbox"] if os.geteuid() == 0 else []
-    command += [f"--user-data-dir={profile}", "--dump-dom", *options, address]
+    return [*command, f"--user-data-dir={profile}"]
+
+
+def browse(address: str, profile: Path, *options: str) -> subprocess.CompletedProcess:
+    """Open a page in headless Chromium. Its stdout is the DOM, and its stderr has the console."""
+    command = [*chromium(profile), "--dump-dom", *options, address]
     return subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)

@@ -24,7 +24,10 @@ def plan_run(run: Path, methods=("hypernet",), budgets=("macs=50%",), seeds=(0,)
     jobs, variants = {}, []
 
     def add(folder, *settings):
-        jobs[folder] = Job(folder.rpartition("/")[2], folder, {}, {}, digest([folder, settings]))
+        inputs = {"model": list(jobs)[-1]} if folder.endswith("/evaluate") else {}
+        train = {"epochs": epochs, "optimizer": "adamw", "schedule": "cosine"}
+        values = {"train": train} if folder.endswith("/retrain") else {}
+        jobs[folder] = Job(folder.rpartition("/")[2], folder, inputs, values, digest([folder, settings]))
         return folder
 
     write_text(run / jobs[add("prepare")].stamp, "")

@@ -12,8 +12,8 @@ from hyperprune.plan.jobs import REPORT, Plan
 from hyperprune.tracking.connection import connect
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.receipt import is_mirrored
-from hyperprune.tracking.store import sqlite_path, sqlite_uri
-from tracking.fixtures import free_port, runs
+from hyperprune.tracking.store import artifacts_of, sqlite_path, sqlite_uri
+from tracking.fixtures import free_port, models, runs
 from tracking.folders import finish, finish_all, plan_run
 
 DENSE, PRUNED = "seed0/dense", "seed0/method0-macs50"
@@ -38,12 +38,17 @@ def files_in(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def owners_in(output):
+    return {path.parent.name for path in (output / "mlflow-artifacts").rglob("artifacts")}
+
+
 def store_in(output):
     return sqlite_uri(output / "mlflow.db")
 
 
 def locations(uri):
     query = "SELECT artifact_uri FROM runs UNION SELECT artifact_location FROM experiments"
+    query += " UNION SELECT artifact_location FROM logged_models"
     with closing(sqlite3.connect(sqlite_path(uri))) as database:
         return [location for (location,) in database.execute(query)]
 
@@ -59,11 +64,13 @@ def test_lost_artifacts_are_noticed_and_delivered_again(tmp_path, run, uri):
     run_id = dense_run(run, uri)
     root = tmp_path / "mlflow-artifacts"
     own = root / run_id / "artifacts"
+    logged = artifacts_of(tmp_path, models(uri)[run_id].model_id)
     whole = files_in(root).keys()
     assert Path(run_id, "artifacts/model/model.onnx") in whole
     for lose in (
         lambda: shutil.rmtree(root),
         (own / "plots/loss.png").unlink,
+        (logged / "model.onnx").unlink,
         lambda: (own / "model/model.onnx").write_bytes(b"cut short"),
     ):
         lose()
@@ -73,6 +80,7 @@ def test_lost_artifacts_are_noticed_and_delivered_again(tmp_path, run, uri):
         assert report(run, uri) == {DENSE: run_id}
         assert files_in(root).keys() == whole
     assert (own / "model/model.onnx").read_bytes() == (run / DENSE / "pretrain/model.onnx").read_bytes()
+    assert (own / "model/model.onnx").samefile(logged / "model.onnx")
 
 
 def test_a_database_that_another_run_made_afresh_is_noticed(tmp_path, run, uri):
@@ -100,6 +108,7 @@ def test_a_moved_or_copied_output_uses_only_its_new_place(tmp_path, output, tran
     assert ids[DENSE] == first
     assert all(location.startswith(new.as_uri()) for location in locations(uri))
     assert {path.parts[-4] for path in new.glob("mlflow-artifacts/*/*/model/MLmodel")} == set(ids.values())
+    assert len(list(new.glob("mlflow-artifacts/models/*/artifacts/model.onnx"))) == 2
     assert (files_in(output), output.exists()) == (left, transfer is shutil.copytree)
 
 
@@ -109,6 +118,8 @@ def test_the_interface_finds_moved_artifacts_with_no_run_in_between(tmp_path, ou
     monkeypatch.setattr(ui, "_supervise", lambda *_: 0)
     ui.serve(uri, free_port())
     assert "config.yaml" in [file.path for file in connect(uri).list_artifacts(run_id)]
+    files = connect(uri).list_logged_model_artifacts(models(uri)[run_id].model_id)
+    assert "model.onnx" in [file.path for file in files]
 
 
 def test_outputs_that_share_a_store_keep_their_own_artifacts(tmp_path, run, uri):
@@ -117,7 +128,7 @@ def test_outputs_that_share_a_store_keep_their_own_artifacts(tmp_path, run, uri)
     report(run, uri)
     for folder, run_id in ids.items():
         assert is_mirrored(folder, uri)
-        assert [path.name for path in (folder.parent / "mlflow-artifacts").iterdir()] == [run_id]
+        assert owners_in(folder.parent) == {run_id, models(uri)[run_id].model_id}
 
 
 def test_an_experiment_that_the_user_made_keeps_its_location(tmp_path, run, uri):
@@ -140,7 +151,7 @@ def test_deleted_runs_stay_deleted_even_once_erased(tmp_path, run, uri):
 
     assert report(run, uri) == ids
     assert {found.info.run_id for found in runs(uri)} == left
-    assert [path.name for path in (tmp_path / "mlflow-artifacts").iterdir()] == [ids[DENSE]]
+    assert owners_in(tmp_path) == {ids[DENSE], models(uri)[ids[DENSE]].model_id}
     for run_id in gone:
         client._tracking_client.store._hard_delete_run(run_id)  # as `mlflow gc` does
     assert report(run, uri) == {DENSE: ids[DENSE]}
@@ -154,6 +165,18 @@ def test_a_deleted_experiment_returns_with_new_results_only(run, uri):
     ids = report(run, uri)
     assert [found.info.run_id for found in runs(uri, "tags.kind = 'variant'")] == [ids[PRUNED]]
     assert len(runs(uri)) == 5
+    assert list(models(uri)) == [ids[PRUNED]]
+
+
+def test_a_deleted_model_stays_deleted_even_once_erased(tmp_path, run, uri):
+    run_id, client = dense_run(run, uri), connect(uri)
+    model_id = models(uri)[run_id].model_id
+    client.delete_logged_model(model_id)
+    assert (report(run, uri), models(uri)) == ({DENSE: run_id}, {})
+    client._tracking_client.store._hard_delete_logged_model(model_id)  # as `mlflow gc` does
+    shutil.rmtree(artifacts_of(tmp_path, model_id))
+    assert (report(run, uri), models(uri)) == ({DENSE: run_id}, {})
+    assert (artifacts_of(tmp_path, run_id) / "model/model.onnx").exists()
 
 
 def test_a_store_from_a_backup_is_brought_up_to_date(run, uri):

@@ -13,8 +13,8 @@ from hyperprune.plan.jobs import Plan
 from hyperprune.tracking import connection
 from hyperprune.tracking.connection import connect
 from hyperprune.tracking.delivery import deliver
-from hyperprune.tracking.store import sqlite_path, tracking_uri
-from tracking.fixtures import curve, runs
+from hyperprune.tracking.store import artifacts_of, sqlite_path, tracking_uri
+from tracking.fixtures import curve, models, runs
 from tracking.folders import CLASSES, COMMIT, WEIGHTS, begin, finish, finish_all, plan_run
 
 PRUNED = "seed0/method0-macs50"
@@ -31,7 +31,9 @@ def children(uri, parent):
     return {child.data.tags["kind"]: child for child in runs(uri, f"tags.mlflow.parentRunId = '{parent}'")}
 
 
-def test_a_variant_is_one_row_with_its_stages_nested_and_a_model_that_loads(tmp_path, monkeypatch):
+def test_a_variant_is_one_row_with_its_stages_nested_and_a_model_that_loads(
+    tmp_path, tmp_path_factory, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "odd? 5%41 #" / "demo"
     uri = tracking_uri(None, run.parent)
@@ -40,7 +42,10 @@ def test_a_variant_is_one_row_with_its_stages_nested_and_a_model_that_loads(tmp_
     row = connect(uri).get_run(ids[PRUNED])
     assert (row.info.run_name, row.info.status) == ("hypernet macs=50% seed0", "FINISHED")
     figures = {"top1": 88, "top5": 99, "val_top1": 89, "macs": 1e6, "params": 25e3, "latency_ms": 1}
-    assert row.data.metrics == figures | {"examples": 360, "dense_latency_ms": 2}
+    size = (file := run / PRUNED / "retrain/model.onnx").stat().st_size
+    headline = {"score": 88, "val_score": 89, "speedup": 2, "size_bytes": size, "size_mb": size / 1e6}
+    headline |= {name: figures[name] for name in ("latency_ms", "macs", "params")}
+    assert row.data.metrics == figures | headline | {"examples": 360, "dense_latency_ms": 2}
     params = {"method": "hypernet", "budget": "macs=50%", "seed": "0", "network": "tiny"}
     assert row.data.params.items() >= (params | {"retrain.epochs": "3"}).items()
     assert "retrain.epochs" not in connect(uri).get_run(ids["seed0/dense"]).data.params
@@ -51,14 +56,26 @@ def test_a_variant_is_one_row_with_its_stages_nested_and_a_model_that_loads(tmp_
     assert stages["retrain"].data.tags["parent_checkpoint"] == "earlier"
     assert stages["retrain"].data.params["train.lr"] == "0.1"
 
+    logged = models(uri)[ids[PRUNED]]
+    assert (logged.name, logged.status) == ("hypernet macs=50pct seed0", "READY")
+    assert {metric.key: metric.value for metric in logged.metrics} == headline
+    assert logged.params == row.data.params and "null" not in logged.params.values()
+    assert [output.model_id for output in row.outputs.model_outputs] == [logged.model_id]
+    assert {each.data.tags["mlflow.source.name"] for each in runs(uri)} == {"hyperprune"}
+    first, second = (artifacts_of(run.parent, each) for each in (ids[PRUNED], logged.model_id))
+    assert (first / "model/model.onnx").samefile(second / "model.onnx")
+    assert (second / "model.onnx").read_bytes() == file.read_bytes()
+
     import mlflow
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", connection.openable(uri))
-    model = mlflow.pyfunc.load_model(f"runs:/{ids[PRUNED]}/model")
     images = np.random.default_rng(0).random((5, 1, 2, 2), dtype=np.float32)
-    np.testing.assert_allclose(model.predict(images)["logits"], images.reshape(5, 4) @ WEIGHTS, rtol=1e-5)
-    assert model.metadata.signature.inputs.inputs[0].shape == (-1, 1, 2, 2)
-    assert model.metadata.metadata == {"classes": CLASSES}
+    for address in (f"runs:/{ids[PRUNED]}/model", f"models:/{logged.model_id}"):
+        # MLflow cannot load in place from a folder with this name.
+        model = mlflow.pyfunc.load_model(address, dst_path=str(tmp_path_factory.mktemp("model")))
+        np.testing.assert_allclose(model.predict(images)["logits"], images.reshape(5, 4) @ WEIGHTS, rtol=1e-5)
+        assert model.metadata.signature.inputs.inputs[0].shape == (-1, 1, 2, 2)
+        assert model.metadata.metadata == {"classes": CLASSES}
     files = {path.name for path in (run.parent / "mlflow-artifacts" / ids[PRUNED]).rglob("*")}
     assert files >= {"config.yaml", "structure.json", "MLmodel", "model.onnx"}
     assert not [name for name in files if name.endswith(".pkl")]
@@ -134,6 +151,10 @@ def test_a_forced_rerun_makes_a_new_row(run, uri):
         for r in runs(uri, "params.seed = '0'")
     }
     assert rows == {old: (90, "true"), new: (12.5, "false")}
+    assert {key: model.tags["superseded"] for key, model in models(uri).items()} == {
+        old: "true",
+        new: "false",
+    }
 
 
 def test_results_that_an_upgrade_redoes_get_new_runs_and_the_old_ones_stay_whole(run, uri):
@@ -159,7 +180,8 @@ def test_a_deleted_database_is_filled_again(run, uri):
     plan = finish_all(run, plan_run(run, methods=()))
     ids = delivered(run, plan, uri)
     sqlite_path(uri).unlink()
-    assert delivered(run, plan, uri).keys() == ids.keys()
+    assert (again := delivered(run, plan, uri)).keys() == ids.keys()
+    assert list(models(uri)) == list(again.values())
     assert len(runs(uri)) == 3
     assert curve(uri, *runs(uri, "tags.kind = 'pretrain'")) == LOSS
 

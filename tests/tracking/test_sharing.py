@@ -5,8 +5,8 @@ import pytest
 
 from commands import unmanaged
 from hyperprune.tracking.sharing import without_paths
-from hyperprune.tracking.store import sqlite_path, sqlite_uri
-from tracking.fixtures import runs
+from hyperprune.tracking.store import artifacts_of, sqlite_path, sqlite_uri
+from tracking.fixtures import models, runs
 
 NET = """
 from torch import nn
@@ -56,6 +56,12 @@ def test_a_real_run_shares_no_path_and_shows_the_summarys_figures(tmp_path, uri)
     found = {run.info.run_id: run.data for run in runs(uri)}
     assert len(found) == 8
     assert home.name not in str([(data.params, data.tags) for data in found.values()])
+    logged = models(uri)
+    assert len(logged) == 2
+    assert home.name not in str([(model.params, model.tags) for model in logged.values()])
+    (best,) = [model for model in logged.values() if model.tags.get("recommended")]
+    shipped = artifacts_of(home / "results", best.model_id) / "model.onnx"
+    assert shipped.read_bytes() == (home / "results/demo/best/model.onnx").read_bytes()
     shared = [path for path in (home / "results/mlflow-artifacts").rglob("*") if path.is_file()]
     assert {"config.yaml", "MLmodel", "model.onnx", "structure.json"} <= {path.name for path in shared}
     assert not [path for path in shared if home.name.encode() in path.read_bytes()]

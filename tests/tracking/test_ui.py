@@ -1,20 +1,19 @@
-import json
 import os
-import re
 import socket
 import subprocess
 import sys
-from urllib.parse import quote
-from urllib.request import urlopen
 
+import onnx
 import pytest
 
 from hyperprune.cli import ui
 from hyperprune.cli.ui import serve
 from hyperprune.errors import InputError
+from hyperprune.files import write_json
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.store import tracking_uri
-from tracking.fixtures import browse, free_port
+from tracking.browser import new_browser
+from tracking.fixtures import eventually, free_port
 from tracking.folders import finish_all, plan_run
 
 
@@ -46,33 +45,80 @@ def test_the_address_is_that_of_the_named_experiments_runs_or_the_latest(tmp_pat
         assert serve(uri, port, tmp_path, name) == f"http://127.0.0.1:{port}/#/{page}"
 
 
+def test_a_folder_or_a_file_names_the_store(tmp_path, monkeypatch):
+    def opened(word):
+        return ui.ui([word], 5000)
+
+    def summarise(run, store):
+        write_json(tmp_path / run / "summary.json", {"tracking_uri": store}, 1)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ui, "serve", lambda uri, port, output, name=None: (uri, output, name))
+    output = tmp_path / "lr=0.1"
+    own = tracking_uri(None, output)
+    summarise("lr=0.1/demo", "sqlite:////before/it/moved/mlflow.db")
+    summarise("lr=0.1/apart", f"sqlite:///{tmp_path}/team.db")
+    summarise("served/demo", "https://mlflow.invalid")
+    for database in (output / "mlflow.db", tmp_path / "team.db"):
+        database.touch()
+    os.environ["MLFLOW_TRACKING_URI"] = "https://another.invalid"
+    assert opened("lr=0.1") == opened("lr=0.1/mlflow.db") == (own, output, None)
+    assert opened("lr=0.1/demo/") == (own, output, "demo")
+    assert opened("lr=0.1/apart")[0] == f"sqlite:///{tmp_path}/team.db"
+    assert opened("served")[0] == opened("served/demo")[0] == "https://mlflow.invalid"
+    assert opened("demo") == ("https://another.invalid", tmp_path / "results", "demo")  # the recipe
+
+
 @pytest.mark.slow
-def test_the_printed_address_and_a_click_show_the_runs_of_a_moved_output(tmp_path):
-    run = tmp_path / "results" / "demo"
-    receipt = deliver(run, finish_all(run, plan_run(run)), tracking_uri(None, run.parent))
-    ids, port = list(receipt.run_ids.values()), free_port()
+def test_from_the_printed_address_to_a_comparison_a_download_and_a_curve(tmp_path):
+    run, port = tmp_path / "results" / "demo", free_port()
+    uri, pruned = tracking_uri(None, run.parent), "seed0/method0-macs50"
+    deliver(run, finish_all(run, plan_run(run, budgets=["macs=50%", "macs=25%"], epochs=2)), uri)
+    plan = finish_all(run, plan_run(run))
+    onnx.save(onnx.helper.make_model(onnx.load(file := run / pruned / "retrain/model.onnx").graph), file)
+    assert deliver(run, plan, uri, recommended=(pruned, None)).problem is None
+    shipped = file.read_bytes()  # unlike any other
     run.parent.rename(tmp_path / "moved")
     del os.environ["MLFLOW_TRACKING_URI"]  # which connecting has set
-    command = [sys.executable, "-m", "hyperprune", "ui", "output=moved", f"--port={port}"]
+    command = [sys.executable, "-m", "hyperprune", "ui", "moved", f"--port={port}"]
 
-    def shown(address, profile):
-        options = ("--virtual-time-budget=30000", "--window-size=1400,900")
-        return browse(address, tmp_path / profile, *options, f"--screenshot={tmp_path / profile}.png").stdout
+    def column(name):
+        return browser.texts(f".ag-cell[col-id='{name}']")
 
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
         try:
             printed = next(line.split()[1] for line in server.stdout if line.startswith("Open "))
-            front = f"http://127.0.0.1:{port}"
-            structure = json.load(urlopen(f"{front}/get-artifact?run_uuid={ids[1]}&path=structure.json"))
-            assert [group["kept"] for group in structure["groups"]] == [8, 16, 24]
-            link = re.search(r'href="/?(#[^"]*)"[^>]*>demo<', shown(f"{front}/#/experiments", "click"))[1]
-            comparison = f"compare-runs?runs={quote(json.dumps(ids))}&experiments={quote(json.dumps(['1']))}"
-            pages = {"printed": printed, "click": f"{front}/{link}", "compare": f"{front}/#/{comparison}"}
-            for profile, address in pages.items():
-                page = shown(address, profile)
-                assert "hypernet macs=50% seed0" in page, profile
-                assert "dense seed0" in page
-            assert "latency_ms" in page
+            with new_browser(tmp_path) as browser:
+                browser.open(printed)
+                for heading in ("score", "speedup", "latency_ms", "size_mb", "recommended"):
+                    assert browser.sees(heading, ".ag-header-cell *")
+                eventually(lambda: column("metrics.`speedup`") == ["2", "1"])
+                listed = browser.texts(".ag-pinned-left-cols-container a")
+                assert listed == ["hypernet macs=50% seed0", "dense seed0"]
+                assert column("tags.`recommended`") == ["true", "-"]
+
+                browser.click(".ag-header-select-all")
+                browser.click("button", "Compare")
+                names, score, setting = (
+                    browser.place(".CompareRunView *", text)["y"]
+                    for text in ("dense seed0", "score", "network")
+                )
+                assert names < score < min(setting, 900)
+
+                browser.click("a", "Models")
+                browser.place("a", "hypernet macs=50pct seed0")
+                assert len(browser.texts(".ag-pinned-left-cols-container .ag-row")) == 2
+                browser.click("a", "hypernet macs=50pct seed0")
+                browser.click("[role=tab]", "Artifacts")
+                browser.click("body *", "model.onnx")
+                browser.click("button[data-component-id*=artifactview]")
+                eventually((tmp_path / "model.onnx").exists)
+                assert (tmp_path / "model.onnx").read_bytes() == shipped
+
+                browser.open(f"http://127.0.0.1:{port}/#/experiments")
+                for link in ("demo", "hypernet macs=50% seed0", "retrain (hypernet macs=50% seed0)"):
+                    browser.click("a", link)
+                browser.place("a", "train/loss")
         finally:
             server.terminate()
     assert server.returncode == 0

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from hyperprune.cli.clean import clean
 from hyperprune.cli.examples import examples
-from hyperprune.cli.run import config_from, run
+from hyperprune.cli.run import run
 from hyperprune.config.paths import recipes
 from hyperprune.processes import plain_errors
-from hyperprune.tracking.store import tracking_uri
 
 _AS_WRITTEN = argparse.RawDescriptionHelpFormatter
 _TIMING = ("runtime", "batch_size", "threads")
@@ -65,9 +64,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     predict.add_argument("--top", type=_positive, default=1, help="labels for each image")
 
-    ui = command("ui", "Open the MLflow UI on a run's store, on this machine only.")
-    ui.add_argument("config", nargs="*", metavar="RECIPE | FILE.yaml | key=value")
-    ui.add_argument("--port", type=_positive, default=5000)
+    ui = command("ui", "Compare a run's variants in MLflow, on this machine only.")
+    ui.epilog = "Examples: hyperprune ui results; hyperprune ui results/demo; hyperprune ui my.yaml"
+    ui.add_argument("config", nargs="*", metavar="FOLDER | FILE.db | RECIPE | FILE.yaml | key=value")
+    ui.add_argument("--port", type=_positive, default=5000, help="default: 5000")
 
     clean = command("clean", "Delete the results that later runs have replaced.")
     clean.add_argument("folder", metavar="FOLDER", type=Path, help="a run folder, or one that holds several")
@@ -101,8 +101,6 @@ def main() -> int:
             from hyperprune.cli.predict import predict
 
             return predict(args.model, args.files, args.top)
-        from hyperprune.cli.ui import serve
+        from hyperprune.cli.ui import ui
 
-        config = config_from(args.config)
-        output = Path(config.output)
-        return serve(tracking_uri(config.tracking.uri, output), args.port, output, config.name)
+        return ui(args.config, args.port)

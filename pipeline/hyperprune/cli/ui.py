@@ -10,16 +10,63 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hyperprune.cli.run import config_from
+from hyperprune.config.paths import STATE, recipes
 from hyperprune.errors import HyperpruneError, InputError
+from hyperprune.files import read_json
 from hyperprune.tracking.connection import connect
 from hyperprune.tracking.delivery import cause
-from hyperprune.tracking.store import ARTIFACTS, environment, is_server, openable, public, redact, sqlite_path
+from hyperprune.tracking.store import (
+    ARTIFACTS,
+    default_path,
+    environment,
+    is_server,
+    openable,
+    public,
+    redact,
+    sqlite_path,
+    sqlite_uri,
+    tracking_uri,
+)
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _HOST = "127.0.0.1"
+_SUMMARY = "summary.json"
+_DATABASES = (".db", ".sqlite", ".sqlite3")
 _VIEW = "?workflowType=machine_learning"  # MLflow's default view is for traces of language models
+
+
+def ui(words: list[str], port: int) -> int:
+    """`words` name an output folder, a run folder or a database file, or else a config."""
+    path = Path(words[0]).expanduser() if len(words) == 1 else None
+    if path and os.path.isdir(path):  # noqa: PTH112 (any length)
+        folder = path.resolve()
+        if (folder / STATE).is_dir() or (folder / _SUMMARY).is_file():
+            return serve(_store_of(folder), port, folder.parent, folder.name)
+        if (own := default_path(folder)).is_file():
+            return serve(sqlite_uri(own), port, folder)
+        if words[0] not in recipes():
+            latest = max(folder.glob(f"*/{_SUMMARY}"), key=os.path.getmtime, default=None)
+            return serve(_store_of(latest.parent) if latest else tracking_uri(None, folder), port, folder)
+    elif path and path.suffix in _DATABASES and (os.path.isfile(path) or "=" not in words[0]):  # noqa: PTH113
+        path = sqlite_path(words[0]) or path.absolute()
+        return serve(sqlite_uri(path), port, path.parent)
+    config = config_from(words)
+    output = Path(config.output)
+    return serve(tracking_uri(config.tracking.uri, output), port, output, config.name)
+
+
+def _store_of(run: Path) -> str:
+    """The store that the run's report went to. An output folder's own has moved with it."""
+    usual = tracking_uri(None, run.parent)
+    named = read_json(run / _SUMMARY, 1).get("tracking_uri") if (run / _SUMMARY).is_file() else None
+    if not named or named == public(usual):  # which may add the login
+        return usual
+    path, own = sqlite_path(named), default_path(run.parent)
+    moved = path and (not os.access(path, os.F_OK) or os.access(path.parent / run.name, os.F_OK))
+    return sqlite_uri(own) if moved and own.is_file() else named
 
 
 def serve(uri: str, port: int, output: Path = Path(), name: str | None = None) -> int:
@@ -29,8 +76,8 @@ def serve(uri: str, port: int, output: Path = Path(), name: str | None = None) -
         return 0
     if (path := sqlite_path(uri)) and not path.is_file():
         raise InputError(
-            f"{path}: there is no MLflow store here. Start a run first, or name the output folder "
-            "or tracking URI of an earlier one."
+            f"{path}: there is no MLflow store here. Start a run first, or name the folder "
+            "of an earlier one, as in `hyperprune ui results`."
         )
     _require_free(port)
     if path and (path.parent / ARTIFACTS).is_dir():

@@ -37,7 +37,8 @@ def report(run: Path) -> None:
         own = (Entry(variant.method, variant.budget, None).label, variant.seed)
         return [plot.path for plot in plots if plot.owner in (None, own)]
 
-    receipt = deliver(run, plan, uri, shown)
+    chosen = ((folder, row["member"]) for folder, row in results.rows if choice and row is choice.row)
+    receipt = deliver(run, plan, uri, shown, recommended=next(chosen, None))
     if receipt.problem:
         advice = "Run the same command again to deliver" if receipt.passing else "After that, a run delivers"
         print(f"warning: {receipt.problem}.", file=sys.stderr)

@@ -1,14 +1,17 @@
-"""The files of a variant's MLflow run: its config, its structure and a loadable model."""
+"""The files of a variant's MLflow run and logged model: its config, its structure and a loadable model."""
 
 import json
 import shutil
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
+from mlflow.entities import LoggedModel
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
+from hyperprune.files import replacing
 from hyperprune.plan.jobs import Plan, Variant
 from hyperprune.tracking.receipt import Sizes
 from hyperprune.tracking.sharing import without_paths
@@ -36,22 +39,36 @@ def gather(run: Path, plan: Plan, variant: Variant, row: dict[str, Any], target:
         if plan.jobs[folder].stage == "search":
             shutil.copy(run / folder / "structure.json", target)
     if file := file_of(run, row)["onnx"]:
-        _save_model(run / file, target / "model")
+        save_model(run / file, target / "model")
 
 
-def _save_model(file: Path, target: Path) -> None:
+def store_once(of_run: Path, of_model: Path) -> None:
+    """Make one file of two. `runs:/RUN/model` finds a logged model only if that is named `model`."""
+    first, second = of_run / "model" / "model.onnx", of_model / "model.onnx"
+    with suppress(OSError):  # there may be no such file, and not every file system has hard links
+        if not first.samefile(second):
+            with replacing(second) as scratch:
+                scratch.hardlink_to(first)
+
+
+def save_model(file: Path | None, target: Path, logged: LoggedModel | None = None) -> None:
     """MLflow's ONNX flavour holds no pickle. Naming the requirements spares inferring them."""
     import mlflow.onnx
     import numpy as np
     import onnx
-    from mlflow.models import ModelSignature
+    from mlflow.models import Model, ModelSignature
     from mlflow.types import Schema, TensorSpec
 
+    model = Model(run_id=logged.source_run_id, model_id=logged.model_id) if logged else Model()
+    if file is None:
+        model.save(target / "MLmodel")  # of no flavour, as MLflow writes for a model that it does not hold
+        return
     about = json.loads(file.with_name("model.json").read_bytes())
     floats = np.dtype("float32")
     mlflow.onnx.save_model(
         onnx.load(file),
         target,
+        mlflow_model=model,
         signature=ModelSignature(
             Schema([TensorSpec(floats, (-1, *about["input_shape"]), "input")]),
             Schema([TensorSpec(floats, (-1, len(about["classes"])), "logits")]),

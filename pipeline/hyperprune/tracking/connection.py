@@ -23,7 +23,7 @@ from hyperprune.tracking.store import (
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-    from mlflow.entities import Experiment, Run
+    from mlflow.entities import Experiment, LoggedModel, Run
 
 _PATIENCE = 5  # seconds to wait for a database
 _TABLES = {"experiments", "runs", "metrics", "latest_metrics", "params", "tags"}
@@ -75,6 +75,8 @@ def open_experiment(client: "MlflowClient", uri: str, name: str, output: Path) -
         client.restore_experiment(experiment.experiment_id)  # which brings them all back
         for run in deleted:
             client.delete_run(run.info.run_id)
+        for model in all_models(client, experiment.experiment_id) or ():
+            client.delete_logged_model(model.model_id)
     return experiment
 
 
@@ -88,6 +90,21 @@ def all_runs(client: "MlflowClient", experiment: str, where: str = "") -> Iterat
         yield from page
         if not (token := page.token):
             return
+
+
+def all_models(client: "MlflowClient", experiment: str) -> list["LoggedModel"] | None:
+    """Less the deleted ones. None from a server of MLflow 2, which has no logged models."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        models = list(page := client.search_logged_models([experiment]))
+    except MlflowException as error:
+        if error.error_code == "ENDPOINT_NOT_FOUND":
+            return None
+        raise
+    while page.token:
+        models += (page := client.search_logged_models([experiment], page_token=page.token))
+    return models
 
 
 def _probe(uri: str) -> None:

@@ -13,6 +13,7 @@ from hyperprune.plan.jobs import Plan, Variant
 from hyperprune.tracking.connection import connect, open_experiment
 from hyperprune.tracking.receipt import Receipt
 from hyperprune.tracking.store import output_of, public, redact
+from hyperprune.tracking.views import saved_views
 
 
 def deliver(
@@ -21,8 +22,12 @@ def deliver(
     uri: str,
     plots: Callable[[Variant], Sequence[Path]] = lambda variant: (),
     abandoned: bool = False,
+    recommended: tuple[str, str | None] | None = None,
 ) -> Receipt:
-    """Send the store whatever it lacks of the run folder, and each complete variant's `plots`."""
+    """Send the store whatever it lacks of the run folder, and each complete variant's `plots`.
+
+    `recommended` is a variant's folder and its member, if any. Without it, a current variant keeps its mark.
+    """
     receipt, output = Receipt(), output_of(run)
     allowance = 60 + 2 * len(plan.jobs)  # seconds; a healthy store needs a small part of it
     try:
@@ -34,11 +39,13 @@ def deliver(
             locations = Locations(uri, output)
             locations.follow()
             experiment = open_experiment(client, uri, plan.config["name"], output)
+            for name, view in saved_views().items():
+                if name not in experiment.tags:
+                    client.set_experiment_tag(experiment.experiment_id, name, view)
             mirror = Mirror(client, experiment, locations, run, plan, time.monotonic() + allowance)
             for variant in plan.variants:
-                if done := mirror.update(variant, plots(variant), abandoned):
-                    receipt.run_ids[variant.folder], receipt.files[done[0]] = done
-            mirror.close()
+                mirror.update(variant, plots(variant), abandoned, receipt)
+            mirror.close(recommended)
     except Exception as error:  # MLflow passes on the errors of every driver and file system
         problem = f"MLflow at {public(uri)} is not up to date ({cause(error, uri)})"
         receipt.problem = str(error).removesuffix(".") if isinstance(error, InputError) else problem

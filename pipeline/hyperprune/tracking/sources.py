@@ -18,7 +18,7 @@ _ACCURACIES = (  # what the rows of release 0.1 hold, which do not say
     {"name": "top1", "key": "top1", "label": "top-1"},
     {"name": "mean_class", "key": "mean_class_top1", "label": "mean class accuracy"},
 )
-_FAN_OUT = ("name", "output", "seeds", "search.methods", "search.budgets")
+_HEADLINE = ("speedup", "latency_ms", "macs", "params")
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,17 @@ def figures_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     return figures
 
 
+def headline_of(run: Path, rows: Sequence[Mapping[str, Any]], row: Mapping[str, Any]) -> dict[str, float]:
+    """The few figures by which one picks a model. Rows of release 0.1 lack some, but hold what gives them."""
+    key, size = metrics_of(rows)[0]["key"], file_of(run, row)["size_bytes"]
+    derived = {"score": row.get(key), "val_score": row.get(f"val_{key}"), "size_bytes": size}
+    derived["size_mb"] = size and size / 1e6
+    if row.get("dense_latency_ms") and row.get("latency_ms"):
+        derived["speedup"] = row["dense_latency_ms"] / row["latency_ms"]
+    figures = derived | {name: row[name] for name in (*derived, *_HEADLINE) if name in row}
+    return {name: value for name, value in figures.items() if value is not None}
+
+
 def shown_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, fit to share, less the sections that are turned off or that this run does not read."""
     read = {
@@ -117,16 +128,9 @@ def shown_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return without_paths(shown)
 
 
-def params_of(plan: Plan, variant: Variant) -> dict[str, Any]:
-    """What the variant is, and the settings that apply to it."""
-    jobs = {plan.jobs[folder].stage: plan.jobs[folder] for folder in variant.jobs}
-    unused = {"search", "retrain", "report"} - jobs.keys()
-    config = shown_config(plan.config)
-    params = flatten({name: section for name, section in config.items() if name not in unused})
-    if "search" in jobs:  # a method's own settings win over the section's
-        params |= flatten({"search": jobs["search"].values.get("search", {})})
-    identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
-    return identity | {name: value for name, value in params.items() if name not in _FAN_OUT}
+def identity_of(variant: Variant) -> dict[str, Any]:
+    values = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -23,7 +23,7 @@ def tracking_uri(configured: str | None, output: Path) -> str:
     """The configured store, else `MLFLOW_TRACKING_URI`, else SQLite at `<output>/mlflow.db`."""
     uri = configured or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
-        return sqlite_uri(output / _DEFAULT)
+        return sqlite_uri(default_path(output))
     if path := sqlite_path(uri):
         return sqlite_uri(path) + _query(uri)
     is_folder = uri.startswith("file:") or ("://" not in uri and uri != "databricks")
@@ -33,6 +33,10 @@ def tracking_uri(configured: str | None, output: Path) -> str:
             "database. Write it like http://host:5000 or sqlite:///mlflow.db, or leave it unset."
         )
     return uri
+
+
+def default_path(output: Path) -> Path:
+    return output / _DEFAULT
 
 
 def environment(uri: str) -> dict[str, str]:
@@ -74,8 +78,14 @@ def artifact_root(output: Path) -> Path:
     return output.resolve() / ARTIFACTS
 
 
-def artifacts_of(output: Path, run_id: str) -> Path:
-    return artifact_root(output) / run_id / "artifacts"
+def is_model(identifier: str) -> bool:
+    """Whether this is the id of a logged model, and not of a run."""
+    return identifier.startswith("m-")
+
+
+def artifacts_of(output: Path, identifier: str) -> Path:
+    """Where MLflow puts the files of a run or a logged model."""
+    return artifact_root(output) / ("models" if is_model(identifier) else "") / identifier / "artifacts"
 
 
 def public(uri: str) -> str:
