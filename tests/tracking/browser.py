@@ -3,11 +3,12 @@
 import base64
 import json
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tracking.fixtures import chromium, eventually
+from tracking.fixtures import chromium
 
 # The innermost visible element that matches and has this text.
 _FIND = """((selector, text) => [...document.querySelectorAll(selector)].reverse().find(
@@ -36,7 +37,12 @@ class Browser:
             if ({json.dumps(scroll)}) found?.scrollIntoView({{block: "nearest", inline: "nearest"}});
             const box = found?.getBoundingClientRect();
             box && {{x: box.x + box.width / 2, y: box.y + box.height / 2}} }}"""
-        return eventually(lambda: self.value(script))
+        last, deadline = None, time.monotonic() + 90
+        while not (now := self.value(script)) or now != last:  # until it stands still
+            assert time.monotonic() < deadline, f"no {selector} {text}: {self.texts('body')}"
+            last = now
+            time.sleep(0.5)
+        return now
 
     def sees(self, text: str, selector: str = "body *") -> bool:
         """Whether it is there without scrolling."""

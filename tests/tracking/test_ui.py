@@ -109,7 +109,7 @@ def test_from_the_printed_address_to_a_comparison_a_download_and_a_curve(tmp_pat
                 browser.place("a", "hypernet macs=50pct seed0")
                 assert len(browser.texts(".ag-pinned-left-cols-container .ag-row")) == 2
                 browser.click("a", "hypernet macs=50pct seed0")
-                browser.click("[role=tab]", "Artifacts")
+                browser.click("a, button", "Artifacts")
                 browser.click("body *", "model.onnx")
                 browser.click("button[data-component-id*=artifactview]")
                 eventually((tmp_path / "model.onnx").exists)
