@@ -65,7 +65,6 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     predict.add_argument("--top", type=_positive, default=1, help="labels for each image")
 
     ui = command("ui", "Compare a run's variants in MLflow, on this machine only.")
-    ui.epilog = "Examples: hyperprune ui results; hyperprune ui results/demo; hyperprune ui my.yaml"
     ui.add_argument("config", nargs="*", metavar="FOLDER | FILE.db | RECIPE | FILE.yaml | key=value")
     ui.add_argument("--port", type=_positive, default=5000, help="default: 5000")
 

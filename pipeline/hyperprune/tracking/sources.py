@@ -12,7 +12,6 @@ from hyperprune.config.paths import STATE
 from hyperprune.files import read_json, write_text
 from hyperprune.plan.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.tracking.events import Event, read_events
-from hyperprune.tracking.sharing import without_paths
 
 _ACCURACIES = (  # what the rows of release 0.1 hold, which do not say
     {"name": "top1", "key": "top1", "label": "top-1"},
@@ -116,16 +115,6 @@ def headline_of(run: Path, rows: Sequence[Mapping[str, Any]], row: Mapping[str, 
         derived["speedup"] = row["dense_latency_ms"] / row["latency_ms"]
     figures = derived | {name: row[name] for name in (*derived, *_HEADLINE) if name in row}
     return {name: value for name, value in figures.items() if value is not None}
-
-
-def shown_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, fit to share, less the sections that are turned off or that this run does not read."""
-    read = {
-        "contrastive": config.get("pretrain", {}).get("task", "supervised") != "supervised",
-        "probe": config.get("retrain", {}).get("mode") == "probe",
-    }
-    shown = {name: value for name, value in config.items() if value is not None and read.get(name, True)}
-    return without_paths(shown)
 
 
 def identity_of(variant: Variant) -> dict[str, Any]:
