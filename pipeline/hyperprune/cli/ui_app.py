@@ -32,7 +32,6 @@ _METRICS_FIRST = """<style>
 .CompareRunView > :first-child { order: -3 }
 .CompareRunView > :nth-last-child(5) { order: -2 }
 .CompareRunView > :nth-last-child(3) { order: -1 }
-.CompareRunView > :nth-last-child(3) table { max-height: none }
 </style>"""
 
 

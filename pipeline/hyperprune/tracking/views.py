@@ -27,7 +27,8 @@ def variants_view(held: Collection[str] = ()) -> dict[str, Any]:
 
 def saved_views() -> dict[str, str]:
     """The experiment tags that fill the Views menu, on any server."""
-    views = {"Variants": variants_view(), "Stages": variants_view() | {"searchFilter": _CURRENT}}
+    stages = f"tags.kind != 'variant' and tags.kind != 'variant-member' and {_CURRENT}"
+    views = {"Variants": variants_view(), "Stages": {"searchFilter": stages}}
     return {
         f"mlflow.sharedViewState.{name.lower()}": json.dumps(
             {"name": name, "createdAt": 0, "state": json.dumps(view)}
