@@ -57,7 +57,8 @@ def test_the_stage_writes_summary_page_and_plots_and_mirrors_them(run, uri, capf
     links = [
         link for link in re.findall('(?:src|srcset|href)="([^"]*)', page) if not link.startswith("data:")
     ]
-    assert links == ["best/model.onnx"] and (run / links[0]).read_bytes() == (run / file).read_bytes()
+    assert links == ["best/model.onnx"] and summary["best"]["onnx"] == links[0]
+    assert (run / links[0]).read_bytes() == (run / summary["rows"][2]["onnx"]).read_bytes()
     assert re.findall('<section id="(.*?)"', page)[:3] == ["recommendation", "latency", "results"]
     assert 'class="made"' in page and "hyperprune predict best" in page
     assert re.findall('<th scope="col">(.*?)<', page)[:3] == ["Variant", "Top-1 %", "Speed-up"]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -66,24 +67,20 @@ def _label(
     half = (
         font * np.array([(_LETTER + 0.06 * bool(point.halo)) * max(map(len, lines)), _LINE * len(lines)]) / 2
     )
-    spots = []
-    for distance in _DISTANCES:
-        for direction in map(np.array, _DIRECTIONS):
-            gap = (size / 2 + distance + 1) * (0.75 if direction.all() else 1.1)
-            middle = (place + direction * (half + gap)).clip(room.min + half + 2, room.max - half)
-            box = Bbox([middle - half, middle + half])
-            covered = sum(
-                both.width * both.height for each in taken if (both := Bbox.intersection(box, each))
-            )
-            spots.append((covered, distance, box))
-        if not min(covered for covered, *_ in spots):
+    spots, (lows, highs) = [], np.stack([each.get_points() for each in taken], 1)
+    for distance, direction in product(_DISTANCES, map(np.array, _DIRECTIONS)):
+        gap = (size / 2 + distance + 1) * (0.75 if direction.all() else 1.1)
+        middle = (place + direction * (half + gap)).clip(room.min + half + 2, room.max - half)
+        covered = (np.minimum(highs, middle + half) - np.maximum(lows, middle - half)).clip(0).prod(1).sum()
+        spots.append((covered, distance, Bbox([middle - half, middle + half])))
+        if not covered:
             break
     _, distance, box = min(spots, key=lambda spot: spot[:2])
     pointer = {"arrowstyle": "-", "color": RULE, "shrinkA": 0, "shrinkB": size / 2, "linewidth": 0.9}
     axes.annotate(
         point.label,
         (point.x, point.y),
-        (box.min + box.max) / 2 - place,
+        box.get_points().mean(0) - place,
         textcoords="offset points",
         arrowprops=pointer if distance > _DISTANCES[0] else None,
         bbox={"facecolor": "#ffffffc0", "linewidth": 0, "pad": 0.5},

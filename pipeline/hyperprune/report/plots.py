@@ -161,7 +161,7 @@ def _save(axes: Axes, path: Path) -> None:
     assert figure is not None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such a label in full
-        figure.savefig(path, dpi=DPI, metadata={"Software": None})
+        figure.savefig(path, dpi=DPI, metadata={"Software": None}, pil_kwargs={"compress_level": 4})
 
 
 def _curves(axes: Axes, results: Results, key: tuple[str, str]) -> None:

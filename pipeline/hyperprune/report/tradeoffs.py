@@ -94,7 +94,7 @@ def _draw(
         low, high = (entry.rows[0].get(end) for end in ("score_low", "score_high"))
         if score.deviation is not None:
             axes.plot([cost.mean] * 2, [score.mean - score.deviation, score.mean + score.deviation], **faint)
-        elif labels and low is not None and not entry.devices:
+        elif labels and low is not None and high is not None and not entry.devices:
             axes.plot([cost.mean] * 2, [low, high], **faint)
         if results.space and cost.deviation:  # its seeds find networks of unlike cost
             axes.plot([cost.mean - cost.deviation, cost.mean + cost.deviation], [score.mean] * 2, **faint)

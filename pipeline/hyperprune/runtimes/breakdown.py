@@ -77,7 +77,8 @@ def _mark(model: "ModelProto") -> list[str]:
         own = latest.setdefault(node.output[0], (-1, BEFORE_LAYERS))
         latest |= {name: own for name in node.input if name not in latest}
     owners = [latest[node.output[0]][1] for node in graph.node]
-    renamed, fixed = {}, has_subgraphs(graph)  # those read tensors by name
+    renamed: dict[str, str] = {}
+    fixed = has_subgraphs(graph)  # those read tensors by name
     ports = {"", *(port.name for port in graph.output)}
     for number, node in enumerate(graph.node):
         node.name = f"<{number}>"

@@ -141,7 +141,7 @@ def _partition(given: PartitionConfig, clients: list[Values] | None) -> Values:
 
 
 def _of_job(config: Values, job: Job, noted: Values) -> Values:
-    own, used = job.values, {}
+    own, used = job.values, Values()
     if probe := own.get("probe"):
         used |= _under("probe", _probe(probe, own)) | {"retrain.mode": "probe"}
     if own.get("train") and not (probe and probe["solver"] == "closed_form"):
