@@ -106,8 +106,8 @@ def rank(method: str, problem: Problem, config: BaselineConfig) -> Ranking:
     log.debug("before repair, the structure costs %.1f%% of its budget", 100 * share)
     if share > _MISSED:
         log.warning(
-            "the search was too short for so deep a cut. Give it %d steps, in search.steps.",
-            max(4 * config.steps, LearntConfig.steps),
+            "the search was too short for so deep a cut. Give it %d `steps`.",
+            max(4 * config.steps, LearntConfig().steps),
         )
     return ranking
 
