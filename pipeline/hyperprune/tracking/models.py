@@ -40,8 +40,8 @@ class Models:
         model = model or self._create(run, params)
         model_id, run_id = model.model_id, run.info.run_id
         if _MODEL not in run.data.tags:
-            outputs = self._client.get_run(run_id).outputs.model_outputs
-            if model_id not in [output.model_id for output in outputs]:
+            outputs = self._client.get_run(run_id).outputs
+            if not (outputs and any(each.model_id == model_id for each in outputs.model_outputs)):
                 self._client.log_outputs(run_id, [LoggedModelOutput(model_id, 0)])
             self._client.log_batch(run_id, points(figures, when, model_id=model_id), synchronous=True)
             self._client.set_tag(run_id, _MODEL, model_id, synchronous=True)

@@ -27,8 +27,8 @@ def variants_view(held: Collection[str] = ()) -> dict[str, Any]:
 
 def saved_views() -> dict[str, str]:
     """The experiment tags that fill the Views menu, on any server."""
-    stages = f"tags.kind != 'variant' and tags.kind != 'variant-member' and {_CURRENT}"
-    views = {"Variants": variants_view(), "Stages": {"searchFilter": stages}}
+    # MLflow nests stages under their variant only while the runs are in order of time.
+    views = {"Variants": variants_view(), "Stages": {"searchFilter": _CURRENT}}
     return {
         f"mlflow.sharedViewState.{name.lower()}": json.dumps(
             {"name": name, "createdAt": 0, "state": json.dumps(view)}
