@@ -1,6 +1,7 @@
 """Torch-Pruning's side of `peers.py`: its importances choose the channels, and the rest is as for ours."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
@@ -82,12 +83,12 @@ class Peer:
         recalibrate(model, batches, lambda batch: model(batch.inputs))
         return model
 
-    def screened(self, macs: int, record: Path) -> str:
+    def screened(self, pruned: Callable[[str], Classifier], record: Path, candidates: list[str]) -> str:
         """The candidate with the best validation top-1 after one epoch. `record` keeps each one's."""
         scores = json.loads(record.read_text()) if record.exists() else {}
         counts = self.data.info.counts | {"val": 0}
-        for candidate in (each for each in CANDIDATES if each not in scores):
-            model = self.pruned(candidate, macs, 0)
+        for candidate in (each for each in candidates if each not in scores):
+            model = duplicate(pruned(candidate))
             config = replace(self.retrain, epochs=1).resolved(counts["train"], typical_size(model))
             maps = maps_of(model, self.dense)
             assert maps is not None

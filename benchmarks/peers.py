@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 import projected
-from peer_pruning import Peer, top1
+from peer_pruning import CANDIDATES, Peer, top1
 from tabulate import tabulate
 
 from hyperprune.config.fields import restore
@@ -82,7 +82,9 @@ def seconds(row: Row, *stages: str) -> float:
 def peer_row(args: argparse.Namespace, peer: Peer, ours: Row, dense: Row) -> Row:
     """At our MACs, with the time of our search and export as further epochs."""
     name = f"{label(args)}-peer-{ours['budget'].strip('macs=%')}"
-    winner = peer.screened(ours["macs"], args.output / f"{name}.json")
+    winner = peer.screened(
+        lambda each: peer.pruned(each, ours["macs"], 0), args.output / f"{name}.json", CANDIDATES
+    )
     start = args.output / f"{name}-seed{ours['seed']}-start"
     if not start.exists():
         extra = math.ceil(args.epochs * seconds(ours, "search", "export") / seconds(ours, "retrain"))

@@ -16,7 +16,7 @@ extends: demo
 data: {limit: 320}
 model: {name: convnet}
 pretrain: {epochs: 6, batch_size: 32, keep: best}
-search: {methods: [hypernet], steps: 40, batch_size: 16, recalibrate: 2}
+search: {methods: [hypernet], budgets: [macs=50%], steps: 40, batch_size: 16, recalibrate: 2}
 retrain: {epochs: 6, batch_size: 32}
 engine: {checkpoint_seconds: 0, device: cpu}
 """

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import numpy as np
@@ -10,10 +11,11 @@ import pytest
 import torch
 from mlflow import MlflowClient
 from PIL import Image
+from scipy.stats import binomtest
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperprune
-from commands import command, results_of, rows_of
+from commands import command, quick, results_of, rows_of
 from hyperprune.files import lock
 from hyperprune.plan.jobs import EVENTS
 
@@ -25,6 +27,7 @@ data: {limit: 640}
 pretrain: {epochs: 4}
 search:
   methods: [hypernet, {name: cotrain, start_epoch: 1}]
+  budgets: [macs=50%]
   steps: 40
   batch_size: 16
   recalibrate: 5
@@ -63,9 +66,38 @@ def test_the_summary_has_a_row_for_each_variant_and_the_terminal_ends_with_them(
     assert all(
         0.485 <= rows[method]["macs"] / rows["dense"]["macs"] <= 0.5 for method in ("hypernet", "cotrain")
     )
-    assert chain.output.rstrip().endswith((chain.run / "report/table.txt").read_text().rstrip())
+    assert (chain.run / "report/table.txt").read_text() in chain.output
     for stage in ("search", "export", "retrain", "evaluate"):
         assert list(chain.run.glob(f"seed0/hypernet-macs50/logs/{stage}-*.benchmark.tsv"))
+
+
+def test_the_terminal_counts_the_stages_and_estimates_the_run_but_leaves_steps_to_the_logs(chain):
+    stages = re.findall(r"^Stage (\d+) of 15(, about .* left)?: ([\w/-]+)", chain.output, re.M)
+    assert {int(number) for number, _, _ in stages} == set(range(1, 16))
+    assert all(left for _, left, folder in stages if folder != "prepare")
+    (megabytes,) = re.findall(r"prepare: The run will take about .* more, and (.*) MB of disk", chain.output)
+    used = sum(path.stat().st_size for path in chain.run.parent.rglob("*") if path.is_file())
+    assert 0.5 < float(megabytes) * 1e6 / used < 2
+    (log,) = chain.run.glob("seed0/dense/logs/pretrain-*.log")
+    assert "epoch 4/4" in log.read_text() and "epoch 4/4" not in chain.output
+
+
+def test_the_run_ends_with_a_file_to_ship_and_lines_that_run_it(chain, tmp_path):
+    summary = json.loads((chain.run / "summary.json").read_text())
+    row = rows_of(chain.run)[summary["best"]["method"]]
+    assert row["budget"] and summary["best"]["onnx"] == "best/model.onnx"
+    assert (chain.run / "best/model.onnx").read_bytes() == (chain.run / row["onnx"]).read_bytes()
+    interval = binomtest(round(row["score"] * 3.59), 359).proportion_ci(method="wilson")
+    assert f"interval {100 * interval.low:.2f}% to {100 * interval.high:.2f}%" in chain.output
+
+    line, _, code = chain.output.partition("or in Python:\n")[2].partition("\n\n")
+    exec(code, ran := {})
+    expected = hyperprune.load(chain.run / "best")(torch.zeros(1, 1, 8, 8)).detach()
+    np.testing.assert_allclose(ran["outputs"], expected, atol=1e-3)
+    images, labels = examples(chain)
+    Image.fromarray((images[0, 0] * 255).round().byte().numpy()).save(tmp_path / "digit.png")
+    _, *words, _ = shlex.split(line)
+    assert quick(*words, tmp_path / "digit.png").split("\t")[1] == str(int(labels[0]))
 
 
 @pytest.mark.parametrize("method", ["dense", "hypernet", "cotrain"])

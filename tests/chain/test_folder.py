@@ -213,6 +213,35 @@ def test_a_dry_run_changes_nothing_and_says_what_it_would_redo(home):
     assert files_of(home) == before and sorted(home.rglob("*")) == names
 
 
+def test_best_follows_the_recommendation_and_the_one_that_it_replaces_is_kept(home):
+    run, quickly = home / "results/run", [*OWN, "search.methods=uniform", "retrain.epochs=0"]
+
+    def best_after(*settings):
+        printed = unmanaged(*quickly, *settings, cwd=home)
+        best = json.loads((run / "summary.json").read_text())["best"]
+        assert (run / best["onnx"]).read_bytes() == (run / best["model"] / "model.onnx").read_bytes()
+        return printed, (run / best["onnx"]).read_bytes()
+
+    _, first = best_after()
+    assert {path.name for path in (run / "best").iterdir()} == {
+        "model.json",
+        "model.onnx",
+        "model.safetensors",
+    }
+    (run / "best/model.onnx").write_text("mine")
+    printed, again = best_after()
+    assert "report: best/model.onnx is missing, or is not as it was written" in printed and again == first
+    assert best_after("search.budgets=macs=75%")[1] != first
+    assert [path.read_bytes() for path in sorted(run.glob("superseded/*/best/model.onnx"))] == [
+        b"mine",
+        first,
+    ]
+    quick("clean", run)
+    assert [path.read_bytes() for path in files_of(run / "superseded")] == [b"mine"]
+    unmanaged(*OWN, cwd=home)
+    assert not (run / "best").exists()
+
+
 def test_a_run_of_release_01_is_redone_with_the_reason_and_loses_no_file(tmp_path):
     shutil.unpack_archive(ROOT / "tests/formats/version1/runs.zip", tmp_path)
     run = tmp_path / "federated"

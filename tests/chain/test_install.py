@@ -1,5 +1,6 @@
 """Installing into a new environment, and running the demo from an empty folder."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -7,11 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from commands import ENVIRONMENT, ROOT, rows_of
+from commands import ENVIRONMENT, ROOT
 
 pytestmark = pytest.mark.slow
 
-SHORT = ["data.limit=320", "pretrain.epochs=2", "search.steps=10", "search.recalibrate=2", "retrain.epochs=1"]
+SHORT = [
+    "search.budgets=macs=50%",
+    "data.limit=320",
+    "pretrain.epochs=2",
+    "search.steps=10",
+    "search.recalibrate=2",
+    "retrain.epochs=1",
+]
 
 
 def call(*words, cwd):
@@ -46,9 +54,12 @@ def run_demo(hyperprune, folder, *overrides):
     call(hyperprune, "run", "demo", *overrides, cwd=home)
     assert [path.name for path in home.iterdir()] == ["results"]
     assert (home / "results/demo/report.html").exists()
-    rows = rows_of(home / "results/demo")
-    assert rows.keys() == {"dense", "hypernet", "magnitude"} and all(row["run_id"] for row in rows.values())
-    assert rows["hypernet"]["macs"] <= rows["dense"]["macs"] / 2
+    assert (home / "results/demo/best/model.onnx").exists()
+    summary = json.loads((home / "results/demo/summary.json").read_text())
+    rows = {(row["method"], row["budget"]): row for row in summary["rows"]}
+    assert all(row["run_id"] for row in rows.values())
+    for method in ("hypernet", "magnitude"):
+        assert rows[method, "macs=50%"]["macs"] <= rows["dense", None]["macs"] / 2
     return rows
 
 
@@ -56,6 +67,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     call(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT, cwd=tmp_path)
     rows = run_demo(install(next(tmp_path.glob("*.whl")), tmp_path), tmp_path)
     assert all(row["top1"] > 95 for row in rows.values())
+    assert rows["hypernet", "speedup=1.5x"]["levers"]
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")

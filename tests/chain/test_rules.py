@@ -75,6 +75,20 @@ def test_after_include_a_finished_runs_files_are_inputs_and_targets(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_rule_can_ship_the_recommended_file(tmp_path):
+    (tmp_path / "Snakefile").write_text(INCLUDE.replace(MODEL, "best/model.onnx"))
+    pruned = {"search": {"methods": ["uniform"], "recalibrate": 1}, "retrain": {"epochs": 0}}
+    (tmp_path / "small.yaml").write_text(json.dumps(SETTINGS | pruned))
+    unmanaged("small.yaml", cwd=tmp_path, until="evaluate")
+    snakemake(tmp_path, "ship", **pruned)
+    run = tmp_path / "results/small"
+    assert (run / "shipped.onnx").read_bytes() == (
+        run / "seed0/uniform-macs50/retrain/model.onnx"
+    ).read_bytes()
+    assert not planned(tmp_path, "ship", **pruned)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "place"), [(INCLUDE, "results/small"), (MODULE, ".")], ids=["include", "module"]
 )

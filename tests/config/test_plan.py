@@ -7,11 +7,12 @@ from hyperprune.errors import InputError
 from hyperprune.plan.families import make_plan
 from hyperprune.plan.revisions import REVISIONS, Revision
 
+BASE = ["demo", "search.budgets=macs=50%"]
 AFTER_SEARCH = ["search", "export", "retrain", "evaluate"]
 
 
 def keys(*overrides):
-    return {folder: job.key for folder, job in make_plan(config_from(["demo", *overrides])).jobs.items()}
+    return {folder: job.key for folder, job in make_plan(config_from([*BASE, *overrides])).jobs.items()}
 
 
 def jobs(variants, stages):
@@ -45,6 +46,13 @@ def jobs(variants, stages):
 def test_a_setting_reruns_only_what_it_affects(override, reruns):
     changed = {folder for folder, _ in keys(override).items() - keys().items()}
     assert changed - {"prepare", "report"} == reruns
+
+
+def test_a_method_skips_the_budgets_that_it_names():
+    searches = {folder for folder in keys("search.budgets=[macs=50%,speedup=1.50x]") if "search" in folder}
+    assert searches == jobs("hypernet-macs50 magnitude-macs50 hypernet-speedup1.5x", ["search"])
+    with pytest.raises(InputError, match=r"search.methods\[0\].skip: 'half' is not a budget"):
+        keys("search.methods=[{name: uniform, skip: half}]")
 
 
 def test_seeds_methods_and_budgets_fan_out_from_one_pretraining():

@@ -1,10 +1,12 @@
+import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
 from hyperprune.engine.federation import over_clients
 from hyperprune.engine.scores import scored
-from hyperprune.objectives.accuracy import TOP1, class_counts
+from hyperprune.objectives.accuracy import MEAN_CLASS, TOP1, class_counts
 from hyperprune.objectives.classification import Classification
 from toys import statistics_of
 
@@ -52,3 +54,21 @@ def test_a_network_that_finds_the_rare_class_beats_one_with_a_higher_top1_that_d
         TOP1.on(blind).name == chosen_by and not TOP1.beats_guessing(blind) and blind["top1"] > wary["top1"]
     )
     assert TOP1.merit(alert) > TOP1.merit(wary) > TOP1.merit(blind)
+
+
+@pytest.mark.parametrize("hits", [0, 7, 30])
+def test_the_interval_of_top1_is_wilsons(hits):
+    expected = binomtest(hits, 30).proportion_ci(method="wilson")
+    interval = TOP1.interval({"top1": 100 * hits / 30, "examples": 30})
+    assert interval == pytest.approx((100 * expected.low, 100 * expected.high), abs=1e-9)
+
+
+def test_the_interval_of_mean_class_accuracy_covers_the_truth_about_as_often_as_it_says():
+    random, sizes, truth = np.random.default_rng(0), (400, 30, 12), (0.98, 0.8, 0.6)
+    covered = []
+    for _ in range(2000):
+        scores = {f"class_examples/{k}": n for k, n in enumerate(sizes)}
+        scores |= {f"class_hits/{k}": hits for k, hits in enumerate(random.binomial(sizes, truth))}
+        low, high = MEAN_CLASS.interval(scores)
+        covered.append(low <= 100 * np.mean(truth) <= high)
+    assert 0.93 < np.mean(covered) < 0.97
