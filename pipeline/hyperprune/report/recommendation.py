@@ -45,7 +45,7 @@ class Recommendation:
 
     @property
     def python(self) -> str:
-        shape, about = (1, *self.input_shape), f"# your {self.takes}, with values from 0 to 1"
+        shape, about = (1, *self.input_shape), f"# {self.takes}, from 0 to 1"
         if not self.name.endswith(".onnx"):
             build = ", build=your_function" * self.own_code
             model = f"model = hyperprune.load({_literal(str(self.folder))}{build})"
