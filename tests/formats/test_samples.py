@@ -13,13 +13,18 @@ import hyperprune
 from commands import ROOT
 from hyperprune.config.reference import reference
 from hyperprune.config.training import EngineConfig, TrainConfig
+from hyperprune.data.info import NAMES
 from hyperprune.engine.loop import Engine, StepRange
+from hyperprune.files import read_json
 from hyperprune.models.widths import Widths
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.training import Train
 from hyperprune.plan.jobs import Plan
+from hyperprune.plan.pace import Pace
+from hyperprune.report.choice import choose
 from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
+from hyperprune.report.recommendation import Recommendation
 from hyperprune.report.results import read_results
 from hyperprune.report.summary import write_summary
 from hyperprune.runtimes.quantisation import Quantised
@@ -27,6 +32,7 @@ from hyperprune.runtimes.table import Table
 from hyperprune.store.members import read_members
 from hyperprune.store.norms import read_norms
 from hyperprune.store.structures import read_structure, read_structures
+from hyperprune.workflow.estimate import Estimate
 from toys import Blobs, convnet
 
 SAMPLES = Path(__file__).with_name("version1")
@@ -85,6 +91,25 @@ def test_a_run_folder_gives_its_summary_and_report_again(tmp_path, family, secti
     assert f'id="{section}"' in render(plan.config, results, None, draw_plots(results, None, run / "plots"))
     if family == "federated":
         assert [member.client for member in read_members(run / "seed0/dense/pretrain")] == [None, 0, 1, 2]
+
+
+def test_a_run_folder_with_a_goal_gives_its_recommendation_report_and_estimate_again(tmp_path):
+    """The demo's, whole but for its weights, data and plots."""
+    shutil.unpack_archive(SAMPLES.with_name("version2") / "run.zip", tmp_path)
+    run = tmp_path / "goal"
+    plan, before = Plan.load(run), json.loads((run / "summary.json").read_text())
+    results = read_results(run, plan)
+    write_summary(run, results, choice := choose(results, 1), {}, "")
+    after = json.loads((run / "summary.json").read_text())
+    assert after["best"] == before["best"]
+    for old, new in zip(before["rows"], after["rows"], strict=True):
+        assert {key: new[key] for key in old} == old | {"run_id": None}
+    assert "Depth     keeps 4 of 7 residual blocks, for 1.34x" in Recommendation.of_run(run).as_text()
+    page = render(plan.config, results, choice, draw_plots(results, choice, run / "plots"))
+    assert "Where the time goes" in page and "Classes that lost most" in page
+    estimate = Estimate(plan, Pace.load(run / "prepare"), 1)
+    assert 100 < sum(estimate.of(job).seconds for job in plan.jobs.values()) < 300
+    assert len(read_json(run / "prepare/data" / NAMES, 1)["names"]) == 359
 
 
 def test_a_resume_state_is_taken_up(tmp_path):
