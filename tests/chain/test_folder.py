@@ -222,7 +222,13 @@ def test_best_follows_the_recommendation_and_the_one_that_it_replaces_is_kept(ho
         assert (run / best["onnx"]).read_bytes() == (run / best["model"] / "model.onnx").read_bytes()
         return printed, (run / best["onnx"]).read_bytes()
 
-    _, first = best_after()
+    unmanaged(*quickly, cwd=home, until="evaluate")
+    (run / "best").mkdir()
+    (run / "best/own.engine").write_text("own")
+    printed, first = best_after()
+    (own,) = run.glob("superseded/*/best/own.engine")
+    assert "best may be your own, and moves to superseded/" in printed
+    own.unlink()
     assert {path.name for path in (run / "best").iterdir()} == {
         "model.json",
         "model.onnx",

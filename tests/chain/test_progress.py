@@ -35,8 +35,9 @@ def test_a_pass_is_split_into_a_fixed_part_and_one_for_each_example(monkeypatch)
         tried.append(batch)
         return 0.2 + 0.05 * batch
 
-    assert measuring._line(seconds, (2, 8, 32), enough=0.5) == pytest.approx((0.2, 0.05))
+    assert measuring._line(seconds, 32, enough=0.5) == pytest.approx((0.2, 0.05))
     assert max(tried) == 8
+    assert measuring._line(seconds, 4, enough=9) == pytest.approx((0, 0.15))  # large inputs get no more
 
 
 def test_training_takes_time_by_its_examples_and_a_deeper_cut_takes_less():

@@ -18,6 +18,7 @@ from hyperprune.config.text import read_override
 from hyperprune.data import Data
 from hyperprune.errors import InputError
 from hyperprune.plan.families import make_plan
+from hyperprune.report.recommendation import Recommendation
 
 CONFIG = """
 extends: demo_federated
@@ -70,6 +71,15 @@ def test_each_folder_alone_reproduces_its_row(run, tmp_path, method):
         > 0
         < shared["communication_seconds"]
     )
+
+
+def test_the_recommendation_is_of_the_devices_networks(run):
+    shared, *devices = rows_of(run, "hypernet")
+    text = Recommendation.of_run(run).as_text()
+    assert f"{run}/best/device0/model.onnx" in text
+    assert (run / "best/device2/model.onnx").read_bytes() == (run / devices[2]["onnx"]).read_bytes()
+    assert f"{shared['pooled_client_top1']:.2f}% on 359 test examples (95%" in text
+    assert f"x: {statistics.fmean(row['latency_ms'] for row in devices):.3g} ms;" in text
 
 
 def test_each_device_meets_its_own_budget_with_the_shared_weights_and_its_own_statistics(run):

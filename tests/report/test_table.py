@@ -125,8 +125,8 @@ def test_the_seed_is_the_best_on_validation_of_those_that_met_the_goal(run):
 
 
 @pytest.mark.parametrize(("int8_ms", "method"), [(1.5, "hypernet"), (0.9, "int8")])
-def test_int8_alone_competes_only_if_it_is_as_fast_as_a_network_that_was_asked_for(run, int8_ms, method):
-    results = results_of(run, {"speedup=2x": {"latency_ms": 1, "val_examples": 81}}, budgets=("speedup=2x",))
+def test_int8_alone_competes_only_if_it_meets_a_goal(run, int8_ms, method):
+    results = results_of(run, {"macs=25%": {"latency_ms": 1.9}}, budgets=("speedup=2x", "macs=25%"))
     dense = results.dense.rows[0]
     dense["val_examples"] = 81
     results.entries.append(Entry("int8", None, None, [dense | {"latency_ms": int8_ms}]))

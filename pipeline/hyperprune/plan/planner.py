@@ -101,7 +101,8 @@ class Planner(ABC):
             **{"data": config.data, "model": config.model, "video": config.video, "clients": clients},
             **{"holding": holding_of(config), "pretrains": config.pretrain.epochs > 0, "budgets": budgets},
             **{"latency": self.timing, "teacher": self.teacher, "ensemble": self.ensemble},
-            "machine": settings.Machine(config.engine.device, config.engine.precision, config.launch.threads),
+            "precision": config.engine.precision,
+            "machine": settings.Machine(config.engine.device, config.launch.threads),
         }
 
     def _training(self, train: TrainConfig) -> dict[str, Any]:

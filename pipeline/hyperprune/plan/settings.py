@@ -69,13 +69,13 @@ class Machine:
     """Where the run trains, which `prepare` reads only to estimate its time."""
 
     device: str = "cpu"
-    precision: str = "fp32"
     threads: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepare(Settings):
     machine: Machine = field(default_factory=Machine, compare=False)
+    precision: str = "auto"  # for that estimate too
     # These three hold paths, so the job's origin stands for them in its key.
     data: DataConfig = field(compare=False)
     model: ModelConfig = field(compare=False)

@@ -38,12 +38,15 @@ def choose(results: Results, tolerance: float) -> Choice | None:
     """The cheapest network within `tolerance` points of dense, or else the closest, if any is pruned."""
     if not (pruned := [entry for entry in results.entries if _is_pruned(results, entry)]):
         return None
-    budgets = [Budget.parse(entry.budget) for entry in pruned if entry.budget]
-    named = {"latency" if each.timed else each.resource for each in budgets}
+    named = {_resource(Budget.parse(entry.budget)) for entry in pruned if entry.budget}
     resource = next((name for name in _COSTS if name in named), "macs")
     judge = _Judge(results, resource, tolerance)
     entry, qualifies, reason = judge.decide(pruned)
     return Choice(entry, judge.best_seed(entry), qualifies, resource, results.metric.key, tolerance, reason)
+
+
+def _resource(budget: Budget) -> str:
+    return "latency" if budget.timed else budget.resource
 
 
 def _is_pruned(results: Results, entry: Entry) -> bool:
@@ -75,9 +78,8 @@ class _Judge:
         instead = f"The closest is {closest.label}: {self.against(closest)}."
         if not useful:
             return closest, False, f"{_GUESSES} {instead}"
-        # INT8 alone is no answer to a goal that it falls short of.
-        if self.int8 and self.resource in ("latency", "size") and not self.int8.guesses("val"):
-            useful += [self.int8] * (self.cost(self.int8) < max(map(self.cost, pruned)))
+        if self.int8 and not self.int8.guesses("val") and any(self.meets(self.int8, each) for each in pruned):
+            useful.append(self.int8)
         if not (good := list(filter(self.is_within, useful))):
             return closest, False, f"No pruned network is {self.within}. {instead}{self.ways_out()}"
         slowest = {"latency": 1, "size": 0}.get(self.resource, 1 / _ALIKE)
@@ -93,6 +95,13 @@ class _Judge:
             reason += " Those that are no faster than dense are passed over."
         slow = self.results.dense and self.speedup(chosen) <= 1
         return chosen, True, reason + (" It is no faster than dense." if slow else "")
+
+    def meets(self, entry: Entry, other: Entry) -> bool:
+        """Whether it meets the budget of the `other`, where that is of the time or size that counts here."""
+        budget = Budget.parse(other.budget) if other.budget else None
+        if budget is None or _resource(budget) != self.resource or self.resource not in ("latency", "size"):
+            return False
+        return self.cost(entry) <= budget.ceiling(self.cost(self.reference))
 
     def cheapest(self, entries: list[Entry]) -> tuple[Entry, str]:
         chosen, name = min(entries, key=lambda e: (self.cost(e), -self.score(e))), _COSTS[self.resource][1]

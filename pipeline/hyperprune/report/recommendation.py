@@ -12,8 +12,8 @@ from hyperprune.config.paths import split_function
 from hyperprune.files import read_json, write_json
 from hyperprune.plan.jobs import BEST, REPORT
 from hyperprune.report.choice import Choice
-from hyperprune.report.metric import capital
-from hyperprune.report.results import Results, Row
+from hyperprune.report.metric import Metric, capital
+from hyperprune.report.results import Entry, Results, Row, Spread
 from hyperprune.report.table import WIDTH, printable
 
 _NAME, _FORMAT = "recommendation.json", 1
@@ -21,7 +21,7 @@ _NAME, _FORMAT = "recommendation.json", 1
 
 @dataclass(frozen=True)
 class Recommendation:
-    name: str  # of the file to ship
+    name: str  # of the file to ship, in best/
     qualifies: bool
     reason: str
     facts: dict[str, str]
@@ -33,11 +33,11 @@ class Recommendation:
 
     @property
     def folder(self) -> Path:
-        return Path(self.run, BEST)
+        return Path(self.file).parent
 
     @property
     def file(self) -> str:
-        return str(self.folder / self.name)
+        return str(Path(self.run, BEST, self.name))
 
     @property
     def command(self) -> str:
@@ -84,35 +84,64 @@ def _literal(text: str) -> str:
 
 
 def recommend(results: Results, choice: Choice) -> Recommendation:
-    row = choice.row
-    card = json.loads((results.folder / row["model"] / "model.json").read_bytes())
-    dense = next((r for r in results.dense.rows if r["seed"] == row["seed"]), {}) if results.dense else {}
+    entry, seed = choice.entry, choice.entry.rows.index(choice.row)
+    card = json.loads((results.folder / choice.row["model"] / "model.json").read_bytes())
+    row, name = _deployed(entry, seed), Path(choice.row["onnx"] or "model.safetensors").name
+    dense = _deployed(results.dense, seed) if results.dense else {}
+    chosen_by = "best on validation" if row["val_score"] is not None else "first"
+    seeds = f", seed {row['seed']} (the {chosen_by} of {len(entry.rows)})" * (len(entry.rows) > 1)
+    facts = {"Network": entry.label + seeds}
+    if devices := [*entry.devices]:
+        facts["Devices"] = (
+            f"each has its own, in {BEST}/{devices[0]}/ to {devices[-1]}/; these figures are over all"
+        )
+    facts |= _figures(results.metric, row, dense, entry.misses_goal(row))
+    if devices:
+        facts["Shared"] = (
+            f"{BEST}/{name}, from which they are cut, scores {results.metric.shown(choice.row['score'])}"
+        )
     return Recommendation(
-        Path(row["onnx"] or "model.safetensors").name,
+        str(Path(*devices[:1], name)),
         choice.qualifies,
         choice.reason,
-        _facts(results, choice, dense),
-        _levers(results, choice, card["input_shape"]),
+        facts,
+        _levers(results, entry, seed, row | {"speedup": _speedup(row, dense)}, card["input_shape"]),
         card["input_shape"],
         "videos" if "video" in card.get("options", ()) else "pictures",
         bool(split_function(card.get("name", ""))),
     )
 
 
-def _facts(results: Results, choice: Choice, dense: Row) -> dict[str, str]:
-    row, entry, metric = choice.row, choice.entry, results.metric
-    seeds = f", seed {row['seed']} (the best of {len(entry.rows)})" * (len(entry.rows) > 1)
-    facts = {"Network": entry.label + seeds}
+def _deployed(entry: Entry, seed: int) -> Row:
+    """The row of the network that is put to use, or one that stands for all the devices' networks."""
+    row, devices = entry.rows[seed], [device.rows[seed] for device in entry.devices.values()]
+    if not devices:
+        return row
+    costs = {
+        name: Spread.of(each[name] for each in devices) for name in ("latency_ms", "size_bytes", "params")
+    }
+    scores = {name: row.get(f"pooled_{name}") for name in ("score", "score_low", "score_high")}
+    levers = sorted({lever for each in devices for lever in each["levers"]})
+    return row | scores | {name: cost and cost.mean for name, cost in costs.items()} | {"levers": levers}
+
+
+def _speedup(row: Row, dense: Row) -> float | None:
+    return dense["latency_ms"] / row["latency_ms"] if dense.get("latency_ms") and row["latency_ms"] else None
+
+
+def _figures(metric: Metric, row: Row, dense: Row, missed: bool) -> dict[str, str]:
+    facts = {}
     if row["score"] is not None:
         text = f"{metric.shown(row['score'])} on {row['examples']:,} test examples"
         if row.get("score_low") is not None:
             low, high = (metric.shown(row[end]) for end in ("score_low", "score_high"))
             text += f" (95% confidence interval {low} to {high})"
         facts[capital(metric.label)] = text + (f"; dense has {metric.shown(dense['score'])}" if dense else "")
-    if row["speedup"]:
+    if speedup := _speedup(row, dense):
         own, whole = (amount(each["latency_ms"], "latency") for each in (row, dense))
-        short_of = ", which is short of its goal" * entry.misses_goal(row)
-        facts["Speed-up"] = f"{row['speedup']:.2f}x{short_of}: {own}; dense takes {whole}"
+        facts["Speed-up"] = (
+            f"{speedup:.2f}x{', which is short of its goal' * missed}: {own}; dense takes {whole}"
+        )
     elif row["latency_ms"]:
         facts["Latency"] = amount(row["latency_ms"], "latency")
     if row["size_bytes"]:
@@ -120,28 +149,20 @@ def _facts(results: Results, choice: Choice, dense: Row) -> dict[str, str]:
         facts["Size"] = f"{amount(row['size_bytes'], 'size')}{whole}"
     else:
         facts["Size"] = f"{short(row['params'])} parameters"
-    if entry.devices:
-        first, score = next(iter(entry.devices)), row.get(entry.deployed_name(metric.key))
-        facts["Devices"] = (
-            f"that is the shared network. Each device has its own, as in {BEST}/{first}/, "
-            f"and they score {metric.shown(score)}"
-        )
     return facts
 
 
-def _levers(results: Results, choice: Choice, shape: list[int]) -> dict[str, str]:
-    row, seed = choice.row, choice.entry.rows.index(choice.row)
-    kept = {name: counts[seed] for name, counts in choice.entry.kept.items() if counts[seed]}
-    whole = sum(results.widths.get(name, count) for name, count in kept.items())
+def _levers(results: Results, entry: Entry, seed: int, row: Row, shape: list[int]) -> dict[str, str]:
+    networks = [*entry.devices.values()] or [entry]
+    kept = [(name, each[seed]) for network in networks for name, each in network.kept.items() if each[seed]]
+    whole = sum(results.widths.get(name, count) for name, count in kept) // len(networks)
     did = {
         "depth": f"keeps {row['blocks_kept']} of {row['blocks']} residual blocks",
-        "width": f"keeps {sum(kept.values()):,} of {whole:,} channels",
+        "width": f"keeps {sum(count for _, count in kept) // len(networks):,} of {whole:,} channels",
         "resolution": f"shrinks inputs of {_size(shape[-2:])} to {_size(row['input_size'] or [])}, inside",
         INT8: "computes with 8-bit integers",
     }
-    gains = row.get("lever_speedups") or (
-        dict.fromkeys(row["levers"], row["speedup"]) if not row["levers"][1:] else {}
-    )
+    gains = row.get("lever_speedups", {}) if row["levers"][1:] else dict.fromkeys(did, row["speedup"])
     return {
         lever: text + (f", for {gains[lever]:.2f}x" if gains.get(lever) else "")
         for lever, text in did.items()

@@ -50,7 +50,10 @@ def standing(metric: Metric, scores: Mapping[str, Scores], classes: Sequence[str
 def of_clients(metric: Metric, scores: Mapping[str, Scores]) -> dict[str, Any]:
     """From what `over_clients` gives for each split."""
     test, val, key = scores["test"], scores.get("val", {}), metric.key
+    judged = metric.on(val or test)
+    low, high = judged.interval(test) or (None, None)
     return {
+        **{"pooled_score": test[judged.key], "pooled_score_low": low, "pooled_score_high": high},
         **{f"{kind}_client_{key}": test[f"{kind}_{key}"] for kind in ("mean", "worst")},
         f"pooled_client_{key}": test[key],
         f"val_mean_client_{key}": val.get(f"mean_{key}"),

@@ -25,8 +25,7 @@ from hyperprune.structure.copying import duplicate
 
 log = logging.getLogger("hyperprune")
 _START = sum(psutil.Process().cpu_times()[:2])  # nearly all imports are done by now
-_BATCHES = {"cpu": (2, 8, 32), "cuda": (2, 8, 32, 128)}
-_ENOUGH = 0.3  # seconds of a step, beyond which no larger batch is tried
+_ENOUGH = 0.8  # seconds of a step, beyond which no larger batch is tried
 
 
 def record_pace(model: Classifier, folder: Path, settings: Prepare) -> None:
@@ -47,7 +46,7 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
     if settings.latency.runtime == "onnxruntime":
         export = _seconds(lambda: to_onnx(model, model.example(), checked=False))
     device = torch.device("cuda" if settings.machine.device != "cpu" and torch.cuda.is_available() else "cpu")
-    dtype = compute_dtype(settings.machine.precision, device, model.place(device))
+    dtype = compute_dtype(settings.precision, device, model.place(device))
 
     def train(batch: int) -> None:
         with sound_kernels(device):
@@ -62,12 +61,13 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
 
     table = Table.load(folder / TABLE) if (folder / TABLE).exists() else None
     counts = {"trial": trial_examples(info.counts["train"]), "inference": inference_batch(info)}
+    largest = counts["inference"] // (4 if device.type == "cpu" else 1)  # `prepare` is given little memory
     return Pace(
         device.type,
         torch.get_num_threads(),
         _START,
-        *_line(train, _BATCHES[device.type], _ENOUGH),
-        *_line(score, _BATCHES[device.type], _ENOUGH / 3),
+        *_line(train, largest, _ENOUGH),
+        *_line(score, largest, _ENOUGH / 3),
         export,
         {"macs": cost.macs, "params": cost.params, "size": 4 * cost.params},
         table.dense_ms / table.int8.dense_ms if table and table.int8 else 1.0,
@@ -76,17 +76,19 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
     )
 
 
-def _line(run: Callable[[int], None], batches: tuple[int, ...], enough: float) -> tuple[float, float]:
-    """The seconds of a pass without examples, and of each example, from the two largest batches tried."""
-    times: list[tuple[int, float]] = []
-    for batch in batches:
-        # The first pass at a size builds its kernels, and takes its memory from the system.
-        times.append((batch, min(_seconds(partial(run, batch)) for _ in range(2))))
-        if times[-1][1] > enough and len(times) > 1:
-            break
-    (few, short), (many, long) = times[-2:]
-    fixed = min(max(0.0, short - few * (long - short) / (many - few)), 0.9 * long)
-    return fixed, (long - fixed) / many
+def _line(run: Callable[[int], None], largest: int, enough: float) -> tuple[float, float]:
+    """The seconds of a pass without examples, and of each example, from a small batch and a larger one."""
+
+    def seconds(batch: int) -> float:
+        """The first pass at a size builds its kernels, and takes its memory from the system."""
+        return min(_seconds(partial(run, batch)) for _ in range(2))
+
+    batch = 2
+    short = long = seconds(batch)
+    while 4 * batch <= largest and long < enough:
+        long = seconds(batch := 4 * batch)
+    fixed = min(max(0.0, short - 2 * (long - short) / (batch - 2)), 0.9 * short) if batch > 2 else 0.0
+    return fixed, (long - fixed) / batch
 
 
 def _seconds(call: Callable[[], object]) -> float:

@@ -34,7 +34,11 @@ def predict_pictures(context: Context, model: Forward, folder: Path) -> dict[str
         data = context.images
         labels = np.load(labels_path(data.folder, "test")).tolist()
         listed = data.folder / NAMES
-        names = read_json(listed, FORMAT)["names"] if listed.exists() else [*map(str, range(len(labels)))]
+        names = (
+            read_json(listed, FORMAT)["names"]
+            if listed.exists()
+            else [f"test[{row}]" for row in range(len(labels))]
+        )
         save_predictions(folder, "picture", names, labels, list(guesses.values()), data.info.classes)
     return scores
 

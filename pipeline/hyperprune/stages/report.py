@@ -6,13 +6,13 @@ from pathlib import Path
 
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import write_text
-from hyperprune.plan.jobs import BEST, EVENTS, RECORD, REPORT, Plan, Variant
+from hyperprune.plan.jobs import BEST, EVENTS, RECORD, REPORT, SUPERSEDED, Plan, Variant
 from hyperprune.processes import collect_less
 from hyperprune.report import federated_table, table
 from hyperprune.report.choice import choose
 from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
-from hyperprune.report.recommendation import recommend
+from hyperprune.report.recommendation import Recommendation, recommend
 from hyperprune.report.results import Entry, read_results
 from hyperprune.report.summary import write_summary
 from hyperprune.stages.job import publish
@@ -53,6 +53,8 @@ def report(run: Path) -> None:
         recommend(results, choice).save(staged)
     write_summary(staged, results, choice, receipt.run_ids, public(uri))
     write_text(staged / "report.html", render(plan.config, results, choice, plots))
+    if (run / BEST).exists() and not Recommendation.of_run(run):
+        print(f"notice: {run / BEST} may be your own, and moves to {SUPERSEDED}/.", file=sys.stderr)
     publish(job, run)
 
 

@@ -14,7 +14,7 @@ from hyperprune.plan.jobs import BESIDE, BEST, RECORD, REPORT, SUMMARY_FILES, SU
 def supersede(run: Path, folder: str) -> None:
     """Move a job's result out of the way, if there is one. A summary that it would outdate goes with it."""
     with lock(run / STATE / "superseded.lock", wait=True):
-        names = [REPORT, *BESIDE] if folder == REPORT or folder in _summarised(run) else []
+        names = [REPORT, *BESIDE] if folder == REPORT else _summarising(run, folder)
         names = [name for name in dict.fromkeys([*names, folder]) if _holds_anything(run / name)]
         home = _home(run, names) if names else run
         for name in names:
@@ -23,11 +23,13 @@ def supersede(run: Path, folder: str) -> None:
             sync((home / name).parent)
 
 
-def _summarised(run: Path) -> set[str]:
-    try:
-        return {row["model"] for row in json.loads((run / SUMMARY_FILES[0]).read_bytes())["rows"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
+def _summarising(run: Path, folder: str) -> list[str]:
+    """What the last report wrote, if it tells of this model folder."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        summary = json.loads((run / SUMMARY_FILES[0]).read_bytes())
+        if folder in {row["model"] for row in summary["rows"]}:
+            return [REPORT, *(BESIDE if summary.get("best") else SUMMARY_FILES)]
+    return []
 
 
 def _holds_anything(path: Path) -> bool:

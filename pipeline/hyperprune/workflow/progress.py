@@ -147,7 +147,7 @@ class Progress:
         """On a terminal, a `passing` line gives way to the next."""
         if self._redraw and passing:
             width = os.get_terminal_size(sys.stdout.fileno()).columns or 80
-            sys.stdout.write(f"{CLEAR_LINE}{text[: width - 1]}")
+            sys.stdout.write(f"{CLEAR_LINE}{text[: width - 1]}\r")  # so that any other line covers it
         elif text:
             sys.stdout.write(f"{CLEAR_LINE * self._redraw}{text}\n")
         sys.stdout.flush()
