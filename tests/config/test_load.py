@@ -20,7 +20,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def test_only_no_config_at_all_means_the_demo():
-    assert config_from([]).search.methods == ["hypernet", "magnitude"]
+    assert config_from([]).search == config_from(["demo"]).search != config_from(["seeds=1"]).search
     assert config_from(["seeds=1"]).search.methods == ["hypernet"]
 
 

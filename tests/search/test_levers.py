@@ -246,6 +246,11 @@ def test_bad_levers_are_named():
 
 @pytest.mark.parametrize(("method", "steps"), [("hypernet", 25), ("logits", 50)])
 def test_a_short_search_reaches_its_budget(caplog, method, steps):
-    with caplog.at_level(logging.INFO, "hyperprune"):
+    with caplog.at_level(logging.DEBUG, "hyperprune"):
         hyperprune.prune(seeded(convnet, widths=(48, 64)), TRAIN, "macs=30%", method, steps)
     assert 85 < float(re.search(r"costs ([\d.]+)% of its budget", caplog.text)[1]) < 110
+
+
+def test_a_search_that_is_too_short_says_how_many_steps_to_give(caplog):
+    hyperprune.prune(seeded(convnet, widths=(48, 64)), TRAIN, "macs=3%", "logits", steps=1)
+    assert "too short for so deep a cut. Give it 400 `steps`." in caplog.text

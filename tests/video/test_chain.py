@@ -46,6 +46,7 @@ def folder(tmp_path_factory):
             for number in range(count):
                 with av.open(place / f"{number}.mp4", "w") as file:
                     stream = file.add_stream("mpeg4", rate=10, width=32, height=24)
+                    stream.thread_count = 2  # or else the pixels would depend on the number of cores
                     for level in (random.integers(20, 80) + 18 * np.arange(9))[::sign]:
                         pixels = (level + random.integers(0, 20, (24, 32, 3))).astype(np.uint8)
                         file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
