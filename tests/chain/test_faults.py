@@ -86,10 +86,16 @@ def test_a_file_size_limit_is_named(tmp_path):
 
 def test_sigterm_saves_first_and_a_truncated_checkpoint_costs_one_interval(tmp_path, undisturbed):
     with Run(tmp_path, *DENSE_ONLY, "engine.checkpoint_seconds=3600") as run:
+
+        def epochs():
+            return sum(
+                log.read_text().count(" epoch ") for log in run.folder.glob("seed0/dense/logs/pre*.log")
+            )
+
         steps = []
         for _ in range(2):
-            attempt = run.start()
-            attempt.until(lambda attempt=attempt: f"{PRETRAIN}: epoch" in attempt.output)
+            before, attempt = epochs(), run.start()
+            attempt.until(lambda before=before: epochs() > before)
             assert sorted(run.states(PRETRAIN)) == steps
             attempt.process.terminate()
             stopped = re.search(rf"error: {PRETRAIN}: stopped at step (\d+)", attempt.end(succeeds=False))
@@ -126,7 +132,7 @@ def crowded(tmp_path_factory):
 def test_a_second_run_is_refused_while_the_first_goes_on(crowded, undisturbed):
     _, second, afterwards = crowded.attempts
     assert "another run is working here" in second.output and second.process.returncode == 2
-    assert "epoch" not in afterwards.output
+    assert "pretrain" not in afterwards.output
     assert same_weights(crowded, undisturbed)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import runpy
 import subprocess
 import sys
@@ -78,7 +79,9 @@ def test_two_processes_prune_to_a_latency_table_with_progress_on_the_terminal(ho
         while chunk := os.read(ours, 65536):
             screen += chunk
     assert run.wait() == 0, screen.decode()
-    assert b"%|" in screen and b"step/s" in screen
+    shown = [line.rpartition("\x1b[K")[2] for line in screen.decode().split("\r\n")]
+    assert re.search(r"Stage 2 of 8, about .* left: seed0/dense/pretrain\r", screen.decode())
+    assert shown[0].startswith("prepare: ") and not any(line.startswith("Stage") for line in shown)
 
     rows = rows_of(home / "results/run")
     assert rows["hypernet"]["macs"] < rows["dense"]["macs"] and rows["hypernet"]["top1"] > 80

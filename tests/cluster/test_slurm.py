@@ -47,7 +47,7 @@ def test_the_demo_runs_with_each_rules_own_request_on_the_config_as_it_was(clust
     (folder := tmp_path / "my work").mkdir()
     config, before = folder / "demo.yaml", len(cluster.jobs())
     config.write_text(
-        "extends: demo\nengine: {device: cpu}\n"
+        "extends: demo\nengine: {device: cpu}\nsearch: {methods: [hypernet], budgets: [speedup=1.5x]}\n"
         "slurm: {minutes: 50, gpus: 1, rules: {export: {partition: short, minutes: 20, gpus: 0}}}"
     )
     profile = ROOT / "workflow/profiles/slurm"
@@ -64,13 +64,12 @@ def test_the_demo_runs_with_each_rules_own_request_on_the_config_as_it_was(clust
     )
     cluster.wait_until(lambda: cluster.jobs()[before:] or process.poll() is not None)
     config.write_text("extends: demo\nname: edited\nretrain: {epochs: 1}")
-    finish(process)
+    output = finish(process)
 
     rows = rows_of(folder / "demo")
-    assert list(rows) == ["dense", "hypernet", "magnitude"] and all(
-        row["top1"] >= 97 for row in rows.values()
-    )
-    assert [job["JobState"] for job in cluster.jobs()[before:]] == ["COMPLETED"] * 11
+    assert list(rows) == ["dense", "int8", "hypernet"] and all(row["top1"] >= 97 for row in rows.values())
+    assert [job["JobState"] for job in cluster.jobs()[before:]] == ["COMPLETED"] * 10
+    assert "Stage 11 of 11" in output and "Waits in the queue come on top" in output
 
     def request(rule):
         job = jobs_since(cluster, before, rule)[0]
@@ -84,7 +83,7 @@ def test_the_demo_runs_with_each_rules_own_request_on_the_config_as_it_was(clust
 
     assert request("retrain") == ("usual", "00:50:00", "1", "4000M", "gres:gpu:1")
     assert request("export") == ("short", "00:20:00", "1", "4000M", None)
-    assert [jobs_since(cluster, before, rule)[0]["OverSubscribe"] for rule in ("search", "evaluate")] == [
+    assert [jobs_since(cluster, before, rule)[0]["OverSubscribe"] for rule in ("retrain", "search")] == [
         "OK",
         "NO",
     ]

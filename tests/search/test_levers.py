@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperprune
+from commands import unmanaged
 from hyperprune.config.budget import Budget
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import Diverged
@@ -251,6 +252,13 @@ def test_a_short_search_reaches_its_budget(caplog, method, steps):
     assert 85 < float(re.search(r"costs ([\d.]+)% of its budget", caplog.text)[1]) < 110
 
 
-def test_a_search_that_is_too_short_says_how_many_steps_to_give(caplog):
-    hyperprune.prune(seeded(convnet, widths=(48, 64)), TRAIN, "macs=3%", "logits", steps=1)
-    assert "too short for so deep a cut. Give it 400 `steps`." in caplog.text
+def test_a_search_that_is_too_short_says_how_many_steps_to_give(tmp_path):
+    settings = (
+        "model.name=convnet",
+        "data.limit=64",
+        "pretrain.epochs=1",
+        "search.steps=2",
+        "search.lr=1e-9",
+    )
+    printed = unmanaged(*settings, "search.budgets=macs=10%", cwd=tmp_path, until="search")
+    assert "too short for so deep a cut. Give it 400 `steps`." in printed
