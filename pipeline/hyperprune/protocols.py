@@ -158,6 +158,10 @@ class Metric:
     def clearly_worse(self, scores: Scores, other: Scores) -> bool:
         return self.lead(self.value(other), self.value(scores)) > self.noise(scores, other) + self.rounding
 
+    def nearly_tied(self, scores: Scores, other: Scores) -> bool:
+        """Whether too few examples lie between them for any test to tell which is better."""
+        return False
+
     def significantly_worse(self, scores: Scores, other: Scores, level: float) -> bool:
         """On other examples than `other`, by a test at this level if the metric has one."""
         return self.clearly_worse(scores, other)

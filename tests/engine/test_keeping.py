@@ -1,6 +1,7 @@
 """Which checkpoint a run ends with."""
 
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def sums(sizes, hits):
     return statistics_of(logits, labels)
 
 
-def kept(keep, sizes, script, engine=None, stop_at=None):
+def kept(keep, sizes, script, engine=None, stop_at=None, fresh_cut=False):
     """The epoch whose weights remain, where `script` has the hits of the given network and of each epoch."""
 
     class Scripted(Train):
@@ -39,7 +40,7 @@ def kept(keep, sizes, script, engine=None, stop_at=None):
 
     model, config = seeded(convnet), RetrainConfig(len(script) - 1, 8, keep=keep).resolved(8)
     model.register_buffer("epoch", torch.tensor(0))
-    course = steps_of(config, {"train": 8, "val": sum(sizes)}, given=True)
+    course = replace(steps_of(config, {"train": 8, "val": sum(sizes)}, given=True), fresh_cut=fresh_cut)
     step = (engine or Engine(0, config=FP32)).fit(
         classify(model, config, course.total, Scripted), Blobs(), course
     )
@@ -67,6 +68,19 @@ def test_the_epoch_that_is_kept(caplog, keep, sizes, script, epoch, said):
     assert kept(keep, sizes, script) == epoch
     assert said in caplog.text if said else not caplog.text
     assert ("retrain.lr" in caplog.text) == (said in ("never improved", "ended badly"))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "script", "epoch"),
+    [
+        ((40, 41), [(39, 39), (37, 38), (38, 38)], 2),  # two examples behind
+        ((40, 41), [(39, 39), (37, 37), (36, 37)], 0),  # four, but that is over a standard error
+        ((1000, 1000), [(900, 900), (897, 898), (890, 890)], 0),  # within one, but five examples
+    ],
+)
+def test_a_fresh_cut_does_not_undo_its_retraining_by_a_few_examples(sizes, script, epoch):
+    assert kept("best", sizes, script, fresh_cut=True) == epoch
+    assert kept("best", sizes, script) == 0
 
 
 def test_training_fails_if_no_checkpoint_gives_finite_outputs():

@@ -27,8 +27,9 @@ def snapshot(module: nn.Module) -> dict[str, Any]:
 class Keeper:
     """Keeps the best checkpoint, or the last unless that has collapsed or is worse than the `given` one."""
 
-    def __init__(self, metric: Metric, keep_best: bool, given: Checkpoint | None) -> None:
-        self.metric, self.keep_best, self.given = metric, keep_best, given
+    def __init__(self, metric: Metric, keep_best: bool, given: Checkpoint | None, fresh_cut: bool) -> None:
+        """A `fresh_cut` is expected to gain by training, so a lead of a few examples does not keep it."""
+        self.metric, self.keep_best, self.given, self.fresh_cut = metric, keep_best, given, fresh_cut
         self.best: Checkpoint | None = None  # of the trained ones
 
     def offer(self, step: int, scores: Scores, module: nn.Module) -> None:
@@ -40,7 +41,8 @@ class Keeper:
         """Tells the user where training did not work. `split` names what the scores are of."""
         best, given, metric, described = self.best or last, self.given, self.metric, self.metric.described
         kept = best if self.keep_best or metric.collapsed(last.scores, best.scores) else last
-        if given and metric.is_worse(kept.scores, given.scores, self.keep_best):
+        by_chance = given and self.fresh_cut and metric.nearly_tied(kept.scores, given.scores)
+        if given and metric.is_worse(kept.scores, given.scores, self.keep_best and not by_chance):
             kept = given if metric.merit(best.scores) < metric.merit(given.scores) else best
         if given and kept is given:
             log.warning(

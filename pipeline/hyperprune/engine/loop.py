@@ -43,6 +43,7 @@ class StepRange:
     keep_best: bool = False
     guarded: bool = False  # without `keep_best`: the last weights are kept only if they have not collapsed
     given: bool = False  # the weights are trained already, and stay if training makes them worse
+    fresh_cut: bool = False  # they were cut, and not trained since
     sample: int = 0  # training examples that stand in for a missing validation split
 
 
@@ -102,7 +103,9 @@ class _Loop:
                 step_range.given and given is None
             ):  # a resumed job starts from the same weights, so it is not saved
                 given = Checkpoint(0, self.scores(), snapshot(self.task.module))
-            self.keeper = Keeper(self.task.objective.metric, step_range.keep_best, given)
+            self.keeper = Keeper(
+                self.task.objective.metric, step_range.keep_best, given, step_range.fresh_cut
+            )
         stop = step_range.total if step_range.stop is None else step_range.stop
         interval = _GPU_STEPS_BETWEEN_CHECKS if self.replica.device.type == "cuda" else 1
         done = checked = self.restore()

@@ -8,6 +8,7 @@ from hyperprune.protocols import Metric, Scores
 
 CLASS_EXAMPLES, CLASS_HITS = "class_examples", "class_hits"  # as scores, followed by `/` and a class's index
 _IMBALANCE = 10
+_FEW = 4  # a lead of so many examples cannot reach 5% in a sign test
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -45,6 +46,9 @@ class Accuracy(Metric):
         groups = _groups(self.on(scores), scores)
         scale = 100 / len(groups)
         return scale**2 * sum(p * (1 - p) / n for p, n in groups), scale / min(n for _, n in groups)
+
+    def nearly_tied(self, scores: Scores, other: Scores) -> bool:
+        return abs(self.value(scores) - self.value(other)) <= _FEW * self._spread(scores)[1] + self.rounding
 
     def interval(self, scores: Scores) -> tuple[float, float]:
         """Wilson's score interval. The classes' are combined as Newcombe does for a difference."""

@@ -240,7 +240,9 @@ class Session:
         data = self._data
         objective, config = self._training(model, cut, config, data.length * data.batch_size)
         sample, period = 0 if data.validates else len(data.sample), data.use_all()
-        steps = StepRange(config.epochs * period, period, validate=1, guarded=True, given=True)
+        steps = StepRange(
+            config.epochs * period, period, validate=1, guarded=True, given=True, fresh_cut=True
+        )
         advice = f"Lower `lr` (it is {config.lr:.3g})."
         finetune(
             model,

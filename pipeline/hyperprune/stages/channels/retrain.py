@@ -1,6 +1,7 @@
 """Retrain an exported network, or the dense one as a control."""
 
 import logging
+from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -46,6 +47,7 @@ def training(
     context: Context, settings: Retrain, model: Classifier, config: RetrainConfig
 ) -> tuple[Objective, StepRange]:
     steps = steps_of(config, context.data.info.counts, given=config.mode != "scratch")
+    steps = replace(steps, fresh_cut=context.job.inputs["model"] != context.job.inputs.get("dense"))
     torch.manual_seed(context.seed)  # for an auxiliary head
     objective, asked = context.objective(config), config.distill.features
     if (teacher := _teacher(context, config.distill)) is None:
