@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 
 from hyperprune.data import DataInfo
@@ -24,7 +23,7 @@ from hyperprune.structure import count_cost
 from hyperprune.structure.copying import duplicate
 
 log = logging.getLogger("hyperprune")
-_START = sum(psutil.Process().cpu_times()[:2])  # nearly all imports are done by now
+_SOURCE, _IMPORTS = "x = [1, 2.0, 'three']\n" * 1000, 200  # a job's imports take so many compilations of it
 _ENOUGH = 0.8  # seconds of a step, beyond which no larger batch is tried
 
 
@@ -65,7 +64,7 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
     return Pace(
         device.type,
         torch.get_num_threads(),
-        _START,
+        _start(),
         *_line(train, largest, _ENOUGH),
         *_line(score, largest, _ENOUGH / 3),
         export,
@@ -74,6 +73,11 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
         {**info.counts, "unlabelled": info.unlabelled, **counts},
         len(info.clients),
     )
+
+
+def _start() -> float:
+    """This process's own imports are no guide, as they may have been the first since the installation."""
+    return _IMPORTS * min(_seconds(partial(compile, _SOURCE, "", "exec")) for _ in range(5))
 
 
 def _line(run: Callable[[int], None], largest: int, enough: float) -> tuple[float, float]:

@@ -43,7 +43,7 @@ class Estimate:
         more = launch["nodes"] * (launch["processes"] if pace.device == "cuda" else threads / pace.threads)
         self._quicker = more**0.7
         self._budgets = {folder: each.budget for each in plan.variants for folder in each.jobs}
-        self._start = 3 * pace.start  # torchrun and its worker both import torch
+        self._start = 2.6 * pace.start  # torchrun and its worker both import torch
         self._networks = 1 + pace.clients + len((plan.config["slimmable"] or {}).get("widths", [1])[1:])
 
     def of(self, job: Job) -> Work:
@@ -133,7 +133,9 @@ class Estimate:
         return _TRIALS * trial + _MEASUREMENTS * self._measurement(own)
 
     def _measurement(self, own: settings.Search) -> float:
-        return 1.5 + self._pace.export * (3 if INT8 in own.levers else 1)
+        return min(2, max(0.5, 1000 * self._pace.scored)) + self._pace.export * (
+            3 if INT8 in own.levers else 1
+        )
 
     def _export(self, own: Any, share: float) -> Work:
         batches = 3 * own.recalibrate + 40 * getattr(own, "compensate", False)
@@ -143,11 +145,11 @@ class Estimate:
         )
 
     def _quantise(self, own: Any, share: float) -> Work:
-        return Work(2 + 6 * self._pace.export + self._scored(512, share), disk=2.25 * self._size(share))
+        return Work(1 + 6 * self._pace.export + self._scored(512, share), disk=2.25 * self._size(share))
 
     def _evaluate(self, own: Any, share: float) -> Work:
         examples = (self._counts["val"] + self._counts["test"]) * self._networks
-        return Work(2 + 2 * self._pace.export + self._scored(examples, share) / 2)
+        return Work(1 + 2 * self._pace.export + self._scored(examples, share) / 2)
 
 
 def duration(
