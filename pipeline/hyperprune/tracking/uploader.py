@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+from hyperprune.files import modified
 from hyperprune.plan.jobs import PREPARE, REPORT, Plan
 from hyperprune.processes import collect_less
 from hyperprune.tracking.delivery import deliver
@@ -77,13 +78,6 @@ def _say(message: str) -> None:
     print(time.strftime("%Y-%m-%d %H:%M:%S"), message, flush=True)
 
 
-def _modified(path: Path) -> int | None:
-    try:
-        return path.stat().st_mtime_ns
-    except FileNotFoundError:
-        return None
-
-
 def _serve(run: Path, parent: int) -> None:
     os.nice(10)  # not the lowest priority: the report may have to wait for a pass to end
     collect_less()
@@ -91,17 +85,17 @@ def _serve(run: Path, parent: int) -> None:
     threading.Thread(target=_watch, args=(parent, over), daemon=True).start()
     plan, uri = Plan.load(run), tracking_uri(None, run.parent)
     stamp, staged = run / plan.jobs[REPORT].stamp, run / plan.jobs[REPORT].staged
-    earlier = {None, _modified(stamp), _modified(staged)}
+    earlier = {None, modified(stamp), modified(staged)}
     pause, delivered, problem = 1.0, None, None
     while True:
         last = over.wait(pause)
-        if _modified(stamp) not in earlier:
+        if modified(stamp) not in earlier:
             return  # the report has made the last pass
         if not (run / plan.jobs[PREPARE].stamp).exists():  # a refusal does not wait for MLflow to load
             if last:
                 return
             continue
-        if _modified(staged) not in earlier and not last:
+        if modified(staged) not in earlier and not last:
             continue  # the report is about to
         seen, spent = activity(run, plan), time.process_time()
         if last or seen != delivered:
