@@ -46,7 +46,7 @@ def check_levers(config: Config, methods: list[MethodEntry]) -> None:
         for key, budget in budgets.items():
             if budget.is_goal:
                 raise SettingError(
-                    key, f"{budget} is a goal, which {run} does not take. Use macs= or params=."
+                    key, f"{budget} is a goal, which {run} does not take. Use latency=, macs= or params=."
                 )
         if others := [name for name in given if name != "width"]:
             raise SettingError(_KEY, f"{others[0]} is not offered in {run}. Remove it.")

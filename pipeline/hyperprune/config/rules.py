@@ -15,7 +15,7 @@ from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, SPACE_N
 from hyperprune.config.nas import searches_operations
 from hyperprune.config.paths import file_named, split_function
 from hyperprune.config.schema import Config
-from hyperprune.config.supernets import check_space
+from hyperprune.config.supernets import check_space, resolve_supernet
 from hyperprune.config.video import is_three_d
 from hyperprune.config.video_rules import check_video
 from hyperprune.errors import suggest
@@ -32,6 +32,7 @@ def check_combinations(config: Config) -> None:
         raise SettingError(given, "needs its partner. Give both data.mean and data.std, or neither.")
     _check_model(config.model)
     _check_files(config)
+    resolve_supernet(config)
     if config.video is not None:
         check_video(config, config.video)
     elif is_three_d(config.model.name) or config.data.source == GENERATED_VIDEOS:

@@ -11,6 +11,10 @@ from hyperprune.config.search import DartsConfig
 from hyperprune.config.spaces import BLOCK
 
 
+def resolve_supernet(config: Config) -> None:
+    """Say whether `model.name` is a supernet of the user's own."""
+
+
 def final_size(config: Config) -> dict[str, Any]:
     width, depth = config.model.space.size(config.model.name)
     return asdict(replace(config.model.space, width=width, depth=depth or None))

@@ -7,19 +7,19 @@ from hyperprune.config.budget import Budget
 from hyperprune.config.entries import MethodEntry
 from hyperprune.config.fields import restore
 from hyperprune.config.levers import INT8, levers_of
-from hyperprune.config.nas import GivenConfig, PathsConfig, searches_operations
+from hyperprune.config.nas import searches_operations
 from hyperprune.config.schema import Config
-from hyperprune.config.search import CotrainConfig, DartsConfig, LearntConfig
+from hyperprune.config.search import CotrainConfig, LearntConfig
 from hyperprune.config.slimmable import InPlaceConfig, SlimmableConfig
-from hyperprune.config.supernets import final_size, inherits, supernet_of
 from hyperprune.plan import settings
 from hyperprune.plan.jobs import Plan
+from hyperprune.plan.nas import Nas
 from hyperprune.plan.planner import Planner
 
 
 def make_plan(config: Config) -> Plan:
     if searches_operations(config.model):
-        return _Nas(config).plan()
+        return Nas(config).plan()
     backbone = config.slimmable or config.pretrain.task != "supervised" or config.retrain.mode == "probe"
     return (_Backbones if backbone else _Channels)(config).plan()
 
@@ -208,72 +208,3 @@ class _Backbones(_Channels):
         values["engine"] = settings.Fitting("fp32", sync_bn=False)
         own = settings.ProbeWidths(widths=widths, probe=self.config.probe, **values)
         return self._add(folder, "slimmable:probe", {"model": model}, own)
-
-
-class _Nas(Planner):
-    def _prepare(self, methods: list[MethodEntry], common: dict[str, Any]) -> tuple[str, settings.Prepare]:
-        supernets = [supernet for method in methods if (supernet := supernet_of(self.config, method))]
-        scored = [
-            m.label for m in methods if m.name == "oneshot" or getattr(m.settings, "paths", "") == "guided"
-        ]
-        if all(isinstance(method.settings, GivenConfig) for method in methods):
-            common = common | {"budgets": {}}
-        supernet = supernets[0] if self.config.model.weights else None
-        own = settings.PrepareNas(
-            **common, space=final_size(self.config), supernet=supernet, validated=scored
-        )
-        return "nas:prepare", own
-
-    def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
-        for method in methods:
-            for budget in [None] if isinstance(method.settings, GivenConfig) else method.among(budgets):
-                self._search(seed, method, budget)
-
-    def _search(self, seed: int, method: MethodEntry, budget: Budget | None) -> None:
-        config, known, space = self.config, set(self.jobs), final_size(self.config)
-        folder = f"seed{seed}/{method.slug}" + (f"-{budget.slug}" if budget else "")
-        limit = str(budget) if budget else None
-        start, reads = self._supernet(seed, method)
-        searching = settings.SearchNas(
-            seed=seed, space=space, method=method.name, budget=limit, search=asdict(method.settings), **reads
-        )
-        search, inherited = self._add(folder, "nas:search", start, searching), inherits(config, method)
-        building = settings.Space(seed=seed, space=space, recalibrate=config.search.recalibrate * inherited)
-        export = self._add(folder, "nas:export", (start if inherited else {}) | {"search": search}, building)
-        training = self._retraining(seed) if inherited else self._retraining(seed, mode="scratch")
-        self._add(folder, "channels:retrain", {"model": export}, settings.Retrain(**training), [self.teacher])
-        self._evaluate(
-            folder, method.label, limit, seed, [job for job in self.jobs if job not in known], None
-        )
-
-    def _supernet(self, seed: int, method: MethodEntry) -> tuple[dict[str, str], dict[str, Any]]:
-        """Add the method's supernet, if it has one. Returns the search's inputs, and its further settings."""
-        if not (supernet := supernet_of(self.config, method)):
-            return {}, {}
-        train, given = replace(self.config.pretrain, keep="last"), method.settings
-        if isinstance(given, DartsConfig):
-            reads = self._training(
-                replace(train, epochs=given.epochs or 0, optimizer=train.optimizer or "sgd")
-            )
-            folder = method.slug
-            own = settings.PretrainSupernet(
-                seed=seed, stop_epoch=given.start_epoch, supernet=supernet, **reads
-            )
-        else:
-            folder, paths = _shared_supernet(method)
-            reads = {"engine": self.fitting, "recalibrate": self.config.search.recalibrate}
-            own = settings.PretrainSupernet(
-                seed=seed, supernet=supernet, paths=paths, **self._training(train)
-            )
-            own = replace(own, recalibrate=self.config.search.recalibrate)
-        return {"model": self._add(f"seed{seed}/{folder}", "nas:pretrain", {}, own)}, reads
-
-
-def _shared_supernet(method: MethodEntry) -> tuple[str, PathsConfig]:
-    """Its folder, which methods with the same supernet share, and how its training picks paths."""
-    own: PathsConfig = method.settings
-    if own.paths == "guided":
-        return method.slug, PathsConfig(paths=own.paths, guide_every=own.guide_every, sampler=own.sampler)
-    parts = ["supernet", *["fair"] * (own.paths == "fair")]
-    parts += [f"{k}{v}" for k, v in (("width", own.supernet_width), ("depth", own.supernet_depth)) if v]
-    return "-".join(parts), PathsConfig(paths=own.paths)

@@ -116,6 +116,11 @@ class PrepareNas(Prepare):
     space: dict[str, Any]
     supernet: dict[str, Any] | None  # the options of the one that the given weights are for
     validated: list[str]  # the methods that score on validation data
+    genotypes: dict[str, Any] = field(default_factory=dict)  # given for the user's own supernet, by method
+
+    @property
+    def timed(self) -> bool:
+        return any(Budget.parse(text).timed for text in self.budgets.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,10 +185,16 @@ class SearchNas(Space):
     method: str
     search: dict[str, Any]
     budget: str | None
+    latency: LatencyConfig | None = None
+    alone: TrainConfig | None = None  # for paths that are trained by themselves, to check their ranking
 
     @property
     def config(self) -> MethodConfig:
         return restore(OPERATION_METHODS[self.method], self.search)
+
+    @property
+    def timed(self) -> bool:
+        return self.latency is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,7 +75,7 @@ class Context:
         return read_json(file, FORMAT)["keys"] if (file := Path(PREPARE, LOADED)).exists() else []
 
     @property
-    def pooled_images(self) -> bool:
+    def pooled(self) -> bool:
         return isinstance(self.data, Data) and not self.data.info.clients
 
     @property

@@ -118,7 +118,10 @@ class Estimate:
             passes = 1.3 if isinstance(config, CotrainConfig) else _MIXED
             loop += passes * self._epochs(own.train, config.epochs - config.start_epoch)
         scored = self._counts["val"] + own.recalibrate * self._counts["inference"]
-        loop += getattr(config, "queries", 0) * self._scored(scored, share)
+        ranked = getattr(config, "ranked_paths", 0)
+        loop += max(ranked, getattr(config, "queries", 0)) * self._scored(scored, share)
+        if alone := getattr(own, "alone", None):
+            loop += ranked * self._epochs(alone, alone.epochs, share)
         return Work(
             2 * self._pace.export, loop, self._choosing(own, share) if isinstance(own, settings.Search) else 0
         )

@@ -53,7 +53,7 @@ def training(
     if (teacher := _teacher(context, config.distill)) is None:
         return objective, steps
     inherited = config.mode == "finetune" and not config.distill.teacher and settings.inherited
-    weight = FEATURES * (inherited and context.pooled_images) if asked is None else asked
+    weight = FEATURES * (inherited and context.pooled) if asked is None else asked
     network = teacher.model if isinstance(teacher, Teacher) else teacher
     maps = maps_of(model, network) if weight and isinstance(network, Classifier) else None
     if asked and maps is None:

@@ -114,7 +114,7 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
         if retrained:
             config = RetrainConfig(epochs=1, batch_size=max(batch, 2 * context.replica.count))
             config = config.resolved(counts["train"], typical_size(model))
-            maps = maps_of(model, dense) if context.pooled_images else None
+            maps = maps_of(model, dense) if context.pooled else None
             objective = distilled(context.objective(), dense, config.distill, maps, FEATURES)
             steps = max(1, trial_examples(counts["train"]) // (config.batch_size or 1))
             finetune(model, objective, data, engine, config, StepRange(steps, steps))
@@ -127,7 +127,7 @@ def _objective(context: Context, model: Classifier, dense: Classifier, config: B
     labels = context.objective()
     if not isinstance(config, FrozenConfig) or config.objective == "labels":
         return labels
-    if not (config.objective or context.pooled_images):
+    if not (config.objective or context.pooled):
         return labels
     maps = feature_maps(model, dense, Cut({}, {}), lambda each: each(dense.example()))
     # Hidden layers behind the map would have too little to hold their gates open.
