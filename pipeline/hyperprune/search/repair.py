@@ -35,7 +35,7 @@ class Ranking:
     scores: list[Tensor]
     threshold: float = -math.inf
     devices: Sequence["Ranking"] = ()  # where each client has a view of its own
-    generator: Mapping[str, Tensor] | None = None  # the state of what gave those
+    generator: Mapping[str, Tensor] | None = None  # the state of what gave these scores
 
     def wanted(self, groups: Sequence[Group]) -> list[int]:
         pairs = zip(groups, self.scores, strict=True)
