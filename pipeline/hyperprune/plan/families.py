@@ -71,13 +71,10 @@ class _Channels(Planner):
         own, start, searching = [], dense, self._searching(seed, method, budget)
         if isinstance(method.settings, CotrainConfig):
             # One rate schedule spans the method's own short pretraining and its search.
-            training = self._training(
-                replace(config.pretrain, epochs=method.settings.epochs or 0, keep="last")
-            )
-            searching, new = (
-                replace(searching, **training),
-                f"seed{seed}/{method.slug}/pretrain" not in self.jobs,
-            )
+            schedule = replace(config.pretrain, epochs=method.settings.epochs or 0)
+            searching = replace(searching, **self._training(schedule))
+            new = f"seed{seed}/{method.slug}/pretrain" not in self.jobs
+            training = self._training(replace(schedule, keep="last"))
             first = settings.Pretrain(seed=seed, stop_epoch=method.settings.start_epoch, **training)
             start = self._add(f"seed{seed}/{method.slug}", "channels:pretrain", {}, first)
             own += [start] if new else []

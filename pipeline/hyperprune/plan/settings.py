@@ -47,6 +47,7 @@ class Settings:
     def keyed(self) -> dict[str, Any]:
         """What the job's key is made of. Settings of levers count only where more than width is allowed."""
         values = asdict(self)
+        (values["train"] or {}).pop("log_every", None)  # the density of curves changes no weight
         names = [each.name for each in fields(self) if each.compare]
         idle = ("levers", "retrained") if self._width_alone else ()
         return {name: values[name] for name in names if name not in idle}
