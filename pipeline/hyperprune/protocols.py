@@ -281,6 +281,13 @@ class Task:
         """The objective's statistics over this process's `batches`, and their number of "examples"."""
         raise TypeError(f"{type(self).__name__} is not validated.")
 
+    def assess(self) -> dict[str, float] | None:
+        """In place of `validate`, where another network is handed on than is trained: that one's scores.
+
+        They are over all processes, each of which is asked. It must leave `module` as it is.
+        """
+        return None
+
     def calibrate(self, batches: Iterable[Batch]) -> None:
         """Take BatchNorm statistics from `batches`, for a client that has none of its own yet."""
 

@@ -57,6 +57,16 @@ class TrainConfig:
         "Given weights stay if training makes them worse.",
         choices=("best", "last"),
     )
+    validate_every: int = setting(1, "Epochs between validations. The last is always validated.", least=1)
+    save_every: int = setting(
+        0, "Epochs between model folders in the result's `checkpoints/`. 0 writes none.", least=0
+    )
+    log_every: int | None = setting(
+        None,
+        "Steps between points of the curves `step/loss` and `step/lr`; 0 for none. "
+        "Default: 50 or a twentieth of an epoch, if that has 100 steps or more.",
+        least=0,
+    )
 
     @property
     def section(self) -> str:

@@ -45,6 +45,17 @@ class StepRange:
     given: bool = False  # the weights are trained already, and stay if training makes them worse
     fresh_cut: bool = False  # they were cut, and not trained since
     sample: int = 0  # training examples that stand in for a missing validation split
+    validate_every: int = 1  # periods; the last report always validates
+    save_every: int = 0  # periods between calls of the engine's `checkpoint`; 0 for none
+    log_every: int = 0  # steps between points of the weights' loss and rate; 0 for none
+
+    def ends(self, periods: int, done: int) -> bool:
+        """Whether so many steps are a multiple of so many periods."""
+        return periods > 0 and done % (periods * self.period) == 0
+
+    def logs(self, before: int, done: int) -> bool:
+        """Whether a point falls due in these steps. A federated round is not cut short for one."""
+        return self.log_every > 0 and done // self.log_every > before // self.log_every
 
 
 @dataclass
@@ -62,6 +73,7 @@ class Engine:
     # Is told the share of the steps that is done, and the seconds that all take. Without it, there is a bar.
     progress: Callable[[float, float], None] | None = None
     note: Callable[[dict[str, Any]], None] = lambda values: None  # takes defaults as they are worked out
+    checkpoint: Callable[[int], None] = lambda epoch: None  # all processes call it, to keep the task as it is
 
     def phase(self, name: str) -> "Engine":
         """For a job that fits twice: the same engine, with other batches and its own resume state."""
@@ -117,13 +129,20 @@ class _Loop:
                 steps = self.stepper.advance(range(done, report_at), step_range.total)
                 bar.update(steps)
                 done += steps
-                if done < report_at and done - checked < interval:
+                logs = step_range.logs(done - steps, done)
+                if done < report_at and done - checked < interval and not logs:
                     continue
                 checked, loss = done, self.stepper.running_loss()
                 bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                 signalled, due = self.agree(loss, done)
+                if logs:
+                    self.engine.record(self.stepper.take_point(), done)
                 if done == report_at:
                     self.report(done, stop)
+                    if step_range.ends(step_range.save_every, done):
+                        self.checkpoint(done)
+                        due = True  # so that the run goes on from the epoch that was kept
+                    self.reported_at = time.perf_counter()
                 warm = warm or (done, time.perf_counter())  # the first step is slow
                 if tell and done > warm[0]:
                     total, each = stop - step_range.first, (time.perf_counter() - warm[1]) / (done - warm[0])
@@ -155,18 +174,23 @@ class _Loop:
             position = f"epoch {values['epoch']:g}/{stop / self.step_range.period:g}"
         shown = [name for pattern in _SHOWN for name in fnmatch.filter(values, pattern)]
         if self.step_range.validate:
-            values |= self.validate(done)
+            self.stepper.finish()  # in every epoch, so that it does not matter which are validated
+            if done == stop or self.step_range.ends(self.step_range.validate_every, done):
+                values |= self.validate(done)
             metric = self.task.objective.metric
             shown += [f"val/{each.key}" for each in (metric, *metric.beside)]
             shown += [f"val/worst_{metric.key}", f"train_sample/{metric.key}"]
         self.engine.record(values, done)
         figures = (f"{name} {values[name]:.4g}" for name in (*shown, "images_per_second") if name in values)
         log.debug("%s  %s", position, "  ".join(figures))
-        self.reported_at = time.perf_counter()
+
+    def checkpoint(self, done: int) -> None:
+        self.stepper.finish()
+        self.engine.checkpoint(done // self.step_range.period)
 
     @torch.no_grad()
     def scores(self) -> dict[str, float]:
-        return self.stepper.validate(self.validation)
+        return self.task.assess() or self.stepper.validate(self.validation)
 
     def validate(self, done: int) -> dict[str, float]:
         scores = self.latest = self.scores()

@@ -59,6 +59,7 @@ class Stepper:
         self._groups: dict[str, dict[int, int]] = {}  # for each optimiser, the group of each parameter
         self._replicated: dict[str, DistributedDataParallel] = {}
         self._sums: dict[str, Metrics] = {name: {} for name in task.optimisers}
+        self._logged = (0.0, 0.0)  # of the weights' sums, the loss and examples that `take_point` has given
         self._peaks = {  # kept in the groups, since a second fit finds a decayed "lr" there
             name: [group.setdefault("peak", group["lr"]) for group in each.core.param_groups]
             for name, each in task.optimisers.items()
@@ -235,16 +236,30 @@ class Stepper:
             totals.update(sums)
         return dict(totals)
 
+    def _loss_so_far(self) -> tuple[float, float]:
+        totals = self._totals("train")
+        return totals.get("loss", 0.0), totals.get("examples", 0.0)
+
+    def _rate(self, name: str) -> float:
+        return self._peaks[name][0] * self._optimisers[name].schedule(self.progress)
+
+    def take_point(self) -> dict[str, float]:
+        """The weights' mean loss since the last call, over all processes, and their latest rate."""
+        before, self._logged = self._logged, self._loss_so_far()
+        loss, examples = (now - then for now, then in zip(self._logged, before, strict=True))
+        return {"step/loss": loss / examples, "step/lr": self._rate("train")}
+
     def take_means(self, seconds: float) -> dict[str, float]:
         """The metrics as `optimiser/name`, over all processes and the `seconds` since the last call."""
         means: dict[str, float] = {}
         for name, sums in self._sums.items():
             totals = self._totals(name)
             means |= {f"{name}/{k}": v / totals["examples"] for k, v in totals.items() if k != "examples"}
+            if name == "train" and totals:  # a point's steps may lie in two epochs
+                self._logged = self._logged[0] - totals["loss"], self._logged[1] - totals["examples"]
             sums.clear()
         if self._optimisers:
-            name, first = next(iter(self._optimisers.items()))
-            means["lr"] = self._peaks[name][0] * first.schedule(self.progress)
+            means["lr"] = self._rate(next(iter(self._optimisers)))
             means["images_per_second"] = sum(all_gather(self._examples, self._replica)) / seconds
         self._examples = 0
         return means
@@ -266,7 +281,7 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         """Every process must call it, and gets the same answer."""
-        return {
+        return {"logged": self._logged} | {
             name: {
                 "core": optimiser.core.state_dict(),
                 "scaler": self._scalers[name].state_dict(),
@@ -277,6 +292,7 @@ class Stepper:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._logged = state.get("logged", self._logged)
         for name, optimiser in self._task.optimisers.items():
             saved = state[name]
             optimiser.core.load_state_dict(saved["core"])

@@ -27,7 +27,7 @@ class Validation(NamedTuple):
         batches = islice(source.feed(size, seed, "sample"), max(1, self.sample // clients // size))
         return (batch for batch in batches if batch.size)
 
-    def calibration(self, source: Source, seed: int) -> Iterator[Batch]:
+    def calibration(self, source: Source, seed: int, processes: int = 1) -> Iterator[Batch]:
         """Training batches that give a network its BatchNorm statistics before it is scored."""
-        size = max(2, min(self.batch_size, _CALIBRATION_SIZE))
+        size = max(2 * processes, min(self.batch_size, _CALIBRATION_SIZE))
         return islice(source.feed(size, seed, "calibration"), _CALIBRATION_BATCHES)

@@ -14,6 +14,7 @@ from hyperprune.protocols import Batch, Forward, Metrics, Objective, Step, Task
 from hyperprune.structure.recalibration import recalibrate
 
 _SAMPLE = 1024
+_LOGGED, _POINTS = 50, 20  # of curves within an epoch: the fewest steps to a point, and the most points
 
 
 def sample_of(counts: dict[str, int]) -> int:
@@ -25,7 +26,14 @@ def epochs_of(config: TrainConfig, examples: int) -> StepRange:
     """The epochs of a resolved `config`, without validation."""
     assert config.batch_size is not None
     period = examples // config.batch_size
-    return StepRange(config.epochs * period, period)
+    usual = max(_LOGGED, period // _POINTS) if period >= 2 * _LOGGED else 0
+    return StepRange(
+        config.epochs * period,
+        period,
+        validate_every=config.validate_every,
+        save_every=config.save_every,
+        log_every=usual if config.log_every is None else config.log_every,
+    )
 
 
 def steps_of(config: TrainConfig, counts: dict[str, int], given: bool = False) -> StepRange:

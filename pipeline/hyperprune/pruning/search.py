@@ -1,11 +1,11 @@
 """The recipe's first step: choose which channels and blocks stay, the resolution and the precision."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from torch import Tensor, nn
+from torch import nn
 
 from hyperprune.config.budget import Budget, short
 from hyperprune.config.search import BaselineConfig
@@ -19,9 +19,12 @@ from hyperprune.runtimes.table import Table
 from hyperprune.search.learnt import Loss
 from hyperprune.search.levers import Levers, Trial, choose_levers, not_reached, starting_point
 from hyperprune.search.methods import Problem, rank
+from hyperprune.search.preview import Cutting
+from hyperprune.search.repair import Ranking
 from hyperprune.search.targets import Costs, Form, described
 from hyperprune.structure import ChannelSpace, Cost, Structure
 from hyperprune.structure.calls import Call
+from hyperprune.structure.copying import duplicate
 from hyperprune.structure.gating import Gated
 from hyperprune.structure.parts import Parts
 
@@ -45,8 +48,18 @@ class Found:
     form: Form
     budget: Budget
     devices: list[tuple[Structure, Budget]]
-    generator: Mapping[str, Tensor] | None  # of the devices' gates
+    ranking: Ranking | None  # the method's; None if the budget was met without one
     cost: Cost[int] | None = None  # at its resolution
+
+
+@dataclass(frozen=True)
+class Training:
+    """For a method that trains the weights."""
+
+    objective: Objective
+    config: TrainConfig  # resolved
+    counts: dict[str, int]  # of each split
+    save: Callable[[int, Found], None] = lambda epoch, found: None  # keeps what an epoch would hand on
 
 
 def imitating(objective: Objective, dense: nn.Module, maps: FeatureMaps) -> Objective:
@@ -65,7 +78,7 @@ def search(
     method: str,
     config: BaselineConfig,
     examples: int = 1,
-    train: tuple[Objective, TrainConfig] | None = None,
+    train: Training | None = None,
     trial: Trial | None = None,
 ) -> Found:
     """The structure within `limits` under which `model` best keeps its `objective`.
@@ -90,7 +103,12 @@ def search(
     loss, wanted = _gated_loss(model, parts, objective), [costs[each].target() for each in devices]
     problem = Problem(space, own.target(forms[start]), data, examples, loss, engine, devices=wanted)
     if train is not None:  # the weights then suit that one target, so there is nothing to try
-        problem = replace(problem, train=train[1], train_loss=_gated_loss(model, parts, train[0]))
+        problem = replace(
+            problem,
+            train=train.config,
+            train_loss=_gated_loss(model, parts, train.objective),
+            cutting=_cutting(model, parts, own, forms[start], devices, train),
+        )
         trial = None
     ranking = rank(method, problem, config)
     shared, form = choose_levers(own, ranking, forms, start, trial)
@@ -103,7 +121,20 @@ def search(
         return found, each
 
     chosen = [for_device(client if ranking.devices else None, each) for client, each in enumerate(devices)]
-    return _reported(own, Found(shared, form, budget, chosen, ranking.generator), engine)
+    return _reported(own, Found(shared, form, budget, chosen, ranking), engine)
+
+
+def _cutting(
+    model: nn.Module, parts: Parts, costs: Costs, form: Form, devices: Sequence[Budget], train: Training
+) -> Cutting:
+    def network(structure: Structure) -> nn.Module:
+        return costs.space.cut(structure).then(form.resize).under(parts.root).apply(duplicate(model))
+
+    def save(epoch: int, ranking: Ranking, shared: Structure, own: list[Structure]) -> None:
+        members = list(zip(own, devices, strict=True))
+        train.save(epoch, Found(shared, form, costs.budget, members, ranking, costs.cost(shared, form)))
+
+    return Cutting(train.objective, train.counts, network, save)
 
 
 def _reported(costs: Costs, found: Found, engine: Engine) -> Found:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from hyperprune.search.gates import (
     resource_loss,
     soft_gates,
 )
+from hyperprune.search.preview import Preview
 from hyperprune.search.repair import Ranking, Target
 from hyperprune.structure import ChannelSpace
 from hyperprune.structure.gating import Gated
@@ -131,7 +133,8 @@ class Gates(nn.Module):
     def ranking(self) -> Ranking:
         shared, *devices = map(self.ranked, self(range(len(self.targets))))
         state = None if self.devices is None else self.devices.state_dict()
-        return Ranking(shared.scores, THRESHOLD, devices, state)
+        devices = [replace(each, generator=state) for each in devices]
+        return Ranking(shared.scores, THRESHOLD, devices, self.shared.state_dict())
 
 
 class LearnGates(Task):
@@ -170,7 +173,10 @@ class LearnGates(Task):
 
 
 class Cotrain(Task):
-    """Weight steps under hard gates, with blocks of generator steps between them."""
+    """Weight steps under hard gates, with blocks of generator steps between them.
+
+    It is validated by a `preview` of the cut, if it has one.
+    """
 
     def __init__(
         self,
@@ -180,8 +186,11 @@ class Cotrain(Task):
         config: CotrainConfig,
         step_range: StepRange,
         local_steps: int = 1,
+        preview: Preview | None = None,
     ) -> None:
-        self.learning, self.gates, self.loss = learning, learning.gates, loss
+        self.learning, self.gates, self.loss, self.preview = learning, learning.gates, loss, preview
+        if preview:
+            self.objective = preview.cutting.objective
         self.module = nn.ModuleList([self.network.train(), self.gates])
         self.optimisers = {"train": weights, **learning.optimisers}
         length = step_range.total - step_range.first
@@ -194,6 +203,9 @@ class Cotrain(Task):
     @property
     def network(self) -> nn.Module:
         return self.gates.space.model
+
+    def assess(self) -> dict[str, float] | None:
+        return self.preview.scores(self.gates.ranking()) if self.preview else None
 
     def step(self, step: Step) -> None:
         network = self.gates.space.gated(self._draw(step))

@@ -19,9 +19,11 @@ from hyperprune.config.training import CLIENT_BATCH, TrainConfig
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.engine.replicas import add_up
-from hyperprune.objectives.training import epochs_of
+from hyperprune.engine.validation import Validation
+from hyperprune.objectives.training import epochs_of, steps_of
 from hyperprune.protocols import Source
 from hyperprune.search.learnt import Cotrain, Gates, LearnGates, Loss
+from hyperprune.search.preview import Cutting, Preview
 from hyperprune.search.repair import SURE, Ranking, Target
 from hyperprune.structure import ChannelSpace
 from hyperprune.structure.recalibration import frozen
@@ -42,6 +44,7 @@ class Problem:
     train: TrainConfig | None = None  # resolved; for a method that trains the weights
     devices: Sequence[Target] = ()  # for each client, where each gets a structure inside `target`'s
     train_loss: Loss | None = None  # what the weights descend, if not `loss`
+    cutting: Cutting | None = None  # with it, a method that trains the weights validates and keeps epochs
 
 
 def magnitude(problem: Problem, config: BaselineConfig) -> Ranking:
@@ -64,25 +67,31 @@ def on_frozen(generator: str, problem: Problem, config: FrozenConfig) -> Ranking
     learning = _learning(problem, generator, config, drop_at=0.8)
     with frozen(problem.space.model, config.batch_statistics):
         problem.engine.fit(learning, problem.data, StepRange(config.steps, period=max(1, config.steps // 20)))
-    return learning.gates.ranking()
+    return _learnt(problem, learning.gates)
 
 
 def cotrain(problem: Problem, config: CotrainConfig) -> Ranking:
     """Also trains `problem.space.model`, from `start_epoch` to the end of the pretraining schedule."""
     assert problem.train is not None and config.start_epoch is not None
-    step_range = epochs_of(problem.train, problem.examples)
+    step_range, engine, preview = epochs_of(problem.train, problem.examples), problem.engine, None
+    if cutting := problem.cutting:
+        step_range = steps_of(problem.train, cutting.counts)
+        validation, targets = Validation(step_range.validate, step_range.sample), problem.devices
+        preview = Preview(cutting, problem.space, problem.target, targets, problem.data, engine, validation)
     step_range = replace(step_range, first=config.start_epoch * step_range.period)
     learning = _learning(
         problem, config.generator, config, drop_at=(1 + step_range.first / step_range.total) / 2
     )
     weights = for_weights(problem.space.model, problem.train, step_range.total)
-    loss, federation = problem.train_loss or problem.loss, problem.engine.federation
-    task = Cotrain(
-        learning, weights, loss, config, step_range, federation.config.local_steps if federation else 1
-    )
-    problem.engine.note({"search": {"hyper_interval": task.interval, "hyper_steps": task.repeats}})
-    problem.engine.fit(task, problem.data, step_range)
-    return learning.gates.ranking()
+    local_steps = engine.federation.config.local_steps if engine.federation else 1
+    loss, gates = problem.train_loss or problem.loss, learning.gates
+    task = Cotrain(learning, weights, loss, config, step_range, local_steps, preview)
+    engine.note({"search": {"hyper_interval": task.interval, "hyper_steps": task.repeats}})
+    if preview:
+        engine = replace(engine, checkpoint=lambda epoch: preview.save(epoch, gates.ranking()))
+    if (kept := engine.fit(task, problem.data, step_range)) < step_range.total:
+        log.info("keeping epoch %d of %d", kept // step_range.period, problem.train.epochs)
+    return _learnt(problem, gates, finished=kept == step_range.total)
 
 
 METHODS: dict[str, Callable[[Problem, Any], Ranking]] = {
@@ -99,15 +108,19 @@ def rank(method: str, problem: Problem, config: BaselineConfig) -> Ranking:
     if not problem.space.groups:
         return Ranking([])
     ranking = METHODS[method](problem, config)
-    if not isinstance(config, LearntConfig):
-        return _with_branches(problem, ranking)
+    return ranking if isinstance(config, LearntConfig) else _with_branches(problem, ranking)
+
+
+def _learnt(problem: Problem, gates: Gates, finished: bool = True) -> Ranking:
+    """Gates from before the search `finished` say nothing of its length."""
+    ranking = gates.ranking()
     share = problem.target.of(ranking.wanted(problem.space.groups)) / problem.target.ceiling
     problem.engine.record({"cost_before_repair": share}, 0)
     log.debug("before repair, the structure costs %.1f%% of its budget", 100 * share)
-    if share > _MISSED:
+    if finished and share > _MISSED:
         log.warning(
             "the search was too short for so deep a cut. Give it %d `steps`.",
-            max(4 * config.steps, LearntConfig().steps),
+            max(4 * gates.config.steps, LearntConfig().steps),
         )
     return ranking
 

@@ -19,6 +19,7 @@ from hyperprune.processes import CLEAR_LINE, print_any_text
 from hyperprune.stages.superseded import supersede
 
 log = logging.getLogger("hyperprune")
+CHECKPOINTS = "checkpoints"  # in the result of a job that trains weights
 _AGAIN = "Run the same command again to go on."
 _PEER_GONE = re.compile(r"(closed|reset) by (remote )?peer|remote process exited")  # gloo's and NCCL's words
 
@@ -100,6 +101,8 @@ def publish(job: Job, run: Path = Path()) -> None:
     write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **made}, FORMAT)
     sizes[RECORD] = (staged / RECORD).stat().st_size
     # A job that is forced keeps its key, so the id tells its results apart.
+    # The epochs that were kept are the user's to delete: no job reads them.
+    sizes = {name: size for name, size in sizes.items() if Path(name).parts[0] != CHECKPOINTS}
     stamp = {"id": uuid.uuid4().hex, "inputs": input_ids(job, run), "sizes": sizes}
     (staged / job.stamp.name).write_text(json.dumps(stamp))
     sync_all(staged)

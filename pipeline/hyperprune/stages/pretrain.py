@@ -15,6 +15,8 @@ from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import Pretrain
 from hyperprune.protocols import Source, Task
 from hyperprune.stages.context import Context
+from hyperprune.stages.epochs import checkpointing
+from hyperprune.stages.members import whole_devices
 from hyperprune.store.folder import WEIGHTS, apply_cuts, read_card
 from hyperprune.store.tensors import stored_weights
 
@@ -43,9 +45,18 @@ def is_headless(context: Context, settings: Pretrain, model: Classifier, weights
     return as_given and not context.data.info.clients and lacks_head(model, weights)
 
 
-def fit(context: Context, settings: Pretrain, task: Task, data: Source, steps: StepRange) -> None:
+def fit(
+    context: Context,
+    settings: Pretrain,
+    task: Task,
+    data: Source,
+    steps: StepRange,
+    model: Classifier | None = None,
+) -> None:
+    """`model` is what `task` trains, of which epochs are kept."""
+    engine = context.engine if model is None else checkpointing(context, model, whole_devices(context))
     stop = None if settings.stop_epoch is None else settings.stop_epoch * steps.period
-    context.engine.fit(task, data, replace(steps, stop=stop))
+    engine.fit(task, data, replace(steps, stop=stop))
 
 
 def warn_if_random(context: Context) -> None:

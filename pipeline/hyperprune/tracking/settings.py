@@ -205,6 +205,8 @@ def _training(config: Values, job: Job, noted: Values) -> Values:
         drop_path=searched,
         auxiliary=searched,
         control=False,
+        save_every=train.get("save_every"),
+        log_every=False,  # no part of the job's key, so the result may have been logged with another
     )
 
 

@@ -16,13 +16,8 @@ def pretrain(context: Context, settings: Pretrain) -> None:
     config = context.training(settings.train, model if context.weights_given else None)
     if config.epochs:
         steps = steps_of(config, context.data.info.counts, given=is_trained(context, model, weights))
-        fit(
-            context,
-            settings,
-            Train(model, context.objective(config), config, steps.total),
-            context.data,
-            steps,
-        )
+        task = Train(model, context.objective(config), config, steps.total)
+        fit(context, settings, task, context.data, steps, model)
     elif is_headless(context, settings, model, weights):
         from hyperprune.stages.slimmable.probe import solve_head
 

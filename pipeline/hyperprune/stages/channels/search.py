@@ -36,12 +36,16 @@ from hyperprune.stages.channels.retrain import maps_of
 from hyperprune.stages.channels.spaces import example_of, space_of
 from hyperprune.stages.checks import require_finite
 from hyperprune.stages.context import Context
-from hyperprune.stages.members import budgets_in
+from hyperprune.stages.epochs import save_epoch
+from hyperprune.stages.members import budgets_in, cut_devices, deliver
 from hyperprune.store.folder import WEIGHTS, save_weights
+from hyperprune.store.members import Member
+from hyperprune.store.scores import save_scores
 from hyperprune.store.structures import GENERATOR, Chosen, save_structure
-from hyperprune.structure import Cut
+from hyperprune.structure import ChannelSpace, Cut
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.parts import Parts
+from hyperprune.structure.recalibration import recalibrate
 
 log = logging.getLogger("hyperprune")
 
@@ -65,6 +69,7 @@ def search(context: Context, settings: Search) -> None:
     follows = "features" if isinstance(objective, FeatureDistillation) else "labels"
     context.note({"resolved": {"search": {"objective": follows}}})
 
+    save = partial(_save_epoch, context, settings.method, space, model)
     found = recipe.search(
         model,
         Parts("net"),
@@ -76,20 +81,56 @@ def search(context: Context, settings: Search) -> None:
         settings.method,
         settings.config,
         info.counts["train"],
-        (context.objective(train), train) if train else None,
+        recipe.Training(context.objective(train), train, info.counts, save) if train else None,
         _trial(context, dense, settings.retrained),
     )
 
     if context.leads:
-        chosen = [Chosen(structure, str(each)) for structure, each in found.devices]
-        shared = Chosen(found.structure, str(found.budget), found.form.size, found.form.int8 is not None)
-        save_structure(space, context.output, shared, chosen, found.cost)
-        if found.generator is not None:
-            save_weights(found.generator, context.output / GENERATOR)
+        _save_found(context.output, settings.method, space, found)
         if train is not None:
             cut = Classifier(space.extract(found.structure), dense.card)
             require_finite(context, cut.place(context.replica.device))
             save_weights(space.model.state_dict(), context.output / WEIGHTS)
+
+
+def _chosen(found: recipe.Found) -> tuple[Chosen, list[Chosen]]:
+    shared = Chosen(found.structure, str(found.budget), found.form.size, found.form.int8 is not None)
+    return shared, [Chosen(structure, str(each)) for structure, each in found.devices]
+
+
+def _save_found(folder: Path, method: str, space: ChannelSpace, found: recipe.Found) -> None:
+    save_structure(space, folder, *_chosen(found), found.cost)
+    if (ranking := found.ranking) is None or not space.groups:
+        return
+    names = [group.name for group in space.groups]
+    shared, *own = (dict(zip(names, each.scores, strict=True)) for each in (ranking, *ranking.devices))
+    save_scores(folder, method, shared, ranking.generator, ranking.threshold, own)
+    if ranking.devices and (generator := ranking.devices[0].generator):
+        save_weights(generator, folder / GENERATOR)
+
+
+def _save_epoch(
+    context: Context, method: str, space: ChannelSpace, model: Classifier, epoch: int, found: recipe.Found
+) -> None:
+    """The network that would be cut now, with new statistics."""
+
+    def write(within: Context) -> None:
+        cut = space.cut(found.structure).then(found.form.resize)
+        card = replace(model.card, cuts=[*model.card.cuts, cut.to_json()])
+        small = Classifier(cut.apply(duplicate(space.model)), card).place(context.replica.device)
+        members = [Member()]
+        if context.data.info.clients:
+            members = cut_devices(context, space, *_chosen(found))
+        else:
+            batches = Validation(context.inference_batch).calibration(
+                context.data, context.seed, context.replica.count
+            )
+            recalibrate(small, batches, lambda batch: small(batch.inputs))
+        deliver(within, small, members, onnx=False)
+        if context.leads:
+            _save_found(within.output, method, space, found)
+
+    save_epoch(context, write, epoch)
 
 
 def _quantised(context: Context) -> Quantised | None:
