@@ -13,6 +13,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
+    "Choice": "models.choice",
     "InputError": "errors",
     "apply": "store.folder",
     "load": "store.folder",

@@ -17,6 +17,7 @@ from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.zoo import build_network
 from hyperprune.nas.costs import Costs
 from hyperprune.nas.learnt import Darts, GenerateOperations
+from hyperprune.nas.limits import Limit
 from hyperprune.nas.methods import Problem, oneshot
 from hyperprune.nas.supernet import Supernet, TrainPaths
 from hyperprune.objectives.classification import Classification
@@ -47,7 +48,7 @@ def supernet(name, **options):
 
 
 def limit(name, budget="macs=100%"):
-    return Costs(card(name)).limit(Budget.parse(budget), name)
+    return Limit.of_budget(Costs(card(name)).prices["macs"], Budget.parse(budget), name)
 
 
 def engine(**more):

@@ -8,7 +8,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from commands import ROOT
-from hyperprune.config.budget import Budget
 from hyperprune.config.entries import methods_of
 from hyperprune.config.load import load_config
 from hyperprune.config.spaces import PUBLISHED
@@ -118,19 +117,19 @@ def test_repair_meets_any_reachable_budget_and_leaves_what_fits(name):
         macs = [costs.of(choice)["macs"] for choice in every]
         assert (least, most) == (min(macs), max(macs))
     for seed, ceiling in enumerate((least, (least + most) // 3 + least // 2, most)):
-        limit = costs.limit(Budget.parse(f"macs={ceiling}"), name)
-        logits = torch.randn(costs.table.shape[:2], generator=torch.Generator().manual_seed(seed))
+        limit = jobs.limit(name, f"macs={ceiling}")
+        logits = torch.randn(limit.price.table.shape, generator=torch.Generator().manual_seed(seed))
         assert limit.allows(limit.choose(logits))
     assert limit.choose(logits) == costs.space.derive(logits.softmax(1).tolist())
     with pytest.raises(InputError, match=r"out of reach.*\n.*of the costliest"):
-        costs.limit(Budget.parse(f"macs={least - 1}"), name)
+        jobs.limit(name, f"macs={least - 1}")
 
 
 def test_repair_makes_the_swap_that_loses_least_for_what_it_saves():
     costs = Costs(jobs.card("mobile"))
     logits = torch.tensor([[-9.0, 0, 3], [-9, 0, 3], [-9, 0, 0.01], [-9, 0, 3]])
     ceiling = costs.extreme("macs", max) - 1
-    assert costs.limit(Budget.parse(f"macs={ceiling}"), "").choose(logits) == (2, 2, 1, 2)
+    assert jobs.limit("mobile", f"macs={ceiling}").choose(logits) == (2, 2, 1, 2)
 
 
 def test_a_cell_that_would_be_cut_off_is_connected():
@@ -171,7 +170,7 @@ def altered(node):
         (["model.name=mobile", "search.methods=given", "search.genotype=0123"], "has 4 `layers`"),
         (["search.methods=magnitude"], "magnitude prunes channels"),
         (["model.name=resnet20", "search.methods=darts"], "darts needs a space"),
-        (["search.budgets=latency=50%"], "cannot be on latency"),
+        (["search.budgets=speedup=2x"], "is a goal"),
         (["federated.clients=4"], "federated: needs one network"),
         (["search.methods=oneshot", "search.supernet_width=8"], "retrain.mode"),
         (["model.space.depth=2"], "Use 3 or more"),

@@ -79,7 +79,9 @@ def _method(config: Config, item: dict[str, Any], key: str) -> MethodEntry:
         if name in OPERATION_METHODS:
             spaces = ", ".join(SPACE_NAMES)
             raise SettingError(
-                key, f"{name} needs a space. Set model.name to one of {spaces}, with no network as weights."
+                key,
+                f"{name} needs a space. Set model.name to one of {spaces}, or to a supernet of your own with "
+                "model.supernet=true, and give no found network as weights.",
             )
         raise SettingError(key, f"{name!r} is not a method's name. {suggest(name, methods)}")
     label = str(own.pop("label", None) or name)

@@ -54,6 +54,11 @@ class ModelConfig:
         choices=("batch", "group"),
     )
     space: SpaceConfig = setting(SpaceConfig(), "The size at which a network from a space is retrained.")
+    supernet: bool | None = setting(
+        None,
+        "Whether `FILE.py:function` makes a supernet to search. "
+        "Default: true if that file, or one of yours that it imports, uses `hyperprune.Choice`.",
+    )
     head: str = setting(
         "auto",
         "The trained weights' last layer: `auto` checks that it is for the data's classes, `keep` takes it "

@@ -46,13 +46,23 @@ class PathsConfig(SupernetConfig):
 
 
 @dataclass
-class OneShotConfig(PathsConfig):
+class RankedConfig(PathsConfig):
+    ranked_paths: int = setting(
+        16, "Random paths within the budget, on which the supernet's ranking is checked.", least=0
+    )
+    ranking_epochs: int = setting(
+        0, "Train each of those alone for so many epochs, and compare that ranking too.", least=0
+    )
+
+
+@dataclass
+class OneShotConfig(RankedConfig):
     queries: int = setting(200, "`oneshot`: candidates to score.", least=1)
 
 
 def searches_operations(model: ModelConfig) -> bool:
     """A space is searched, unless the weights are a network that was found in it: that one is pruned."""
-    if model.name not in SPACE_NAMES:
+    if not (model.name in SPACE_NAMES or model.supernet):
         return False
     weights = Path(model.weights or "")
     try:
@@ -63,8 +73,8 @@ def searches_operations(model: ModelConfig) -> bool:
 
 
 def read_genotype(key: str, given: Any, model: ModelConfig) -> Genotype:
-    """In its usual form. A structure file serves too."""
-    space, place = SPACES[model.name](model.space), ""
+    """In its usual form. A structure file serves too. One for the user's supernet is left to `prepare`."""
+    space, place = SPACES[model.name](model.space) if model.name in SPACES else None, ""
     if given is None:
         raise SettingError(key, "is missing. The method `given` needs one.")
     try:
@@ -74,7 +84,7 @@ def read_genotype(key: str, given: Any, model: ModelConfig) -> Genotype:
             given = _parse_json(text)
         elif isinstance(given, dict):
             given = given.get("genotype", given)
-        return space.genotype(space.parse(given))
+        return space.genotype(space.parse(given)) if space else given
     except InputError as error:
         raise SettingError(key, f"{place}{error}") from None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hyperprune.config.budget import LEVERS
 from hyperprune.config.fields import setting
-from hyperprune.config.nas import GivenConfig, MethodConfig, OneShotConfig, PathsConfig, SupernetConfig
+from hyperprune.config.nas import GivenConfig, MethodConfig, OneShotConfig, RankedConfig, SupernetConfig
 
 
 @dataclass
@@ -51,7 +51,7 @@ class LearntConfig(GeneratorConfig, BaselineConfig):
 
 
 @dataclass
-class GatesConfig(GeneratorConfig, PathsConfig):
+class GatesConfig(GeneratorConfig, RankedConfig):
     """Operations from a generator."""
 
 

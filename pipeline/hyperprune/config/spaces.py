@@ -4,9 +4,10 @@ DARTS: Liu, Simonyan and Yang, ICLR 2019. NAS-Bench-201: Dong and Yang, ICLR 202
 CVPR 2021.
 """
 
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -29,7 +30,11 @@ class Space(ABC):
     @property
     def slots(self) -> list[int]:
         """The number of options of each."""
-        return [len(self.operations)] * len(self.edges)
+        return [len(self.offered(edge)) for edge in range(len(self.edges))]
+
+    def offered(self, edge: int) -> Sequence[int]:
+        """The operations that it may have."""
+        return range(len(self.operations))
 
     def route(self, choice: Choice) -> Route:
         return choice
@@ -209,6 +214,44 @@ class MobilePath(Space):
             self._operation(name, edge, self.operations)
             for name, edge in zip(layers, self.edges, strict=True)
         )
+
+
+class OwnSpace(Space):
+    """The `choices` of the user's supernet: the names of each one's options, by its path."""
+
+    def __init__(self, choices: Mapping[str, Sequence[str]]) -> None:
+        self.choices, self.edges = choices, list(choices)
+        self.operations = tuple(dict.fromkeys(name for names in choices.values() for name in names))
+        self._offered = [[*map(self.operations.index, names)] for names in choices.values()]
+
+    def offered(self, edge: int) -> Sequence[int]:
+        return self._offered[edge]
+
+    def route(self, choice: Choice) -> Route:
+        return tuple(own[option] for own, option in zip(self._offered, choice, strict=True))
+
+    def derive(self, weights: Sequence[Sequence[float]]) -> Choice:
+        return super().derive(
+            [[row[i] for i in own] for row, own in zip(weights, self._offered, strict=True)]
+        )
+
+    def names(self, choice: Choice) -> dict[str, str]:
+        return {path: self.choices[path][option] for path, option in zip(self.edges, choice, strict=True)}
+
+    def genotype(self, choice: Choice) -> Genotype:
+        return {"choices": self.names(choice)}
+
+    def parse(self, genotype: Any) -> Choice:
+        if isinstance(genotype, dict) and isinstance(genotype.get("choices"), dict):
+            genotype = genotype["choices"]
+        if not isinstance(genotype, dict):
+            raise InputError(f"is no mapping. Write it like {json.dumps(self.names(self.plainest()))}.")
+        names = {str(path): str(name) for path, name in genotype.items()}
+        if unknown := [path for path in names if path not in self.choices]:
+            raise InputError(f"{unknown[0]!r} is not the path of a Choice. {suggest(unknown[0], self.edges)}")
+        if missing := [path for path in self.edges if path not in names]:
+            raise InputError(f"lacks {missing[0]}. Give it one of: {', '.join(self.choices[missing[0]])}.")
+        return tuple(self._operation(names[path], path, self.choices[path]) for path in self.edges)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperprune.config.spaces import BLOCK, NONE, SKIP
-
-Mix = Sequence[int] | Tensor | None  # a route, weights [edges, operations], or None in a stand-alone network
+from hyperprune.models.choice import Choice
 
 
 def conv(
@@ -96,7 +95,7 @@ def mobile_operation(name: str, inputs: int, outputs: int, stride: int, affine: 
     return Residual(*layers, DropPath()) if same else nn.Sequential(*layers)
 
 
-class Edge(nn.ModuleDict):
+class Edge(Choice):
     """Holds every operation in a supernet and one in a stand-alone network, under the same names."""
 
     def __init__(
@@ -107,16 +106,11 @@ class Edge(nn.ModuleDict):
         make: Callable[[str], nn.Module],
     ) -> None:
         offered = operations if route is None else [operations[route[index]]]
-        super().__init__({name: make(name) for name in offered if name != NONE})
-        self.index, self.operations = index, operations
+        nn.ModuleDict.__init__(self, {name: make(name) for name in offered if name != NONE})
+        self._edge, self._operations = index, operations
 
-    def forward(self, x: Tensor, mix: Mix = None) -> Tensor | None:
-        """None stands for zeros. Without a `mix`, a supernet runs the first operation that it holds."""
-        if isinstance(mix, Tensor):
-            weights = dict(zip(self.operations, mix[self.index], strict=True))
-            return add([weights[name] * operation(x) for name, operation in self.items()])
-        name = next(iter(self), NONE) if mix is None else self.operations[mix[self.index]]
-        return None if name == NONE else self[name](x)
+    def _handed(self, x: Tensor) -> Tensor:
+        return x
 
 
 def add(terms: Sequence[Tensor | None]) -> Tensor | None:

@@ -1,8 +1,8 @@
 """The networks of the spaces. One class is both the supernet and, given a route, the stand-alone network."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from hyperprune.config.fields import restore
 from hyperprune.config.model import SpaceConfig
-from hyperprune.config.spaces import SPACES, Route, Space
+from hyperprune.config.spaces import SPACES, OwnSpace, Space
 from hyperprune.errors import InputError
 from hyperprune.models.classifier import Card
 from hyperprune.models.operations import (
     Edge,
-    Mix,
     Reduce,
     add,
     cell_operation,
@@ -33,23 +32,6 @@ class Searchable(nn.Module):
 
     layers: nn.ModuleList
     tap: int
-
-    def edges(self) -> Iterator[Edge]:
-        return (module for module in self.modules() if isinstance(module, Edge))
-
-    @cached_property
-    def _owned(self) -> tuple[list[nn.Parameter], dict[tuple[int, int], list[nn.Parameter]]]:
-        owned: dict[tuple[int, int], list[nn.Parameter]] = {}
-        for edge in self.edges():
-            for name, operation in edge.items():
-                owned.setdefault((edge.index, edge.operations.index(name)), []).extend(operation.parameters())
-        optional = {parameter for each in owned.values() for parameter in each}
-        return [parameter for parameter in self.parameters() if parameter not in optional], owned
-
-    def parameters_on(self, *routes: Route) -> list[nn.Parameter]:
-        common, owned = self._owned
-        used = sorted({pair for route in routes for pair in enumerate(route)})
-        return [*common, *(parameter for pair in used for parameter in owned.get(pair, ()))]
 
 
 class DartsCell(nn.Module):
@@ -69,10 +51,10 @@ class DartsCell(nn.Module):
             for i, source in enumerate(sources)
         )
 
-    def forward(self, older: Tensor, newer: Tensor, mix: Mix) -> Tensor:
+    def forward(self, older: Tensor, newer: Tensor) -> Tensor:
         nodes, links = [self.older(older), self.newer(newer)], iter(self.links)
         for _ in range(4):
-            nodes.append(add([next(links)(node, mix) for node in nodes]))
+            nodes.append(add([next(links)(node) for node in nodes]))
         return torch.cat(nodes[2:], 1)
 
 
@@ -88,10 +70,10 @@ class DartsNetwork(Searchable):
             inputs = [inputs[1], 4 * width]
         self.linear = nn.Linear(inputs[1], classes)
 
-    def forward(self, x: Tensor, mix: Mix = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         older = newer = self.stem(x)
         for cell in self.layers:
-            older, newer = newer, cell(older, newer, mix)
+            older, newer = newer, cell(older, newer)
         return self.linear(newer.mean((2, 3)))
 
 
@@ -101,10 +83,10 @@ class Bench201Cell(nn.Module):
         make = partial(cell_operation, width=width, stride=1, affine=not mixed)
         self.links = nn.ModuleList(edge(i, make) for i in range(6))
 
-    def forward(self, x: Tensor, mix: Mix) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         nodes, links = [x], iter(self.links)
         for _ in range(3):
-            total = add([next(links)(node, mix) for node in nodes])
+            total = add([next(links)(node) for node in nodes])
             nodes.append(x * 0 if total is None else total)
         return nodes[-1]
 
@@ -116,7 +98,7 @@ class Downsample(nn.Module):
         self.branch = nn.Sequential(*relu_conv_norm(inputs, width, 3, 2), *relu_conv_norm(width, width, 3))
         self.shortcut = nn.Sequential(nn.AvgPool2d(2, ceil_mode=True), conv(inputs, width, 1))
 
-    def forward(self, x: Tensor, mix: Mix) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return self.branch(x) + self.shortcut(x)
 
 
@@ -125,10 +107,10 @@ class _Chain(Searchable):
     head: nn.Module
     linear: nn.Linear
 
-    def forward(self, x: Tensor, mix: Mix = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         x = self.stem(x)
         for layer in self.layers:
-            x = layer(x, mix)
+            x = layer(x)
         return self.linear(self.head(x).relu().mean((2, 3)))
 
 
@@ -164,10 +146,13 @@ NETWORKS = {"darts": DartsNetwork, "nb201": Bench201Network, "mobile": MobileNet
 
 def in_space(card: Card, **options: Any) -> Card:
     """The card of another network of the same space, for the same data."""
-    return replace(card, options={"channels": card.options["channels"], **options})
+    kept = {name: card.options[name] for name in ("channels", "choices") if name in card.options}
+    return replace(card, options=kept | options)
 
 
 def space_of(name: str, options: dict[str, Any]) -> Space:
+    if "choices" in options:
+        return OwnSpace(options["choices"])
     return SPACES[name](restore(SpaceConfig, options["space"]))
 
 

@@ -148,6 +148,11 @@ def build_network(name: str, classes: int, options: dict[str, Any]) -> nn.Module
     return provider_of(name).build(name, classes, options)
 
 
+def builder(name: str) -> Build:
+    """Of `FILE.py:function`, which is run only where a setting names it."""
+    return lambda num_classes: build_network(name, num_classes, {})
+
+
 def pretrained_config(name: str) -> PretrainedConfig:
     return provider_of(name).config(name)
 

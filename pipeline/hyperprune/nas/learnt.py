@@ -1,6 +1,6 @@
 """The tasks that learn a weight for each edge and operation: DARTS, and the hypernetwork."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -13,7 +13,8 @@ from hyperprune.config.spaces import Choice
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import drops
-from hyperprune.nas.costs import Limit
+from hyperprune.models.choice import mixing
+from hyperprune.nas.limits import Limit, masked
 from hyperprune.nas.supernet import Supernet
 from hyperprune.objectives.training import Train
 from hyperprune.protocols import Batch, Metrics, Optimiser, Step, Task
@@ -24,10 +25,24 @@ _SNAPSHOTS = 40
 MixedLoss = Callable[[Sequence[Tensor], Tensor, Batch], Metrics]  # of weights, α and a batch
 
 
+class _History(nn.Module):
+    """Going back to the best epoch leaves the later records."""
+
+    weights: Tensor
+
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weights", weights)
+        self.register_load_state_dict_pre_hook(_History._joined)
+
+    def _joined(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        state[f"{prefix}weights"] = self.weights.maximum(state[f"{prefix}weights"].to(self.weights))
+
+
 class LearnOperations(Task):
     """Keeps the history of the operations' weights in its state."""
 
-    def __init__(self, limit: Limit, step_range: StepRange) -> None:
+    def __init__(self, limit: Limit, step_range: StepRange, device: torch.device) -> None:
         self.limit, self.shape = limit, (len(limit.space.edges), len(limit.space.operations))
         self.steps = (
             torch.linspace(step_range.first, step_range.total, _SNAPSHOTS + 1)
@@ -36,20 +51,22 @@ class LearnOperations(Task):
             .unique()
             .tolist()
         )
-        self.history = nn.Module()
-        self.history.register_buffer("weights", torch.zeros(len(self.steps), *self.shape))
+        self.history = _History(torch.zeros(len(self.steps), *self.shape, device=device))
 
     def logits(self) -> Tensor:
         raise NotImplementedError
 
+    def softmax(self, logits: Tensor) -> Tensor:
+        return masked(self.limit.space, logits).softmax(1)
+
     @torch.no_grad()
     def remember(self, done: int) -> None:
         if done in self.steps:
-            self.history.get_buffer("weights")[self.steps.index(done)] = self.logits().softmax(1)
+            self.history.weights[self.steps.index(done)] = self.softmax(self.logits())
 
     @torch.no_grad()
     def derived(self) -> Choice:
-        return self.limit.space.derive(self.logits().softmax(1).tolist())
+        return self.limit.space.derive(self.softmax(self.logits()).tolist())
 
     def figures(self) -> dict[str, float]:
         choice, limit = self.derived(), self.limit
@@ -113,11 +130,16 @@ class WarmUp(Train):
     def __init__(self, supernet: Supernet, train: TrainConfig, steps: int) -> None:
         super().__init__(supernet.model, supernet.objective, train, steps)
         space = supernet.space
-        even = supernet.model.mean.new_ones(len(space.edges), len(space.operations)).softmax(1)
-        self._network = supernet.under(even)
+        ones = supernet.model.mean.new_ones(len(space.edges), len(space.operations))
+        self._even = masked(space, ones).softmax(1)
 
     def step(self, step: Step) -> None:
-        step.update("train", partial(self.loss, stand_in=self._network))
+        with mixing(self._even):
+            super().step(step)
+
+    def validate(self, batches: Iterable[Batch]) -> Metrics:
+        with mixing(self._even):
+            return super().validate(batches)
 
 
 class Darts(LearnOperations):
@@ -126,8 +148,8 @@ class Darts(LearnOperations):
     def __init__(
         self, supernet: Supernet, limit: Limit, train: TrainConfig, config: DartsConfig, step_range: StepRange
     ) -> None:
-        super().__init__(limit, step_range)
-        self.supernet, self.config = supernet, config
+        super().__init__(limit, step_range, supernet.model.mean.device)
+        self.supernet, self.config, self.objective = supernet, config, supernet.objective
         self.weights = Train(supernet.model, supernet.objective, train, step_range.total)
         self.alpha = nn.Parameter(1e-3 * torch.randn(self.shape).to(supernet.model.mean))
         self.module = nn.ModuleList([supernet.model, nn.ParameterList([self.alpha]), self.history])
@@ -136,6 +158,7 @@ class Darts(LearnOperations):
         self.optimisers = {"train": own, "search": Optimiser(core, drops([]), own.batch_size)}
         names = {weight: name for name, weight in supernet.net.named_parameters()}
         self._names = [names[weight] for group in own.core.param_groups for weight in group["params"]]
+        self._tied = len(list(supernet.net.named_parameters(remove_duplicate=False))) > len(names)
         self.remember(step_range.first)
 
     def logits(self) -> Tensor:
@@ -146,21 +169,27 @@ class Darts(LearnOperations):
         with untracked(self.supernet.net):
             step.input_gradient("search", partial(self._held_out, step, leaf), leaf)
         step.descend("search", self.alpha, leaf)
-        network = self.supernet.under(self.alpha.detach().softmax(1))
+        network = self.supernet.under(self.softmax(self.alpha.detach()))
         step.update("train", partial(self.weights.loss, stand_in=network))
         self.remember(step.index + 1)
+
+    def validate(self, batches: Iterable[Batch]) -> Metrics:
+        """Of the mixed supernet, as a path that is derived from it was never trained alone."""
+        with mixing(self.softmax(self.alpha.detach())):
+            return self.weights.validate(batches)
 
     def mixed_loss(self, weights: Sequence[Tensor], alpha: Tensor, batch: Batch) -> Metrics:
         named = dict(zip(self._names, weights, strict=True))
 
         def net(inputs: Tensor) -> Tensor:
-            return functional_call(self.supernet.net, named, (inputs, alpha.softmax(1)), tie_weights=False)
+            with mixing(self.softmax(alpha)):
+                return functional_call(self.supernet.net, named, (inputs,), tie_weights=self._tied)
 
         return self.weights.loss(batch, partial(self.supernet.model.through, net))
 
     def _held_out(self, step: Step, alpha: Tensor, batch: Batch) -> Metrics:
         if self.config.unrolled == "none":
-            return self.weights.loss(batch, self.supernet.under(alpha.softmax(1)))
+            return self.weights.loss(batch, self.supernet.under(self.softmax(alpha)))
         own, exact = self.optimisers["train"], self.config.unrolled == "exact"
         rate, batches = own.core.defaults["lr"] * own.schedule(step.progress), (step.peek("train"), batch)
         with torch.autocast(alpha.device.type, enabled=False):
@@ -177,7 +206,7 @@ class GenerateOperations(LearnOperations):
     def __init__(
         self, supernet: Supernet, limit: Limit, kind: str, config: GatesConfig, step_range: StepRange
     ) -> None:
-        super().__init__(limit, step_range)
+        super().__init__(limit, step_range, supernet.model.mean.device)
         assert config.batch_size is not None
         self.supernet, self.config = supernet, config
         generator = GENERATORS[kind]([self.shape[1]] * self.shape[0]).to(supernet.model.mean.device)
@@ -206,7 +235,7 @@ class GenerateOperations(LearnOperations):
 
     def _loss(self, batch: Batch, z: Tensor, noise: torch.Generator) -> Metrics:
         space = self.limit.space
-        soft = ((z + gumbel(z, noise)) / self.config.temperature).softmax(1)
+        soft = self.softmax((z + gumbel(z, noise)) / self.config.temperature)
         route = torch.tensor(space.route(space.derive(soft.tolist())), device=z.device)
         hard = F.one_hot(route, self.shape[1]) + (soft - soft.detach())
         resource = resource_loss(self.limit.relaxed(hard), self.limit.ceiling).float()

@@ -15,12 +15,11 @@ from hyperprune.config.spaces import Choice
 from hyperprune.config.training import TrainConfig
 from hyperprune.data import Data
 from hyperprune.engine.loop import Engine, StepRange
-from hyperprune.engine.replicas import all_gather
-from hyperprune.nas.costs import Limit
 from hyperprune.nas.learnt import Darts, GenerateOperations, LearnOperations
+from hyperprune.nas.limits import Limit
 from hyperprune.nas.samplers import SAMPLERS, Sampler
 from hyperprune.nas.supernet import Remembering, Supernet
-from hyperprune.objectives.training import epochs_of
+from hyperprune.objectives.training import steps_of
 from hyperprune.protocols import Batch, Step, Task
 from hyperprune.search.methods import gate_batch
 from hyperprune.structure.recalibration import frozen
@@ -41,32 +40,36 @@ class Problem:
 
 @dataclass(frozen=True)
 class Found:
-    choice: Choice
+    best: Callable[[Limit], Choice]  # within the problem's limit, or a lower one
     steps: list[int] = field(default_factory=list)
     weights: list[Any] = field(default_factory=list)  # at each of `steps`: edges × operations
     candidates: list[tuple[Choice, float]] = field(default_factory=list)
 
 
-def _propose(sampler: Sampler, limit: Limit) -> Choice | None:
+def propose(sampler: Sampler, limit: Limit) -> Choice | None:
     """A new choice within the budget. Under one so tight that no draw fits, draws are repaired."""
     scored = {choice for choice, _ in sampler.records}
     if found := sampler.propose(lambda choice: choice not in scored and limit.allows(choice)):
         return found
-    noise = sampler.random.gumbel(size=(_REPAIRED_DRAWS, *limit.costs.table.shape[:2]))
+    noise = sampler.random.gumbel(size=(_REPAIRED_DRAWS, *limit.price.table.shape))
     return next(
         (choice for each in noise if (choice := limit.choose(torch.from_numpy(each))) not in scored), None
     )
 
 
 def given(problem: Problem, config: GivenConfig) -> Found:
-    return Found(problem.limit.space.parse(config.genotype))
+    return Found(lambda limit: limit.space.parse(config.genotype))
 
 
 def random(problem: Problem, config: MethodConfig) -> Found:
     """One draw within the budget, unscored: the baseline that a search has to beat."""
-    choice = _propose(Sampler(problem.limit.space.slots, problem.engine.seed), problem.limit)
-    assert choice is not None
-    return Found(choice)
+
+    def drawn(limit: Limit) -> Choice:
+        choice = propose(Sampler(limit.space.slots, problem.engine.seed), limit)
+        assert choice is not None
+        return choice
+
+    return Found(drawn)
 
 
 class _Query(Task):
@@ -83,7 +86,7 @@ class _Query(Task):
         # A step that found nothing has used up random numbers, and a resumed search must not try again.
         if step.index > len(self.sampler.records):
             return
-        if choice := _propose(self.sampler, self.problem.limit):
+        if choice := propose(self.sampler, self.problem.limit):
             scores = step.scores(self.supernet.score(choice, self.problem.validation()))
             self.sampler.record(choice, self.objective.metric.merit(scores))
             self.memory.values[choice] = scores[self.objective.metric.key]
@@ -110,21 +113,28 @@ def oneshot(problem: Problem, config: OneShotConfig) -> Found:
     used = np.eye(len(space.operations))[[space.route(choice) for choice, _ in records]]
     steps = sorted({*range(step_range.period, len(records), step_range.period), len(records)})
     shares = [used[max(0, step - _RECENT) : step].mean(0).tolist() for step in steps]
-    return Found(task.best(), steps, shares, records)
+
+    def best(limit: Limit) -> Choice:
+        ranked = [choice for choice, _ in sorted(sampler.records, key=lambda record: -record[1])]
+        repaired = torch.from_numpy(np.eye(len(space.operations))[list(space.route(ranked[0]))])
+        return next(filter(limit.allows, ranked), None) or limit.choose(repaired)
+
+    return Found(best, steps, shares, records)
 
 
 def _finish(task: LearnOperations, problem: Problem) -> Found:
-    choice = all_gather(problem.limit.choose(task.logits()), problem.engine.replica)[0]
+    logits = task.logits().detach()
     share = problem.limit.of(task.derived()) / problem.limit.ceiling
     problem.engine.record({"cost_before_repair": share}, 0)
     log.debug("before repair, the network costs %.1f%% of its budget", 100 * share)
-    return Found(choice, task.steps, task.history.get_buffer("weights").tolist())
+    return Found(lambda limit: limit.choose(logits), task.steps, task.history.weights.tolist())
 
 
 def darts_steps(train: TrainConfig, data: Data) -> StepRange:
     """An epoch is a pass over one half."""
     assert train.batch_size is not None
-    return epochs_of(train, max(train.batch_size, data.info.counts["train"] // 2))
+    counts = data.info.counts
+    return steps_of(train, counts | {"train": max(train.batch_size, counts["train"] // 2)})
 
 
 def darts(problem: Problem, config: DartsConfig) -> Found:

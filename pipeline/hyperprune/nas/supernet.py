@@ -5,20 +5,20 @@ After Guo et al., Single Path One-Shot NAS, ECCV 2020, and Chu et al., FairNAS, 
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from hyperprune.config.nas import PathsConfig
-from hyperprune.config.spaces import Choice, Space
+from hyperprune.config.spaces import Choice, Route, Space
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.scores import added, measure
+from hyperprune.models.choice import Mix, choices_in, common_parameters, mixing
 from hyperprune.models.classifier import Classifier
-from hyperprune.models.operations import Mix
-from hyperprune.models.supernets import Searchable, space_of
+from hyperprune.models.supernets import space_of
 from hyperprune.nas.samplers import SAMPLERS, Sampler
 from hyperprune.objectives.training import Train
 from hyperprune.protocols import Batch, Metrics, Objective, Step
@@ -33,12 +33,26 @@ class Supernet:
     def __init__(
         self, model: Classifier, objective: Objective, calibration: Callable[[], Sequence[Batch]]
     ) -> None:
-        assert isinstance(model.net, Searchable)
         self.model, self.net, self.objective, self.calibration = model, model.net, objective, calibration
         self.space = space_of(model.card.name, model.card.options)
 
     def under(self, mix: Mix) -> Callable[[Tensor], Tensor]:
-        return partial(self.model.through, partial(self.net, mix=mix))
+        return mixing(mix)(self.model.__call__)
+
+    @cached_property
+    def _owned(self) -> tuple[list[nn.Parameter], dict[tuple[int, int], list[nn.Parameter]]]:
+        owned: dict[tuple[int, int], list[nn.Parameter]] = {}
+        for choice in choices_in(self.net).values():
+            for place, parameters in choice.parameters_by_operation():
+                owned.setdefault(place, []).extend(parameters)
+        return common_parameters(self.net), owned
+
+    def parameters_on(self, *routes: Route) -> list[nn.Parameter]:
+        """Those that train, each once."""
+        common, owned = self._owned
+        used = sorted({pair for route in routes for pair in enumerate(route)})
+        every = dict.fromkeys([*common, *(parameter for pair in used for parameter in owned.get(pair, ()))])
+        return [parameter for parameter in every if parameter.requires_grad]
 
     @contextmanager
     def calibrated(self, choice: Choice, batches: int | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
@@ -121,7 +135,7 @@ class TrainPaths(Train):
         choices = self._choices(step.index)
         routes = [self.space.route(choice) for choice in choices]
         losses = [partial(self.loss, stand_in=self.supernet.under(route)) for route in routes]
-        step.update("train", *losses, only=self.supernet.net.parameters_on(*routes))
+        step.update("train", *losses, only=self.supernet.parameters_on(*routes))
         if self.paths == "guided" and (step.index + 1) % self.hold == 0:
             sums = (
                 self._quickly(choices[0], step.index)

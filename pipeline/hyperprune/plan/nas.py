@@ -5,9 +5,11 @@ from typing import Any
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.entries import MethodEntry
+from hyperprune.config.fields import restore
 from hyperprune.config.nas import GivenConfig, PathsConfig
 from hyperprune.config.search import DartsConfig
 from hyperprune.config.supernets import final_size, inherits, supernet_of
+from hyperprune.config.training import TrainConfig
 from hyperprune.plan import settings
 from hyperprune.plan.planner import Planner
 
@@ -21,8 +23,10 @@ class Nas(Planner):
         if all(isinstance(method.settings, GivenConfig) for method in methods):
             common = common | {"budgets": {}}
         supernet = supernets[0] if self.config.model.weights else None
+        unread = [m for m in methods if isinstance(m.settings, GivenConfig) and self.config.model.supernet]
+        genotypes = {method.label: method.settings.genotype for method in unread}
         own = settings.PrepareNas(
-            **common, space=final_size(self.config), supernet=supernet, validated=scored
+            **common, space=final_size(self.config), supernet=supernet, validated=scored, genotypes=genotypes
         )
         return "nas:prepare", own
 
@@ -36,6 +40,9 @@ class Nas(Planner):
         folder = f"seed{seed}/{method.slug}" + (f"-{budget.slug}" if budget else "")
         limit = str(budget) if budget else None
         start, reads = self._supernet(seed, method)
+        reads |= {"latency": self.timing} if budget and budget.timed else {}
+        if epochs := getattr(method.settings, "ranking_epochs", 0):
+            reads |= {"alone": restore(TrainConfig, asdict(config.retrain) | {"epochs": epochs})}
         searching = settings.SearchNas(
             seed=seed, space=space, method=method.name, budget=limit, search=asdict(method.settings), **reads
         )
@@ -54,12 +61,11 @@ class Nas(Planner):
             return {}, {}
         train, given = replace(self.config.pretrain, keep="last"), method.settings
         if isinstance(given, DartsConfig):
-            reads = self._training(
-                replace(train, epochs=given.epochs or 0, optimizer=train.optimizer or "sgd")
-            )
+            train = replace(train, epochs=given.epochs or 0, optimizer=train.optimizer or "sgd")
+            reads = self._training(replace(train, keep=self.config.pretrain.keep))
             folder = method.slug
             own = settings.PretrainSupernet(
-                seed=seed, stop_epoch=given.start_epoch, supernet=supernet, **reads
+                seed=seed, stop_epoch=given.start_epoch, supernet=supernet, **self._training(train)
             )
         else:
             folder, paths = _shared_supernet(method)

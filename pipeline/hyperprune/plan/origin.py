@@ -20,7 +20,7 @@ _HOLDING = ("cache_mb", "workers")
 
 
 def origin_of(config: Config) -> dict[str, Any]:
-    model = asdict(config.model)
+    model = {name: value for name, value in asdict(config.model).items() if name != "supernet"}
     named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
     return {
         "data": _of_data(config),

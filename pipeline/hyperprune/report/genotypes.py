@@ -22,7 +22,7 @@ _CENTRED: dict[str, Any] = {"ha": "center", "va": "center"}
 
 def network(title: str, search: Search, colours: Mapping[str, str]) -> Axes:
     if not (cells := search.cells):
-        return _path(title, search.genotype["layers"], colours)
+        return _path(title, search.layers, colours)
     darts = search.space == "darts"
     body = max(sum(_ROW * len(node) + _GAP for node in nodes) for nodes in cells.values())
     axes = sheet(title, _TOP + body + 0.42)
@@ -71,13 +71,13 @@ def _edge(axes: Axes, start: float, end: float, y: float, operation: str, colour
     axes.text(end - 0.13, y, operation, ha="right", va="center", size=7.5, color=ink, bbox=ground)
 
 
-def _path(title: str, layers: Sequence[str], colours: Mapping[str, str]) -> Axes:
+def _path(title: str, layers: Mapping[str, str], colours: Mapping[str, str]) -> Axes:
     line, step = 0.54, (WIDTH - 0.1) / _LAYERS
     axes = sheet(title, line * math.ceil(len(layers) / _LAYERS) + 0.04)
-    for index, operation in enumerate(layers):
+    for index, (place, operation) in enumerate(layers.items()):
         row, column = divmod(index, _LAYERS)
         x, y = 0.02 + step * (column + 0.5), line * row + 0.34
-        axes.text(x, y - 0.24, f"layer {index}", size=7, color=SOFT, **_CENTRED)
+        axes.text(x, y - 0.24, shorten(place, 14), size=7, color=SOFT, **_CENTRED)
         _box(axes, x, y, step - 0.16, 0.28, shorten(operation, 10), colours[operation])
         if index < len(layers) - 1:
             axes.plot(x + step / 2, y, ">", color=SOFT, markersize=4)

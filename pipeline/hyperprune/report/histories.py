@@ -68,12 +68,14 @@ def _scale(weights: np.ndarray) -> tuple[float, float]:
 
 
 def resource_of(search: Search) -> str:
-    return search.ceiling["resource"] if search.ceiling else "macs"
+    """The name of the figure that is capped, as the summary has it."""
+    resource = search.ceiling["resource"] if search.ceiling else "macs"
+    return "latency_ms" if resource == "latency" else resource
 
 
 def candidates(axes: Axes, search: Search, metric: Metric) -> dict[str, Any]:
     """The score against the resource that is capped. Returns the legend's handles."""
-    resource = resource_of(search)
+    resource = resource_of(search).removesuffix("_ms")
     costs = [candidate[resource] for candidate in search.candidates]
     scores = np.array([candidate[metric.key] for candidate in search.candidates], dtype=float)
     order = np.linspace(1, 0.3, len(costs))[::-1]  # a lone candidate is dark
@@ -98,5 +100,6 @@ def candidates(axes: Axes, search: Search, metric: Metric) -> dict[str, Any]:
     axes.margins(0.08, 0.12)
     if metric.percent:
         axes.set_ylim(top=min(axes.get_ylim()[1], 101.5))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
+    if resource != "latency":
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
     return handles

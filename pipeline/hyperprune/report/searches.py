@@ -18,13 +18,14 @@ class Search:
     seed: int
     space: str
     genotype: dict[str, Any]
-    cost: dict[str, int]  # "macs" and "params"
+    cost: dict[str, float]  # "macs", "params", and under such a budget "latency"
     edges: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)
     weights: list[list[list[float]]] = field(default_factory=list)  # by step, edge and option
     candidates: list[dict[str, Any]] = field(default_factory=list)  # in the order scored
     ceiling: dict[str, Any] | None = None
+    ranking: dict[str, Any] | None = None  # Kendall's "tau", by what is compared, on some "paths"
 
     @property
     def text(self) -> str:
@@ -46,17 +47,23 @@ class Search:
         return {}
 
     @property
+    def layers(self) -> dict[str, str]:
+        """A path's operations, by their places."""
+        numbered = {f"layer {i}": name for i, name in enumerate(self.genotype.get("layers", ()))}
+        return self.genotype.get("choices", numbered)
+
+    @property
     def operations(self) -> set[str]:
         """Those that the network uses, and those that the search weighed."""
         used = (operation for nodes in self.cells.values() for node in nodes for operation, _ in node)
-        return {*used, *self.genotype.get("layers", ()), *self.options}
+        return {*used, *self.layers.values(), *self.options}
 
 
 def read_search(folder: Path, structure: dict[str, Any], seed: int) -> Search:
     """`structure` is the content of the folder's `structure.json`."""
     history = read_json(path, 1) if (path := folder / "history.json").exists() else {}
-    parts = ("edges", "options", "steps", "weights", "candidates", "ceiling")
-    cost = {figure: structure[figure] for figure in ("macs", "params")}
+    parts = ("edges", "options", "steps", "weights", "candidates", "ceiling", "ranking")
+    cost = {figure: structure[figure] for figure in ("macs", "params", "latency") if figure in structure}
     known = {name: history[name] for name in parts if history.get(name)}
     return Search(seed, structure["space"], structure["genotype"], cost, **known)
 

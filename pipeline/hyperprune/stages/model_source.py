@@ -104,7 +104,7 @@ class ModelSource:
         """The classifier, proved to run on this data, and those of the given weights that it takes."""
         # Grey images are repeated for a network that needs colour.
         options, channels = self._options(data), [1, 3] if info.shape[0] == 1 else [info.shape[0]]
-        if self.config.name in BUILT_IN_MODELS or self.searched:
+        if self.config.name in BUILT_IN_MODELS or self.searched:  # the user's own supernet has no options
             kernels = [w.shape[1] for w in self.weights.values() if torch.is_tensor(w) and w.ndim == 4]
             stem = options.get("channels", 3 if 3 in kernels else 1)
             channels = [count for count in channels if count == stem] or channels[:1]

@@ -19,6 +19,7 @@ from hyperprune.data.prepare import prepare_data
 from hyperprune.data.shared import link
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import write_json
+from hyperprune.models.choice import choices_in
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.heads import new_layers
 from hyperprune.models.weights import Weights
@@ -63,6 +64,11 @@ def read(
     else:
         source = ModelSource(settings.model, searched)
     start = Start(source, *_data_and_model(job, settings, source, labels_optional))
+    if searched is None and (choices := choices_in(start.model.net)):
+        raise InputError(
+            f"model.name: {start.model.card.name} has a hyperprune.Choice at {next(iter(choices))!r}, so it "
+            "cannot be pruned as it is. Set model.supernet=true to search it."
+        )
     check_ensemble(start.model.card, [Path(job.files[each]) for each in settings.ensemble])
     if settings.clients:
         check_clients(DataInfo.load(job.staged / "data"), settings.clients)
@@ -72,9 +78,13 @@ def read(
 
 def check_weights(job: Job, settings: Prepare, start: Start, keeps_head: bool) -> None:
     check_conventions(start.model, start.source, job.staged / "data", keeps_head, settings.pretrains)
+    check_export(settings, start.model)
+
+
+def check_export(settings: Prepare, model: Classifier) -> None:
     if settings.latency.runtime == "onnxruntime":
         try:
-            to_onnx(start.model, start.model.example())
+            to_onnx(model, model.example())
         except HyperpruneError as error:
             raise InputError(f"latency.runtime: {error}\nSet it to pytorch to go without.") from None
 

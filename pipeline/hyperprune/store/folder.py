@@ -13,6 +13,7 @@ from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError, gist, some
 from hyperprune.files import replacing, write_json
 from hyperprune.models.assembly import around
+from hyperprune.models.choice import arranged
 from hyperprune.models.classifier import Card, Classifier, load_state
 from hyperprune.models.zoo import Build, build_network, call_builder
 from hyperprune.store.cards import CARD, card_content, damaged, read_card, save_card
@@ -123,7 +124,8 @@ def restore_weights(net: nn.Module, path: Path) -> None:
 
 def apply(folder: str | os.PathLike[str], model: nn.Module, weights: bool = True) -> nn.Module:
     """A copy of the dense `model`, cut as the folder's network is, and with its `weights` unless false."""
-    net = apply_cuts(duplicate(model), card_content(Path(folder))["cuts"])
+    content = card_content(Path(folder))
+    net = apply_cuts(arranged(duplicate(model), content.get("options", {})), content["cuts"])
     if weights:
         restore_weights(net, Path(folder, WEIGHTS))
     return net

@@ -24,12 +24,9 @@ def save_history(
     folder: Path,
     steps: list[int],
     weights: list[Any],
-    candidates: list[dict[str, Any]],
-    resource: str,
-    ceiling: float,
+    notes: dict[str, Any],
 ) -> None:
     """`weights` has, for each of `steps`, a row for each edge and a column for each operation."""
     rounded = [[[round(weight, 5) for weight in edge] for edge in each] for each in weights]
     content = {"edges": space.edges, "options": space.operations, "steps": steps, "weights": rounded}
-    limit = {"resource": resource, "amount": ceiling}
-    write_json(folder / HISTORY, content | {"candidates": candidates, "ceiling": limit}, FORMAT)
+    write_json(folder / HISTORY, content | notes, FORMAT)
