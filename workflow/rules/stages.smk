@@ -89,6 +89,28 @@ rule retrain:
         "exec 2> {log.stderr:q}; {params.command}"
 
 
+rule personalise:
+    input:
+        inputs_of("personalise"),
+    output:
+        stamp_of("personalise"),
+    log:
+        log_of("personalise", "log"),
+        stderr=log_of("personalise", "stderr"),
+    benchmark:
+        log_of("personalise", "benchmark.tsv")
+    conda:
+        "../envs/tools.yaml"
+    threads: need("personalise", "threads")
+    resources:
+        **resources_of("personalise"),
+    params:
+        settings=settings_of("personalise"),
+        command=command_of("personalise"),
+    shell:
+        "exec 2> {log.stderr:q}; {params.command}"
+
+
 rule quantise:
     input:
         inputs_of("quantise"),

@@ -95,6 +95,10 @@ def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
                 if any(len(part.encode(errors="replace")) > 255 for part in Path(file).parts):
                     raise InputError(f"{key}: {file[:60]}... is too long for a file's name. Check the path.")
                 values[name] = os.path.normpath(base / Path(file).expanduser()) + values[name][len(file) :]
+    for tables in _mappings(layer, ["federated", "device_tables"]):
+        for name, file in tables.items():
+            if isinstance(file, str) and file:
+                tables[name] = os.path.normpath(base / Path(file).expanduser())
     tracking = layer.get("tracking")
     if isinstance(tracking, dict) and str(tracking.get("uri")).startswith("sqlite:///"):
         escaped = Path(str(base).replace("%", "%25").replace("?", "%3F"))

@@ -16,6 +16,7 @@ STAGES = {
     "search": Stage(trains=True, shared=True),
     "export": Stage(),
     "retrain": Stage(trains=True, shared=True),
+    "personalise": Stage(trains=True, shared=True),
     "quantise": Stage(on_device=False),
     "evaluate": Stage(shared=True),
     "report": Stage(on_device=False, submitted=False),

@@ -18,6 +18,7 @@ REVISIONS = {
     "search": Revision(3, "a search reaches its budget within its steps"),
     "export": Revision(3, "reconstruction takes less memory, and rounds differently"),
     "retrain": Revision(3, "retraining is undone only if it makes the network worse, and not by chance"),
+    "personalise": Revision(1, ""),
     "quantise": Revision(1, ""),
     "evaluate": Revision(4, "a score has its confidence interval, and a latency its parts"),
     "report": Revision(4, "a run recommends a network, and copies it to best/"),
