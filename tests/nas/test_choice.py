@@ -24,5 +24,5 @@ def test_oneshot_takes_the_path_that_finds_the_rare_class_and_reports_plain_top1
         SimpleNamespace(score=scripted, objective=Classification()),
     )
     found = oneshot(Problem(limit, None, jobs.engine(), list, supernet), OneShotConfig(queries=4))
-    assert found.best(problem.limit) == asked[2]
+    assert found.best(limit) == asked[2]
     assert [top1 for _, top1 in found.candidates] == pytest.approx([0, 97, 93, 97])

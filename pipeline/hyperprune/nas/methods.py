@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hyperprune.config.nas import GivenConfig, MethodConfig, OneShotConfig
 from hyperprune.config.search import DartsConfig, GatesConfig
@@ -44,6 +45,8 @@ class Found:
     steps: list[int] = field(default_factory=list)
     weights: list[Any] = field(default_factory=list)  # at each of `steps`: edges × operations
     candidates: list[tuple[Choice, float]] = field(default_factory=list)
+    logits: Tensor | None = None  # edges × operations, where they are learnt
+    generator: dict[str, Tensor] | None = None
 
 
 def propose(sampler: Sampler, limit: Limit) -> Choice | None:
@@ -127,7 +130,10 @@ def _finish(task: LearnOperations, problem: Problem) -> Found:
     share = problem.limit.of(task.derived()) / problem.limit.ceiling
     problem.engine.record({"cost_before_repair": share}, 0)
     log.debug("before repair, the network costs %.1f%% of its budget", 100 * share)
-    return Found(lambda limit: limit.choose(logits), task.steps, task.history.weights.tolist())
+    generator = task.generator.state_dict() if isinstance(task, GenerateOperations) else None
+    return Found(
+        lambda limit: limit.choose(logits), task.steps, task.history.weights.tolist(), [], logits, generator
+    )
 
 
 def darts_steps(train: TrainConfig, data: Data) -> StepRange:

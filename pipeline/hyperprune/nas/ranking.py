@@ -50,11 +50,11 @@ def rank_paths(problem: Problem, count: int, alone: Callable[[Choice, int], Scor
         halves = [[pair[side] for pair in pairs] for side in (0, 1)]
         scores = {"supernet": scored(objective, halves[0] + halves[1])}
         scores |= {"trained": alone(choice, len(ranking.paths))} if alone else {}
-        ranking.paths[choice] = {name: each[metric.key] for name, each in scores.items()}
+        ranking.paths[choice] = {name: metric.value(each) for name, each in scores.items()}
         if all(sum(float(part["examples"]) for part in half) for half in halves):
             scores |= {"first": scored(objective, halves[0]), "second": scored(objective, halves[1])}
         for name, each in scores.items():
-            merits.setdefault(name, []).append(metric.merit(each))
+            merits.setdefault(name, []).append(metric.lead(metric.value(each), 0))
         merits.setdefault("cost", []).append(problem.limit.of(choice))
     compared = {
         "halves": ("first", "second"),

@@ -15,7 +15,7 @@ from hyperprune.report.plots import draw_plots
 from hyperprune.report.recommendation import Recommendation, recommend
 from hyperprune.report.results import Entry, read_results
 from hyperprune.report.summary import write_summary
-from hyperprune.stages.job import publish
+from hyperprune.stages.job import CHECKPOINTS, publish
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.store import public, tracking_uri
 
@@ -46,7 +46,7 @@ def report(run: Path) -> None:
     receipt.save(staged, run, uri)
 
     if choice:
-        ignored = shutil.ignore_patterns(".*", RECORD, EVENTS)
+        ignored = shutil.ignore_patterns(".*", RECORD, EVENTS, CHECKPOINTS)
         shutil.copytree(
             run / choice.row["model"], staged / BEST, ignore=ignored, copy_function=shutil.copyfile
         )

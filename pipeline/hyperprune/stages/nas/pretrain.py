@@ -22,7 +22,8 @@ def pretrain(context: Context, settings: PretrainSupernet) -> None:
         warn_if_random(context)
     elif settings.paths is None:
         steps = darts_steps(config, data)
-        fit(context, settings, WarmUp(supernet_of(context, model), config, steps.total), data.halves(), steps)
+        warm_up = WarmUp(supernet_of(context, model), config, steps.total)
+        fit(context, settings, warm_up, data.halves(), steps, model)
     else:
         steps, validation = (
             steps_of(config, data.info.counts, context.weights_given),
@@ -31,5 +32,5 @@ def pretrain(context: Context, settings: PretrainSupernet) -> None:
         task = TrainPaths(
             supernet_of(context, model), config, settings.paths, steps, context.seed, validation
         )
-        fit(context, settings, task, data, steps)
+        fit(context, settings, task, data, steps, model)
     deliver(context, model, [Member()], onnx=False)

@@ -26,9 +26,11 @@ from hyperprune.protocols import Scores
 from hyperprune.runtimes.table import TABLE
 from hyperprune.stages.checks import assess
 from hyperprune.stages.context import Context
+from hyperprune.stages.epochs import checkpointing
 from hyperprune.stages.nas.scoring import supernet_of
 from hyperprune.store.folder import read_card
 from hyperprune.store.genotypes import save_found, save_history
+from hyperprune.store.scores import save_scores
 
 log = logging.getLogger("hyperprune")
 _TAUS = {
@@ -49,9 +51,8 @@ def search(context: Context, settings: SearchNas) -> None:
     if "model" in context.job.inputs:
         problem = replace(problem, supernet=supernet_of(context, model := context.model("model")))
         if settings.train:
-            problem = replace(
-                problem, train=context.training(settings.train, model if context.weights_given else None)
-            )
+            train = context.training(settings.train, model if context.weights_given else None)
+            problem = replace(problem, train=train, engine=checkpointing(context, model))
     found = METHODS[settings.method](problem, settings.config)
     ranking = _ranking(context, settings, problem, card, costs)
     choice, timed = _within(context, found, limit, budget, timer)
@@ -65,6 +66,9 @@ def search(context: Context, settings: SearchNas) -> None:
     costliest = {resource: costs.extreme(resource, max) for resource in costs.prices}
     notes = {**cost, **timed, "budget": settings.budget, "space": card.name, "costliest": costliest}
     save_found(space.genotype(choice), context.output, notes)
+    if found.logits is not None:
+        logits = {name: found.logits[i, [*space.offered(i)]] for i, name in enumerate(space.edges)}
+        save_scores(context.output, settings.method, logits, found.generator)
     if found.steps:
         key = context.objective().metric.key
         scored = [
