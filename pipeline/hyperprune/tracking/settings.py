@@ -155,6 +155,9 @@ def _of_job(config: Values, job: Job, noted: Values) -> Values:
         labelled = dict.fromkeys(("inplace", "inplace_from"), not contrastive)
         measures = dict.fromkeys(("slow_start", "distill", "reweight", "joined_lr"), contrastive)
         used |= _under("slimmable", _only(slimmable, **labelled, **measures))
+    if personal := own.get("personal"):
+        tunes = dict.fromkeys(("batch_size", "lr"), personal["epochs"])
+        used |= _under("federated.personalise", _only(_filled(personal, noted), **tunes))
     if job.stage == "search" and "search" in own:
         used |= _search(config, own, noted)
     if own.get("recalibrate"):
@@ -214,7 +217,7 @@ def _search(config: Values, own: Values, noted: Values) -> Values:
     search = _filled(own["search"], noted, "search.")
     if "align" in search:
         search["align"] = search["align"] or "by width"
-    if "supernet_width" in search:
+    if "supernet_width" in search and own["space"]:
         name = config["model"]["name"]
         width, depth = restore(SpaceConfig, own["space"]).size(name)
         search = _filled(search, {"supernet_width": width, "supernet_depth": depth or None})
@@ -224,6 +227,8 @@ def _search(config: Values, own: Values, noted: Values) -> Values:
         search["genotype"] = json.dumps(search["genotype"])
     search |= {"exclude": own.get("exclude") or None, "levers": own.get("levers")}
     used = _under("search", search) | _under("federated.device_budgets", own.get("exceptions") or {})
+    tables = {name: config["federated"]["device_tables"][name] for name in own.get("tables") or {}}
+    used |= _under("federated.device_tables", tables)
     if own.get("shared_budget"):
         used |= {f"federated.{key}": config["federated"][key] for key in ("shared_budget", "retrain")}
     return used

@@ -2,7 +2,7 @@
 
 import statistics
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,7 +99,10 @@ def figures_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     figures: dict[str, float] = {}
     for row in rows:
         prefix = f"{row['member']}/" if row["member"] else ""
-        names = (metrics_of(rows)[0]["key"], "macs") if is_client(row) else row  # there may be hundreds
+        names: Iterable[str] = row
+        if is_client(row):  # there may be hundreds
+            key = metrics_of(rows)[0]["key"]
+            names = key, f"whole_{key}", "macs", "predicted_ms", "predicted_speedup"
         figures |= {prefix + name: row[name] for name in names if type(row.get(name)) in (int, float)}
     if costs := [row["macs"] for row in rows if is_client(row)]:
         figures["mean_client_macs"] = statistics.fmean(costs)
