@@ -132,6 +132,7 @@ def test_the_public_api():
     assert {
         name: " ".join(inspect.signature(getattr(hyperprune, name)).parameters) for name in functions
     } == {
+        "Choice": "options",
         "apply": "folder model weights",
         "load": "folder build",
         "prune": "model loader budget method steps loss batch_loss part example_input "
