@@ -3,8 +3,8 @@
     python benchmarks/macro.py RUN TABLE.csv
 
 RUN is a run of `cifar10_oneshot` that has searched; it need not have retrained. The table has a row for each
-path, with its `arch`, `accuracy` and `flops` (Su et al., CVPR 2021). Random paths are scored with the supernet
-as a search scores them, on the validation split.
+path, with its `arch`, `accuracy` and `flops` (Su et al., CVPR 2021). Random paths are scored
+with the supernet as a search scores them, on the validation split.
 """
 
 import argparse
