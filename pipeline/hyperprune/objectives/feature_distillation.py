@@ -1,10 +1,11 @@
 """Distilling the last feature map, after the hints of Romero et al., FitNets, ICLR 2015.
 
 A cut network's channels are some of its teacher's, so they are compared as they are, with no layer between.
-The map of a teacher that sees larger pictures is pooled to the student's.
+The map of a teacher that sees larger pictures is pooled to the student's. A network with several pathways
+has a last map in each.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,14 +23,15 @@ from hyperprune.structure.hooks import watching
 from hyperprune.structure.resize import EXTRA_TOKENS, Regrid, Size, resizes_in
 
 Run = Callable[[Any], Any]  # feeds one batch to the network that it is given
+Recorded = tuple[dict[str, Tensor], dict[str, Tensor]]  # our maps and theirs, by path
 
 
 @dataclass(frozen=True)
 class FeatureMaps:
     """Where two networks' features answer to each other."""
 
-    ours: nn.Module
-    theirs: nn.Module
+    ours: Mapping[str, nn.Module]  # by path, the layer that gives each pathway's map
+    theirs: Mapping[str, nn.Module]
     reader: str  # the weight that takes the map in, perhaps pooled or flattened
     final: bool  # whether that weight is the network's last
     axis: int = 1
@@ -37,19 +39,24 @@ class FeatureMaps:
     pooling: Regrid | None = None
 
     @contextmanager
-    def recording(self) -> Iterator[dict[str, Tensor]]:
+    def recording(self) -> Iterator[Recorded]:
         """Run both networks inside this, and pass what it yields to `error`."""
-        maps: dict[str, Tensor] = {}
-        layers = {"ours": self.ours, "theirs": self.theirs}
-        with watching(layers, lambda name, _, __, output: maps.update({name: output})):
+        maps: Recorded = {}, {}
+        with (
+            watching(self.ours, lambda path, _, __, output: maps[0].update({path: output})),
+            watching(self.theirs, lambda path, _, __, output: maps[1].update({path: output})),
+        ):
             yield maps
 
-    def error(self, maps: dict[str, Tensor]) -> Tensor:
-        """The mean over examples of ‖ours − theirs‖² / ‖theirs‖²."""
-        theirs = maps["theirs"] if self.kept is None else maps["theirs"].index_select(self.axis, self.kept)
+    def error(self, maps: Recorded) -> Tensor:
+        """The mean over pathways and examples of ‖ours − theirs‖² / ‖theirs‖²."""
+        return torch.stack([self._error(maps[0][path], maps[1][path]) for path in self.ours]).mean()
+
+    def _error(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        theirs = theirs if self.kept is None else theirs.index_select(self.axis, self.kept)
         theirs = self.pooling(theirs.float(), F.adaptive_avg_pool2d) if self.pooling else theirs.float()
         axes = list(range(1, theirs.ndim))
-        return relative_error((maps["ours"].float() - theirs).square().sum(axes), theirs.square().sum(axes))
+        return relative_error((ours.float() - theirs).square().sum(axes), theirs.square().sum(axes))
 
 
 @dataclass(frozen=True)
@@ -61,13 +68,13 @@ class FeatureDistillation(Wrapped):
     gates: Tensor | None = None  # in a search, those of the map's channels
 
     def loss(self, forward: Forward, batch: Batch) -> Metrics:
-        with self.maps.recording() as found:
+        with self.maps.recording() as (ours, theirs):
             metrics = self.objective.loss(forward, batch)
-        if len(found) < 2:  # this batch took another branch
+        if min(len(ours), len(theirs)) < len(self.maps.ours):  # this batch took another branch
             return metrics
         if self.gates is not None:
-            found["ours"] = _under(self.gates, found["ours"])
-        error = self.maps.error(found)
+            ours = {path: _under(self.gates, each) for path, each in ours.items()}
+        error = self.maps.error((ours, theirs))
         return metrics | {"loss": metrics["loss"] + self.weight * error, "feature_error": error}
 
 
@@ -94,7 +101,9 @@ def feature_maps(student: nn.Module, teacher: nn.Module, cut: Cut, run: Run) -> 
     if dict(calls)[path] != whole or len(shape) != len(whole):
         return None
     reader, *later = (f"{calls[i][0]}.weight" for i in weighted if i > last)
-    found = FeatureMaps(student.get_submodule(path), teacher.get_submodule(path), reader, not later)
+    paths = [path] if later else [each for each in _in_each_pathway(teacher, path) if shapes.get(each)]
+    ours, theirs = ({each: net.get_submodule(each) for each in paths} for net in (student, teacher))
+    found = FeatureMaps(ours, theirs, reader, not later)
     if resizes := resizes_in(cut.edits):
         resized = Cut({}, {}, edits=resizes).apply(duplicate(teacher, share_weights=True))
         if (smaller := dict(_calls(resized, run))[path]) != whole:
@@ -112,6 +121,15 @@ def feature_maps(student: nn.Module, teacher: nn.Module, cut: Cut, run: Run) -> 
             device = next(student.parameters()).device
             return replace(found, axis=axis, kept=torch.tensor(lost.kept[side], device=device))
     return None
+
+
+def _in_each_pathway(model: nn.Module, path: str) -> list[str]:
+    """`path`, and that of the same layer in any other of the `PATHWAYS` that a network names."""
+    for name, module in model.named_modules():
+        pathways = [f"{name}.{each}.".lstrip(".") for each in getattr(module, "PATHWAYS", ())]
+        for own in filter(path.startswith, pathways):
+            return [each + path.removeprefix(own) for each in pathways]
+    return [path]
 
 
 def _pooling(large: tuple[int, ...], small: tuple[int, ...], picture: Size) -> Regrid | None:

@@ -76,7 +76,7 @@ class Context:
 
     @property
     def pooled(self) -> bool:
-        return isinstance(self.data, Data) and not self.data.info.clients
+        return not self.data.info.clients
 
     @property
     def inference_batch(self) -> int:

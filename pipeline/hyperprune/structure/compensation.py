@@ -5,15 +5,29 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from hyperprune.protocols import Batch
 from hyperprune.structure import Cut
 from hyperprune.structure.hooks import watching
 
-# By exact class: a subclass may do more with its weights than multiply by them.
 _CHANNEL_AXIS = {nn.Linear: -1, nn.Conv1d: -2, nn.Conv2d: -3, nn.Conv3d: -4}
 _WIDEST = 4096  # the work grows with the cube of a layer's inputs
 _RIDGE = 1e-3
+
+
+def kind_of(layer: nn.Module) -> type:
+    """Its exact class, as a subclass may do more with its weights than multiply by them.
+
+    One that only sets a convolution's arguments, as in torchvision's 3-D networks, counts as its base.
+    """
+    for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        same = (
+            getattr(type(layer), name, None) is getattr(kind, name) for name in ("forward", "_conv_forward")
+        )
+        if all(same) and not is_parametrized(layer):
+            return kind
+    return type(layer)
 
 
 @torch.no_grad()
@@ -27,7 +41,7 @@ def compensate(
     layers = {
         path: layer
         for path, layer in dense.named_modules()
-        if type(layer) in _CHANNEL_AXIS and getattr(layer, "groups", 1) == 1
+        if kind_of(layer) in _CHANNEL_AXIS and getattr(layer, "groups", 1) == 1
         if (lost := cut.tensors.get(f"{path}.weight")) and 1 in lost.kept and lost.dense[1] <= _WIDEST
     }
     grams: dict[str, Tensor] = {}
@@ -35,7 +49,7 @@ def compensate(
     def gather(path: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if not inputs:  # it was called by keyword
             return
-        x = inputs[0].movedim(_CHANNEL_AXIS[type(layer)], -1)
+        x = inputs[0].movedim(_CHANNEL_AXIS[kind_of(layer)], -1)
         x = x.reshape(-1, x.shape[-1])
         grams[path] = grams.get(path, 0) + (x.T @ x).double()
 

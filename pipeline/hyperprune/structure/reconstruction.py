@@ -18,11 +18,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from hyperprune.protocols import Batch
 from hyperprune.structure import Cut
+from hyperprune.structure.compensation import kind_of
 from hyperprune.structure.hooks import watching
 from hyperprune.structure.regression import Rows, chunks, ridge_fit
 from hyperprune.structure.sums import Sums, Term
 
 _MOST_INPUTS = 4608  # of one output; the work grows with their cube
+_CONVOLUTIONS = nn.Conv2d | nn.Conv3d
 ROWS, _COLUMNS = 2**15, 2**10  # at most, in one layer's regression; with more columns, it has fewer rows
 _ACTIVATIONS = 2**25  # at most, in one layer's output
 _TARGETS = 2**25  # at most, of all layers together
@@ -31,11 +33,11 @@ _ROUNDING = 1e-5  # a layer whose outputs are this near stays as it is
 Run = Callable[[], Any]
 
 
-def _fits(layer: nn.Module) -> bool:
-    """By exact class: a subclass may do more with its weights than multiply by them."""
-    if type(layer) is nn.Conv2d:
+def _fits(layer: Any) -> bool:
+    if kind_of(layer) in (nn.Conv2d, nn.Conv3d):
         plain = layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-        return plain and layer.weight[0].numel() <= _MOST_INPUTS
+        # A kernel's length in time does not count: the fewer rows of a wide regression bound its work.
+        return plain and layer.in_channels * math.prod(layer.kernel_size[-2:]) <= _MOST_INPUTS
     return type(layer) is nn.Linear and layer.in_features <= _MOST_INPUTS
 
 
@@ -43,7 +45,7 @@ def _fits(layer: nn.Module) -> bool:
 def examples_for(dense: nn.Module, run: Run, examples: int = 1, few: bool = False) -> int:
     """How many examples `refit` should get, given a function that feeds `dense` a few `examples`."""
     sizes = [1]
-    layers = {p: m for p, m in dense.named_modules() if isinstance(m, nn.Conv2d | nn.Conv3d | nn.Linear)}
+    layers = {p: m for p, m in dense.named_modules() if isinstance(m, _CONVOLUTIONS | nn.Linear)}
 
     def note(_: str, layer: nn.Module, __: Any, output: Tensor) -> None:
         # A transformer holds more at once: its attention, and an activation that is not in place.
@@ -169,9 +171,9 @@ def _targets(
 
     def remember(path: str, layer: nn.Module, _: Any, output: Tensor) -> None:
         nonlocal per_input
-        if output.ndim != 4 if isinstance(layer, nn.Conv2d) else output.ndim < 2:
+        if output.ndim != layer.weight.ndim if isinstance(layer, _CONVOLUTIONS) else output.ndim < 2:
             return
-        output = output.movedim(-3, -1) if isinstance(layer, nn.Conv2d) else output
+        output = output.movedim(1, -1) if isinstance(layer, _CONVOLUTIONS) else output
         inputs = layers[path].weight[0].numel()
         drawn = torch.randperm(output[..., 0].numel(), generator=torch.Generator().manual_seed(0))
         count = min(rows, rows * _COLUMNS // inputs, math.ceil(per_input * inputs))
@@ -226,7 +228,7 @@ def _glimpse(stream: Tensor) -> Tensor:
 
 def _reader(layer: Any, x: Tensor, target: _Target) -> Rows | None:
     """What the layer multiplies at the target's places. None if the cut took whole rows, such as heads."""
-    x = _patches(layer, x) if isinstance(layer, nn.Conv2d) else x
+    x = _patches(layer, x) if isinstance(layer, _CONVOLUTIONS) else x
     if x.shape[: len(target.shape)] != target.shape:
         return None
     return lambda chunk: x[tuple(each[chunk] for each in target.places)].flatten(1)
@@ -241,16 +243,16 @@ def _change(read: Rows, found: Tensor, target: _Target) -> Tensor:
 
 def _product(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
     """With the channels last."""
-    return layer._conv_forward(x, weight, None).movedim(1, -1) if weight.ndim == 4 else F.linear(x, weight)
+    return layer._conv_forward(x, weight, None).movedim(1, -1) if weight.ndim > 2 else F.linear(x, weight)
 
 
 def _patches(layer: Any, x: Tensor) -> Tensor:
-    """A view of what the kernel reads at each place: N×H×W×C×kh×kw."""
-    (top, left), (down, across) = layer.padding, layer.dilation
-    x = F.pad(x, (left, left, top, top))
-    for axis, size, step, stride in zip((2, 3), layer.kernel_size, layer.dilation, layer.stride, strict=True):
-        x = x.unfold(axis, (size - 1) * step + 1, stride)
-    return x[..., ::down, ::across].permute(0, 2, 3, 1, 4, 5)
+    """A view of what the kernel reads at each place: N×H×W×C×kh×kw, with time ahead of each H in 3-D."""
+    x = F.pad(x, [side for each in reversed(layer.padding) for side in (each, each)])
+    windows = zip(layer.kernel_size, layer.dilation, layer.stride, strict=True)
+    for axis, (size, step, stride) in enumerate(windows, 2):
+        x = x.unfold(axis, (size - 1) * step + 1, stride)[..., ::step]
+    return x.movedim(1, 1 + len(layer.kernel_size))
 
 
 def _recentre(norm: Any, x: Tensor) -> None:

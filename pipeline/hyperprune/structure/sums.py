@@ -13,7 +13,7 @@ from hyperprune.structure.calls import tensors_in
 
 _ADDS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__)
 _SCALINGS = (torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__)
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d)
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
 
 class Term(NamedTuple):
@@ -37,7 +37,7 @@ class Sums(TorchFunctionMode):
 
     def follow(self, path: str, layer: nn.Module, _: Any, output: Tensor) -> None:
         axes = list(range(output.ndim))
-        axes.append(axes.pop(-3 if isinstance(layer, nn.Conv2d) else -1))
+        axes.append(axes.pop(-1 - len(getattr(layer, "kernel_size", ()))))
         self._terms[output] = Term(path, tuple(axes), output.new_ones(output.shape[axes[-1]]))
 
     def __torch_function__(self, func: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -80,7 +80,7 @@ class BusyQuiet(VideoNetwork):
             return held["busy"]
 
         features = self._around(self.busy, busy_blocks, self.inputs(snippets))
-        return (self.consensus(features) + self.consensus(held["features"])) / 2
+        return self.consensus(features, held["features"])
 
     def _side_by_side(self, busy: Tensor, quiet: Tensor) -> tuple[Tensor, Tensor]:
         for path, exchange in zip(self.blocks, self.laterals, strict=True):

@@ -100,9 +100,10 @@ class VideoNetwork(nn.Module):
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         return images.contiguous(memory_format=layout)
 
-    def consensus(self, features: Any) -> Tensor:
-        """The mean of the segments' logits."""
-        logits = self.head(self.dropout(logits_of(features)))
+    def consensus(self, *pathways: Any) -> Tensor:
+        """The mean of the logits of each pathway's segments. The head runs once, as reconstruction needs."""
+        first, *others = (self.dropout(logits_of(features)) for features in pathways)
+        logits = self.head(sum(others, first) / len(pathways) if others else first)
         return logits.reshape(-1, self.config.segments, logits.shape[1]).mean(1)
 
 
