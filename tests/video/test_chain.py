@@ -1,7 +1,9 @@
 """Video through the whole chain. The slow tests use Snakemake and torchrun."""
 
 import csv
+import json
 import re
+from collections import OrderedDict
 from dataclasses import replace
 
 import av
@@ -10,6 +12,7 @@ import onnxruntime
 import pytest
 import torch
 from sklearn import metrics
+from torch import nn
 
 import hyperprune
 from commands import command, rows_of, unmanaged
@@ -20,6 +23,7 @@ from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.errors import InputError
+from hyperprune.models.zoo import build_network
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.videos import Verdicts, combined
 from hyperprune.protocols import Replica
@@ -71,6 +75,96 @@ def test_the_pruned_networks_onnx_file_reproduces_its_row_from_six_views(folder)
         lines = list(csv.DictReader(file))
     assert [line["label"] == line["prediction"] for line in lines] == hits and lines[0]["label"] == "'=dawn"
     assert "mean class accuracy" in (run / "report.html").read_text()
+
+
+def resolved(job):
+    events = map(json.loads, (job / "events.jsonl").read_text().splitlines())
+    return {key: value for event in events for key, value in event.get("values", {}).items()}
+
+
+def test_the_search_and_retraining_follow_the_dense_networks_features(folder):
+    search, retrain = (
+        resolved(folder / "results/small/seed0/hypernet-macs50" / job) for job in ("search", "retrain")
+    )
+    assert search["resolved.search.objective"] == "features" and retrain["resolved.distill.features"] == 50
+    assert all(any(key.endswith("feature_error") for key in values) for values in (search, retrain))
+
+
+class Shifted(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, frames):
+        x, fold = frames.unflatten(0, (-1, 3)), frames.shape[1] // 8
+        y = torch.zeros_like(x)
+        y[:, :-1, :fold], y[:, 1:, fold : 2 * fold] = x[:, 1:, :fold], x[:, :-1, fold : 2 * fold]
+        y[:, :, 2 * fold :] = x[:, :, 2 * fold :]
+        return self.net(y.flatten(0, 1))
+
+
+@pytest.fixture(scope="module")
+def plain_tsm(folder):
+    """Whether a plain implementation gets each test video right. Its checkpoints are written too."""
+    dense = hyperprune.load(folder / "results/small/seed0/dense/pretrain")
+    base = build_network("resnet20", 2, {"channels": 3, "norm": "batch"})
+    base.set_submodule(dense.net.roles.head, nn.Identity())
+    base.load_state_dict(dense.net.backbone.state_dict())
+    for block in [each for each in base.modules() if hasattr(each, "conv2")]:
+        block.conv1 = Shifted(block.conv1)
+    tsm = nn.Sequential(OrderedDict(base_model=base, new_fc=dense.net.head)).eval()
+    saved = {f"module.{key}": tensor for key, tensor in tsm.state_dict().items()}
+    torch.save({"epoch": 6, "state_dict": saved}, folder / "tsm.pth.tar")
+    for key in ("module.new_fc.weight", "module.new_fc.bias"):
+        saved[key] = torch.cat([saved[key].flip(0), saved[key][:1] + 1])
+    torch.save({"state_dict": saved}, folder / "three.pth.tar")
+    data = VideoData(folder / "results/small/prepare/data")
+    return [
+        bool(tsm(dense.normalise(views).flatten(0, 1)).mean(0).argmax() == label)
+        for _, label, views in data.views("test", data.info.preprocess, ViewsConfig(2, 3))
+    ]
+
+
+SCORED = ["small.yaml", "name=given", "pretrain.epochs=0", "search.methods=[]", "latency.runtime=pytorch"]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [["model.weights=tsm.pth.tar"], ["model.weights=three.pth.tar", 'model.classes=[dusk,"=dawn",noon]']],
+)
+def test_a_tsm_checkpoint_scores_what_a_plain_implementation_does(folder, plain_tsm, given):
+    unmanaged(*SCORED, *given, cwd=folder, until="evaluate")
+    with (folder / "results/given/seed0/dense/evaluate/predictions.csv").open() as file:
+        assert [line["label"] == line["prediction"] for line in csv.DictReader(file)] == plain_tsm
+    assert np.mean(plain_tsm) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        (["model.weights=tsm.pth.tar", "video.model=tsn"], "Set video.model=tsm"),
+        pytest.param(["model.weights=tsm.pth.tar", "model.head=new"], "give no head", marks=pytest.mark.slow),
+        (["model.weights=three.pth.tar"], "has another size, so it is replaced"),
+    ],
+)
+def test_a_head_that_is_not_the_networks_is_not_scored(folder, plain_tsm, given, said):
+    assert said in unmanaged(*SCORED, *given, cwd=folder, until="prepare", status=2)
+
+
+@pytest.mark.slow
+def test_the_trials_of_a_goal_run_on_two_pathways(folder):
+    goal = ["name=goal", "video.model=busy_quiet", "search.budgets=[macs=40%]", "search.levers=[width,depth]"]
+    unmanaged("small.yaml", *goal, cwd=folder)
+    rows = rows_of(folder / "results/goal")
+    assert rows["hypernet"]["macs"] <= 0.4 * rows["dense"]["macs"] and rows["hypernet"]["top1"] > 80
+    assert resolved(folder / "results/goal/seed0/hypernet-macs40/retrain")["resolved.distill.features"] == 50
+
+
+@pytest.mark.parametrize(
+    ("recipe", "partial"), [("ucf101_tsm", True), ("kinetics_tsm", False), ("something_busy_quiet", False)]
+)
+def test_partial_batchnorm_is_on_where_it_was_published(recipe, partial):
+    assert load_config([recipe], [read_override("data.source=moving_shapes")]).video.partial_bn == partial
 
 
 def test_predict_labels_video_files(folder):

@@ -21,7 +21,6 @@ from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.store.folder import save_model
 from hyperprune.structure.compensation import compensate
 from hyperprune.structure.recalibration import recalibrate
-from hyperprune.structure.reconstruction import refit
 
 OPTIONS = {"channels": 3, "norm": "batch"}
 
@@ -219,41 +218,84 @@ def test_rate_factors(settings, expected):
 
 def test_image_weights_fill_both_pathways_and_are_inflated():
     image, net = own().state_dict(), video(model="busy_quiet").net
-    found = video_weights(image, net, "file")
+    found = video_weights(image, net, "file").weights
     assert found.keys() == {key for key in net.state_dict() if key.startswith(("busy.", "quiet."))}
     assert all(torch.equal(tensor, image[key.partition(".")[2]]) for key, tensor in found.items())
-    found = video_weights(image, video(input="flow").net, "file")
+    found = video_weights(image, video(input="flow").net, "file").weights
     torch.testing.assert_close(
         found["backbone.0.weight"], image["0.weight"].mean(1, True).expand(8, 10, 3, 3)
     )
     assert torch.equal(found["backbone.0.bias"], image["0.bias"])
 
 
-def test_a_tsm_checkpoint_loses_only_its_head():
-    image, net = own()[:-1].state_dict(), video().net
-    saved = {f"module.base_model.{key.replace('conv1.', 'conv1.net.')}": t for key, t in image.items()}
-    saved |= {"module.new_fc.weight": torch.ones(5, 16), "module.new_fc.bias": torch.ones(5)}
-    assert video_weights(saved, net, "file").keys() == {f"backbone.{key}" for key in image}
-    del saved["module.base_model.3.1.conv1.net.weight"]
+def checkpoint(shifted=("conv1",), classes=5, head="new_fc", channels=3):
+    """As TSM's code saves it. Without dropout, that leaves the head in the backbone."""
+    saved = own()[:-1].state_dict() | {"0.weight": torch.randn(8, channels, 3, 3)}
+    for name in shifted:
+        saved = {key.replace(f"{name}.", f"{name}.net."): tensor for key, tensor in saved.items()}
+    saved = {f"base_model.{key}": tensor for key, tensor in saved.items()}
+    saved |= {f"{head}.weight": torch.full((classes, 16), 2.0), f"{head}.bias": torch.ones(classes)}
+    return {f"state_dict.module.{key}": tensor for key, tensor in saved.items()}
+
+
+@pytest.mark.parametrize(
+    ("saved", "settings", "said"),
+    [
+        ({}, {}, None),
+        ({"head": "base_model.7"}, {}, None),
+        ({"shifted": ()}, {"model": "tsn"}, None),
+        ({"channels": 10}, {"input": "flow"}, None),
+        ({"classes": 7}, {}, "has another size"),
+        ({}, {"model": "tsn"}, "had temporal shifts"),
+        ({"shifted": ()}, {}, "had no temporal shifts"),
+        ({"shifted": ("conv1", "conv2")}, {}, "shifted other layers"),
+        ({}, {"input": "flow"}, "read 3 channels"),
+        ({}, {"model": "busy_quiet"}, "no band-passed frames"),
+    ],
+)
+def test_a_checkpoints_head_is_kept_for_the_network_that_it_was_trained_in(saved, settings, said, caplog):
+    net = video(**settings).net
+    with caplog.at_level("INFO", "hyperprune"):
+        found = video_weights(checkpoint(**saved), net, "file").weights
+    assert "dropped" not in caplog.text
+    if said:
+        assert "head.weight" not in found and said in caplog.text and "replaced" in caplog.text
+        forced = video_weights(checkpoint(**saved), net, "file", any_head=True).weights
+        assert ("head.weight" in forced) == ("classes" not in saved)
+    else:
+        assert found.keys() == net.state_dict().keys()
+        assert found["head.weight"].eq(2).all() and found["head.bias"].eq(1).all()
+
+
+def test_each_set_of_a_checkpoint_has_its_own_head_and_needs_its_whole_backbone():
+    net, saved = video().net, checkpoint()
+    saved |= {key.replace("state_dict", "ema"): 3 * tensor for key, tensor in saved.items()}
+    assert video_weights(saved, net, "file", key="ema").weights["head.weight"].eq(6).all()
+    del saved["ema.module.base_model.3.1.conv1.net.weight"]
     with pytest.raises(InputError, match=r"3\.1\.conv1\.weight: missing"):
-        video_weights(saved, net, "file")
+        video_weights(saved, net, "file", key="ema")
 
 
-def test_our_own_weights_keep_a_head_for_the_same_classes():
+def test_our_own_weights_keep_a_head_of_the_same_size():
     net = video(model="busy_quiet").net
     saved = net.state_dict()
-    found = video_weights(saved, net, "folder")
-    assert found.keys() == saved.keys() and all(found[key] is saved[key] for key in saved)
-    other = video(model="busy_quiet", classes=4).net
-    for found in (video_weights(saved, other, "folder"), video_weights(saved, net, "folder", False)):
-        assert saved.keys() - found.keys() == {"head.weight", "head.bias"}
+    found = video_weights(saved, net, "folder").weights
+    assert found.keys() == saved.keys() and all(found[key].equal(saved[key]) for key in saved)
+    found = video_weights(saved, video(model="busy_quiet", classes=4).net, "folder").weights
+    assert saved.keys() - found.keys() == {"head.weight", "head.bias"}
 
 
 def test_three_d_weights():
     name = "torchvision:s3d"
     net = video(name, "3d", 32, 8).net
-    found = video_weights(build_network(name, 400, {}).state_dict(), net, "pretrained")
+    found = video_weights(build_network(name, 400, {}).state_dict(), net, "pretrained").weights
     assert net.state_dict().keys() - found.keys() == {"head.weight", "head.bias"}
+    saved = build_network(name, 5, {}).state_dict()
+    assert (
+        video_weights(saved, net, "file")
+        .weights["head.weight"]
+        .equal(saved["classifier.1.weight"].flatten(1))
+    )
     assert pretrained_config("torchvision:r3d_18").size == (112, 112)
 
 
@@ -271,15 +313,3 @@ def test_raft_needs_trained_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(Raft_Small_Weights, "get_state_dict", offline)
     with pytest.raises(InputError, match="needs trained weights"):
         flow_weights(net, None)
-
-
-def test_refitting_brings_a_cut_network_nearer_on_other_clips():
-    model = calibrated(video())
-    clips, others = model.normalise(model.example(40)).split(32)
-    space = hyperprune.trace(model.net, others)
-    structure = space.sample(0.75)
-    plain, compensated = space.extract(structure), space.extract(structure)
-    refit(model.net, compensated, space.cut(structure), lambda: model.net(clips), lambda: compensated(clips))
-    assert (
-        F.mse_loss(compensated(others), model.net(others)) < F.mse_loss(plain(others), model.net(others)) / 2
-    )

@@ -66,6 +66,11 @@ def check_conventions(
     `reads_head` says whether the given head is used, and `trains` whether pretraining follows.
     """
     card, info = model.card, DataInfo.load(folder)
+    if (video := "video" in card.options) and not trains:
+        from hyperprune.stages.video.model_source import VideoModelSource
+
+        assert isinstance(origin, VideoModelSource)
+        origin.require_own_network()
     default = Feeding(origin.fed_by, card.mean, card.std, card.bgr, card.options.get("transform_input"))
     judged = origin.trained and info.labelled and "space" not in card.options
     rivals = _rivals(default, origin, info) if judged else []
@@ -82,7 +87,14 @@ def check_conventions(
         # With data.mean and data.std the user vouches for a file's weights, and training mends others' head.
         doubted = not origin.fed_as_known if origin.from_file else unnamed and not trains
         doubted &= origin.config.head == "auto"
-        evidence = _check_head(sample, [default, *rivals], logits, origin.place, unnamed, doubted)
+        mended = video and trains  # a video network mostly starts from one for other classes
+        evidence = _check_head(
+            sample, [default, *rivals], logits, origin.place, unnamed, doubted and not mended
+        )
+        if doubted and mended and sample.near_chance(logits.argmax(1)):
+            log.warning(
+                "the weights' head scores near chance. If it is for other classes, set model.head=new"
+            )
     elif rivals:
         evidence = _check_backbone(sample, default, rivals, origin.place)
     more = ", in BGR order" * card.bgr + ", with transform_input" * bool(default.transform_input)

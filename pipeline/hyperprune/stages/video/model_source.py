@@ -13,6 +13,7 @@ from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist
 from hyperprune.models.classifier import Classifier, load_state
 from hyperprune.models.video import flow_weights, normalisation, video_weights
+from hyperprune.models.video.weights import Unlike
 from hyperprune.models.weights import Weights
 from hyperprune.models.zoo import PretrainedConfig
 from hyperprune.stages.model_source import ModelSource
@@ -24,6 +25,7 @@ class VideoModelSource(ModelSource):
         """`flow` is the file of a learnt flow network's weights."""
         super().__init__(config)
         self.network, self.flow = network, flow
+        self.unlike: Unlike | None = None
         if self.earlier and normalisation(self.earlier.options.get("video", {}).get("input", "rgb")):
             self.pretrained = PretrainedConfig((0, 0))  # its mean and deviation are not those of colours
 
@@ -55,5 +57,14 @@ class VideoModelSource(ModelSource):
 
     def _matched(self, net: nn.Module, wider: Callable[[], nn.Module]) -> Weights:
         source, config = str(self.config.weights), self.config
-        named = bool(self.named) or config.head == "keep"
-        return video_weights(self.weights, net, source, named, key=config.weights_key)
+        any_head = bool(config.classes) or config.head == "keep"
+        weights, self.unlike = video_weights(self.weights, net, source, any_head, config.weights_key)
+        return weights
+
+    def require_own_network(self) -> None:
+        """For weights that are to be scored as they are."""
+        if self.unlike and self.config.head == "auto":
+            raise InputError(
+                f"{self.place}: the head fits, but {self.unlike.cause}, so it would score otherwise here.\n"
+                f"{self.unlike.fix}, or set pretrain.epochs above 0. model.head=keep takes it all the same."
+            )
