@@ -24,7 +24,7 @@ from hyperprune.files import read_json, write_json
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import answering
 from hyperprune.models.trained import redraw
-from hyperprune.models.zoo import Build, build_network
+from hyperprune.models.zoo import Build, builder
 from hyperprune.objectives.tasks import TASKS
 from hyperprune.plan.jobs import FORMAT, PREPARE, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Fitting
@@ -191,9 +191,7 @@ class Context:
     @property
     def build(self) -> Build | None:
         """The user's own function, which is run because the config names it."""
-        if not (name := self.plan.functions.get("model.name")):
-            return None
-        return lambda num_classes: build_network(name, num_classes, {})
+        return builder(name) if (name := self.plan.functions.get("model.name")) else None
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

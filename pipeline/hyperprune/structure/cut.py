@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from hyperprune.errors import InputError, gist, some
 from hyperprune.structure.copying import fold
 from hyperprune.structure.edits import Edit, joined
+from hyperprune.structure.offset import Offset
 from hyperprune.structure.removal import Removal
 from hyperprune.structure.resize import Resize
 
 FORMAT = 2  # written only for a cut with edits
-_EDITS: dict[str, type[Edit]] = {Removal.kind: Removal, Resize.kind: Resize}
+_EDITS: dict[str, type[Edit]] = {Removal.kind: Removal, Resize.kind: Resize, Offset.kind: Offset}
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,13 @@ class Slimmable(nn.Module):
                     self._borrowed[-1].append(_Borrowed(layer, key, whole, cut.tensors.get(names[whole])))
                     layer._parameters[key] = None
 
+    def separate(self, path: str) -> None:
+        """Give each size a copy of its part of this layer, to have as its own."""
+        for skeleton, borrowed in zip(self.sizes, self._borrowed, strict=True):
+            for each in [each for each in borrowed if each.home is skeleton.get_submodule(path)]:
+                each.home._parameters[each.key] = nn.Parameter(each.view(each.whole).detach().clone())
+                borrowed.remove(each)
+
     @contextmanager
     def at(self, number: int) -> Iterator[nn.Module]:
         """That size as an ordinary module, whose weights are views of the shared ones."""

@@ -17,6 +17,7 @@ from hyperprune.plan.settings import Retrain
 from hyperprune.protocols import Objective
 from hyperprune.pruning.finetune import distilled, finetune
 from hyperprune.stages.context import Context
+from hyperprune.stages.epochs import checkpointing
 from hyperprune.stages.members import deliver
 from hyperprune.store.folder import apply_cuts
 from hyperprune.store.members import Member, read_members
@@ -31,7 +32,8 @@ def retrain(context: Context, settings: Retrain) -> None:
     if config.epochs:
         objective, steps = training(context, settings, model, config)
         devices = cuts_of(members) if settings.devices else []
-        finetune(model, objective, context.data, context.engine, config, steps, devices)
+        engine = checkpointing(context, model, members)
+        finetune(model, objective, context.data, engine, config, steps, devices)
     deliver(context, model, members)
 
 
