@@ -1,7 +1,7 @@
 # Busy-Quiet on Something-Something V1 (Huang and Bors, arXiv:2103.15584). For 8 GPUs. Give data.source=LIST.
 data: {source: something-v1, validation: 0.02, augment: [crop], workers: 8}  # direction is the label: no flip
 model: {name: resnet50, weights: pretrained}
-video: {model: busy_quiet, segments: 16, dropout: 0.8, clips: 2, crops: 3, full_resolution: true}
+video: {model: busy_quiet, segments: 16, dropout: 0.8, partial_bn: false, clips: 2, crops: 3, full_resolution: true}
 pretrain: &sgd
   epochs: 50
   batch_size: 256
