@@ -84,9 +84,15 @@ def choose(
         return Structure({name: [units[i] for i in chosen[name]] for name, units in offered.items()})
     ranked = [scores.detach().double().cpu().sort(descending=True, stable=True) for scores in ranking.scores]
     values = [each.values for each in ranked]
-    allowed = [widths_for(group, target.align) for group in groups]
+
+    def ladders(align: int | None) -> list[list[int]]:
+        """Inside another structure, a group has only the units that are scored."""
+        pairs = zip(groups, map(len, values), strict=True)
+        return [sorted({min(width, most) for width in widths_for(group, align)}) for group, most in pairs]
+
+    allowed = ladders(target.align)
     if target.of([widths[0] for widths in allowed]) > target.ceiling:
-        allowed = [widths_for(group, 1) for group in groups]
+        allowed = ladders(1)
     blocks = _blocks(values, allowed)
 
     def top(number: int) -> list[int]:
@@ -99,7 +105,7 @@ def choose(
     fitting = bisect_left(range(1, wanted + 1), True, key=lambda n: target.of(top(n)) > target.ceiling)
     counts = _restore(groups, top(fitting), blocks, target, target.ceiling)
     if target.align is None:
-        singles = _blocks(values, [widths_for(group, 1) for group in groups])
+        singles = _blocks(values, ladders(1))
         counts = _restore(groups, counts, singles, target, _FILL * target.ceiling)
     kept = zip(groups, ranked, counts, strict=True)
     return Structure({group.name: each.indices[:count].tolist() for group, each, count in kept})
