@@ -1,13 +1,13 @@
-# Ten clients with skewed labels: device-wise networks beside the three baselines, at equal training steps.
+# Ten clients with skewed labels: dense, shared and device-wise networks, at equal training steps and personalised alike.
 extends: fashion_mnist
-data: {limit: 20000}  # sized for two cores; null uses all 57,000
+data: {limit: 15000}  # sized for one core, like the model; null uses all 57,000
+model: {name: tinynet}
 federated: {clients: 10, partition: dirichlet, alpha: 0.5, shared_budget: macs=80%}
-pretrain: {epochs: 6}
+pretrain: {epochs: 5}
 search:
   methods:
     - hypernet
     - {name: hypernet, label: shared, per_device: false}
-    - nested
   steps: 200
 retrain: {epochs: 3, control: true}
 launch: {threads: 1}  # a client's batch is too small to keep two cores busy

@@ -89,7 +89,8 @@ def test_each_device_meets_its_own_budget_with_the_shared_weights_and_its_own_st
             row["member_budget"] == f"macs={share}%"
             and 0.97 <= row["macs"] / dense["macs"] * 100 / share <= 1
         )
-    shared, *devices = (hyperprune.load(run / row["model"]).net.features for row in rows)
+    folders = (run / "seed0/hypernet-macs50/retrain" / (row["member"] or "") for row in rows)
+    shared, *devices = (hyperprune.load(folder).net.features for folder in folders)
     for device in devices:
         outputs, inputs = (
             [whole.weight.tolist().index(scale) for scale in part.weight.tolist()]
@@ -125,7 +126,7 @@ def config(*overrides):
     [
         (["search.budgets=macs=90%"], "macs=90% is above federated.shared_budget, macs=80%"),
         (["federated.device_budgets={device1: macs=81%}"], "device_budgets.device1: macs=81% is above"),
-        (["federated.device_budgets.device1=params=10%"], "another resource"),
+        (["federated.device_tables.device1=none.json"], "device_tables.device1: "),
         (["federated.shared_budget=lots"], "federated.shared_budget: 'lots' is not a budget"),
         (["federated.retrain=adaptive", "search.budgets=latency=50%"], "federated.retrain=device"),
         (["search.methods=cotrain", "search.hyper_interval=7"], "multiple of federated.local_steps, 5"),
@@ -145,6 +146,7 @@ def test_each_setting_reruns_only_what_reads_it():
 
     assert changed("federated.retrain=shared") == {
         "hypernet-macs50/retrain",
+        "hypernet-macs50/personalise",
         "hypernet-macs50/evaluate",
         "report",
     }
@@ -152,4 +154,11 @@ def test_each_setting_reruns_only_what_reads_it():
         name.startswith(("dense", "shared")) for name in changed("federated.shared_budget=macs=70%")
     )
     assert "dense/pretrain" in changed("federated.local_steps=2") & changed("federated.alpha=1")
+    assert {name.rpartition("/")[2] for name in changed("federated.personalise.epochs=2")} == {
+        "personalise",
+        "evaluate",
+        "report",
+    }
+    plain = make_plan(config("federated.personalise={prior: false, epochs: 0}"))
+    assert "personalise" not in {job.stage for job in plain.jobs.values()}
     assert config("federated=null").federated is None

@@ -131,7 +131,7 @@ def test_two_processes_name_each_test_pictures_own_file(tmp_path, more):
                 pixels = noise.integers(0, 100, (8, 8), dtype=np.uint8) + (150 - level if odd else level)
                 Image.fromarray(pixels).save(folder / f"{'odd' * odd}{i}.png")
     settings = ("name=run", "data.source=photos", "model.name=convnet", "search.methods=[]", *more)
-    unmanaged(*settings, cwd=tmp_path, until="pretrain")
+    unmanaged(*settings, cwd=tmp_path, until="personalise")
     two = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "hyperprune.stages")
     command("torch.distributed.run", *two, "seed0/dense/evaluate", 2, "log", cwd=tmp_path / "results/run")
     with (tmp_path / "results/run/seed0/dense/evaluate/predictions.csv").open() as file:

@@ -1,15 +1,17 @@
 """The `federated` section."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.fields import SettingError, setting
+from hyperprune.config.training import TrainConfig
 from hyperprune.errors import suggest
 
 PARTITIONS = ("iid", "dirichlet", "shards", "own")
 DEFAULT_CLIENTS = 10
+BUDGETS, TABLES, SHARED = (f"federated.{key}" for key in ("device_budgets", "device_tables", "shared_budget"))
 
 
 @dataclass
@@ -41,38 +43,60 @@ class RoundConfig:
 
 
 @dataclass
+class PersonalConfig:
+    prior: bool = setting(True, "Add to each device's logits what its client's label mix says.")
+    epochs: int = setting(1, "Of fine-tuning each device on its client's data. 0 for none.", least=0)
+    batch_size: int = setting(32, "Of one client, in that fine-tuning.", least=1)
+    lr: float | None = setting(
+        None, "Its peak rate, with AdamW. Default: 0.5% of the weights' size.", above=0
+    )
+
+    def training(self, size: float) -> TrainConfig:
+        """For weights of this typical size."""
+        config = TrainConfig(self.epochs, self.batch_size, "adamw", self.lr or 0.005 * size)
+        return config.resolved(self.batch_size)
+
+
+@dataclass
 class FederatedConfig(RoundConfig, PartitionConfig):
     shared_budget: str = setting("macs=80%", "Ceiling of the shared network, inside which the devices' lie.")
     device_budgets: dict[str, str] = setting(
         {}, "Budgets that replace `search.budgets` for some devices, by name or glob: `{device0: macs=25%}`."
+    )
+    device_tables: dict[str, str] = setting(
+        {}, "Files that `hyperprune profile` made on some devices, by name or glob: `{device0: pi.json}`."
     )
     retrain: str = setting(
         "device",
         "Each client trains the `shared` network, its `device`'s, or an `adaptive` one that still moves.",
         choices=("shared", "device", "adaptive"),
     )
+    personalise: PersonalConfig = field(default_factory=PersonalConfig)
 
 
 def member_name(client: int) -> str:
     return f"device{client}"
 
 
-def device_budgets(usual: str, exceptions: Mapping[str, str], names: Sequence[str]) -> list[Budget]:
-    """The budget of each of the clients called `names`. Of several patterns that match, the last counts."""
-    budgets = [usual] * len(names)
-    for pattern, budget in exceptions.items():
+def assigned(key: str, patterns: Iterable[str], names: Sequence[str]) -> list[str | None]:
+    """For each of the clients called `names`, the last of the `patterns` under `key` that matches, if any."""
+    found: list[str | None] = [None] * len(names)
+    for pattern in patterns:
         matched = [
             client
             for client, name in enumerate(names)
             if any(each == pattern or fnmatchcase(each, pattern) for each in (name, member_name(client)))
         ]
         if not matched:
-            raise SettingError(
-                f"federated.device_budgets.{pattern}", f"names no client. {suggest(pattern, names)}"
-            )
+            raise SettingError(f"{key}.{pattern}", f"names no client. {suggest(pattern, names)}")
         for client in matched:
-            budgets[client] = budget
-    return [Budget.parse(budget) for budget in budgets]
+            found[client] = pattern
+    return found
+
+
+def device_budgets(usual: str, exceptions: Mapping[str, str], names: Sequence[str]) -> list[Budget]:
+    patterns = assigned(BUDGETS, exceptions, names)
+    return [Budget.parse(usual if pattern is None else exceptions[pattern]) for pattern in patterns]
 
 
 def require_inside(key: str, device: Budget, shared: Budget, dense: float | None = None) -> None:

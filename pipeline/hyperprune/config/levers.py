@@ -1,6 +1,6 @@
 """Which levers a run allows, and which runs take goals."""
 
-from hyperprune.config.budget import Budget, levers_for
+from hyperprune.config.budget import LEVERS, Budget, levers_for
 from hyperprune.config.entries import MethodEntry, device_budgets_of, parse_budget
 from hyperprune.config.fields import SettingError
 from hyperprune.config.nas import searches_operations
@@ -20,6 +20,8 @@ def levers_of(config: Config, budget: Budget) -> list[str]:
 
 def _barred(config: Config) -> dict[str, str]:
     """Each with the reason and the fix."""
+    if config.federated:
+        return dict.fromkeys(set(LEVERS) - {"width"}, "is not offered in a federated run. Remove it.")
     barred = {}
     if config.latency.runtime != "onnxruntime":
         barred[INT8] = "runs in ONNX Runtime only. Remove it, or set latency.runtime=onnxruntime."
@@ -37,8 +39,11 @@ def check_levers(config: Config, methods: list[MethodEntry]) -> None:
     if config.federated:
         key = "federated.shared_budget"
         budgets[key] = parse_budget(key, config.federated.shared_budget)
+        for key in (key for key, budget in budgets.items() if budget.resource == "size"):
+            raise SettingError(
+                key, f"{budgets[key]} is a goal that a federated run does not take. Use params= instead."
+            )
     refusing = {
-        "a federated run": config.federated,
         "an architecture search": searches_operations(config.model),
         "a run with retrain.mode=probe": config.retrain.mode == "probe",
     }

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS
 from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of, parse_budget
-from hyperprune.config.federated import FederatedConfig, require_inside
+from hyperprune.config.federated import TABLES, FederatedConfig, require_inside
 from hyperprune.config.fields import SettingError
 from hyperprune.config.levers import check_levers
 from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, SPACE_NAMES, ModelConfig
@@ -198,13 +198,16 @@ def _check_federation(config: Config, federated: FederatedConfig, methods: list[
             "engine.sync_bn", "would pool the clients' batches in a federated run. Turn it off."
         )
     shared = parse_budget("federated.shared_budget", federated.shared_budget)
-    devices, usual = device_budgets_of(config), budgets_of(config)
-    for key, budget in devices.items() if methods else ():
-        if any(method.settings.per_device for method in methods):
+    for pattern, path in federated.device_tables.items():
+        if not Path(path).is_file():
+            raise SettingError(
+                f"{TABLES}.{pattern}", f"{path} is no file. Name one that `hyperprune profile` wrote."
+            )
+    for key, budget in device_budgets_of(config).items() if methods else ():
+        elsewhere = budget.timed and federated.device_tables  # `prepare` knows which clients have one
+        if any(method.settings.per_device for method in methods) and not elsewhere:
             require_inside(key, budget, shared)
-        if key.startswith("federated") and any(other.resource != budget.resource for other in usual):
-            raise SettingError(key, f"{budget} limits another resource than search.budgets. Use one kind.")
-        if budget.resource == "latency" and federated.retrain == "adaptive":
+        if budget.timed and federated.retrain == "adaptive":
             raise SettingError(key, "cannot be timed in adaptive retraining. Set federated.retrain=device.")
     for method in methods:
         interval = getattr(method.settings, "hyper_interval", None)

@@ -1,10 +1,12 @@
-"""Training in which each client trains only its own part of the shared network, cut out."""
+"""Training in which each client trains only its own part of the shared network, cut out, or trains alone."""
 
 from collections.abc import Sequence
 
+from torch.nn.modules.batchnorm import _BatchNorm
+
 from hyperprune.files import digest
 from hyperprune.objectives.training import Train
-from hyperprune.protocols import ClientSubnet
+from hyperprune.protocols import ClientSubnet, Step
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate
 
@@ -26,3 +28,13 @@ class TrainParts(Train):
                 task, {f"net.{name}": each.apply for name, each in cut.tensors.items()}
             )
         return self._holdings[key]
+
+
+class TrainAlone(Train):
+    """BatchNorm keeps its statistics, which are the client's own already, and better than a small batch's."""
+
+    def step(self, step: Step) -> None:
+        for module in self.module.modules():
+            if isinstance(module, _BatchNorm):
+                module.eval()
+        super().step(step)

@@ -5,6 +5,7 @@ from typing import Any
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.entries import MethodEntry
+from hyperprune.config.federated import PersonalConfig
 from hyperprune.config.fields import restore
 from hyperprune.config.levers import INT8, levers_of
 from hyperprune.config.nas import searches_operations
@@ -31,13 +32,19 @@ class _Channels(Planner):
     def _tracing(self, methods: list[MethodEntry], common: dict[str, Any]) -> dict[str, Any]:
         aligns = sorted({method.settings.align or 0 for method in methods})
         levers = {key: levers_of(self.config, Budget.parse(text)) for key, text in common["budgets"].items()}
-        return {"exclude": self.config.search.exclude, "aligns": aligns, "levers": levers}
+        return {
+            "exclude": self.config.search.exclude,
+            "aligns": aligns,
+            "levers": levers,
+            "tables": self.tables,
+        }
 
     def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
         dense = self._dense(seed, methods)
         if self.config.retrain.control:
             control = self._retrain(f"seed{seed}/control", seed, dense, dense, inherited=True)
-            self._evaluate(f"seed{seed}/control", "control", None, seed, [control], dense)
+            jobs = self._personalised(f"seed{seed}/control", seed, [control])
+            self._evaluate(f"seed{seed}/control", "control", None, seed, jobs, dense)
         if any(INT8 in levers_of(self.config, budget) for budget in budgets):
             folder, own = f"seed{seed}/{INT8}", self._quantising(seed, None)
             quantised = self._add(folder, "quantise", {"model": dense}, own)
@@ -54,8 +61,18 @@ class _Channels(Planner):
         """Add the variants that no search makes. Returns the folder of the pretrained network."""
         folder = f"seed{seed}/dense"
         dense = self._pretrain(folder, seed, methods)
-        self._evaluate(folder, "dense", None, seed, [dense], dense)
+        jobs = self._personalised(folder, seed, [dense])
+        self._evaluate(folder, "dense", None, seed, jobs, jobs[-1])
         return dense
+
+    def _personalised(self, folder: str, seed: int, jobs: list[str]) -> list[str]:
+        """`jobs`, and after them the one that every variant of a federated run ends with."""
+        personal = self.config.federated.personalise if self.config.federated else None
+        if personal is None or not (personal.prior or personal.epochs):
+            return jobs
+        read = personal if personal.epochs else PersonalConfig(epochs=0)
+        own = settings.Personalise(seed=seed, engine=self.fitting, personal=read)
+        return [*jobs, self._add(folder, "channels:personalise", {"model": jobs[-1]}, own)]
 
     def _pretrain(self, folder: str, seed: int, methods: list[MethodEntry]) -> str:
         own = settings.Pretrain(seed=seed, **self._training(self.config.pretrain))
@@ -79,7 +96,9 @@ class _Channels(Planner):
             start = self._add(f"seed{seed}/{method.slug}", "channels:pretrain", {}, first)
             own += [start] if new else []
         quantised = {"quantised": f"seed{seed}/{INT8}/quantise"} if INT8 in searching.levers else {}
-        search = self._add(folder, "channels:search", {"model": start} | quantised, searching)
+        search = self._add(
+            folder, "channels:search", {"model": start} | quantised, searching, [*searching.tables.values()]
+        )
         cutting = settings.Export(
             seed=seed,
             exclude=config.search.exclude,
@@ -93,13 +112,15 @@ class _Channels(Planner):
         if quantised:
             inputs = {"model": own[-1], "search": search, "dense": dense} | quantised
             own.append(self._add(folder, "quantise", inputs, self._quantising(seed, budget)))
-        self._evaluate(folder, method.label, str(budget), seed, own, dense)
+        self._evaluate(folder, method.label, str(budget), seed, self._personalised(folder, seed, own), dense)
 
     def _searching(self, seed: int, method: MethodEntry, budget: Budget) -> settings.Search:
         federated = self.config.federated
         shared = federated.shared_budget if federated and method.settings.per_device else None
         levers = levers_of(self.config, budget)
-        timed = settings.needs_bench(budget, levers) or (shared and Budget.parse(shared).timed)
+        exceptions = federated.device_budgets if federated else {}
+        on_devices = budget.timed or any(Budget.parse(each).timed for each in exceptions.values())
+        timed = on_devices or settings.needs_bench(budget, levers) or (shared and Budget.parse(shared).timed)
         return settings.Search(
             seed=seed,
             engine=self.fitting if isinstance(method.settings, LearntConfig) else None,
@@ -108,7 +129,8 @@ class _Channels(Planner):
             budget=str(budget),
             exclude=self.config.search.exclude,
             latency=self.timing if timed else None,
-            exceptions=federated.device_budgets if federated else {},
+            exceptions=exceptions,
+            tables=self.tables if on_devices else {},
             shared_budget=shared,
             levers=levers,
             retrained=levers != settings.WIDTH and self.config.retrain.epochs > 0,
@@ -129,7 +151,7 @@ class _Channels(Planner):
             if federated.retrain == "adaptive" and searched.engine:  # a baseline has no generator to adapt
                 own = settings.Adapt(searched=searched, **values)
                 return self._add(folder, "channels:adapt", inputs | {"search": search}, own, [self.teacher])
-        if search and isinstance(searched, settings.Search) and searched.chooses:
+        if search and isinstance(searched, settings.Search) and searched.chooses and not federated:
             chosen, inputs = (
                 settings.RetrainChosen(budget=searched.budget, **values),
                 inputs | {"search": search},

@@ -6,7 +6,7 @@ from typing import Any
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of
-from hyperprune.config.federated import RoundConfig
+from hyperprune.config.federated import TABLES, RoundConfig
 from hyperprune.config.fields import restore
 from hyperprune.config.model import short_name
 from hyperprune.config.rules import batches_of
@@ -30,6 +30,8 @@ class Planner(ABC):
         self._paths: dict[str, str] = {}  # by fingerprint
         self.teacher = self._known("retrain.distill.teacher", config.retrain.distill.teacher)
         self.timing = replace(config.latency, table=self._known("latency.table", config.latency.table))
+        tables = config.federated.device_tables if config.federated else {}
+        self.tables = {pattern: str(self._known(TABLES, path)) for pattern, path in tables.items()}
         voters = config.video.ensemble if config.video else []
         self.ensemble = [str(self._known("video.ensemble", entry["folder"])) for entry in voters]
         rounds = config.federated and restore(RoundConfig, asdict(config.federated))
@@ -41,7 +43,9 @@ class Planner(ABC):
         budgets = budgets_of(config) if methods else []
         # No other job has this one's key in its own, so a new budget to check reruns nothing else.
         entry, checks = self._prepare(methods, self._checks(methods))
-        self._add("", entry, {}, checks, [self.teacher, self.timing.table, *self.ensemble])
+        self._add(
+            "", entry, {}, checks, [self.teacher, self.timing.table, *self.ensemble, *self.tables.values()]
+        )
         for seed in config.seeds:
             self._fan_out(seed, methods, budgets)
         if config.video and self.ensemble:
@@ -121,8 +125,16 @@ class Planner(ABC):
         self, folder: str, method: str, budget: str | None, seed: int, jobs: list[str], dense: str | None
     ) -> None:
         inputs = {"model": jobs[-1]} | ({"dense": dense} if dense else {}) | self._baseline(seed)
+        if self.jobs[jobs[-1]].stage == "personalise":
+            inputs["unpersonalised"] = jobs[-2]
         if video := self.config.video:
             job = self._add(folder, "video:evaluate", inputs, settings.EvaluateVideo(**self._viewing(video)))
+        elif self.config.federated and (self.tables or self.timing.table):
+            usual, exclude = self.timing.table, self.config.search.exclude
+            own = settings.EvaluateDevices(
+                latency=replace(self.timing, table=None), tables=self.tables, usual=usual, exclude=exclude
+            )
+            job = self._add(folder, "channels:evaluate", inputs, own, [usual, *self.tables.values()])
         else:
             job = self._add(
                 folder, "evaluate", inputs, settings.Evaluate(latency=replace(self.timing, table=None))

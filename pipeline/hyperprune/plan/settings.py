@@ -5,7 +5,7 @@ from typing import Any
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.data import DataConfig
-from hyperprune.config.federated import PartitionConfig, RoundConfig
+from hyperprune.config.federated import PartitionConfig, PersonalConfig, RoundConfig
 from hyperprune.config.fields import restore
 from hyperprune.config.model import ModelConfig
 from hyperprune.config.nas import MethodConfig, PathsConfig
@@ -49,7 +49,11 @@ class Settings:
         values = asdict(self)
         (values["train"] or {}).pop("log_every", None)  # the density of curves changes no weight
         names = [each.name for each in fields(self) if each.compare]
-        idle = ("levers", "retrained") if self._width_alone else ()
+        idle: tuple[str, ...] = ("levers", "retrained") if self._width_alone else ()
+        for name in ("exceptions", "tables"):  # the last pattern that matches counts, and keys get sorted
+            if len(values.get(name, ())) > 1:
+                values[name] = list(values[name].items())
+        idle += () if values.get("tables") else ("tables",)
         return {name: values[name] for name in names if name not in idle}
 
     @property
@@ -95,6 +99,7 @@ class PrepareChannels(Prepare):
     exclude: list[str]
     aligns: list[int]  # 0 for the default
     levers: dict[str, list[str]]  # by the key of each budget
+    tables: dict[str, str] = field(default_factory=dict)  # of latency, by device
 
     @property
     def timed(self) -> bool:
@@ -151,6 +156,7 @@ class Search(Settings):
     exclude: list[str]
     latency: LatencyConfig | None = None
     exceptions: dict[str, str] = field(default_factory=dict)  # budgets, by device
+    tables: dict[str, str] = field(default_factory=dict)  # of latency, likewise
     shared_budget: str | None = None  # where each device gets a structure of its own
     levers: list[str] = field(default_factory=WIDTH.copy)
     retrained: bool = False  # whether retraining follows; set only where levers are more than width
@@ -234,6 +240,11 @@ class ProbeWidths(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Personalise(Settings):
+    personal: PersonalConfig
+
+
+@dataclass(frozen=True, kw_only=True)
 class Quantise(Settings):
     latency: LatencyConfig
     budget: str | None = None  # None for the dense network, and where another machine's table gives the times
@@ -250,6 +261,15 @@ class Evaluate(Settings):
     @property
     def timed(self) -> bool:
         return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateDevices(Evaluate):
+    """Where devices have latency tables."""
+
+    tables: dict[str, str]  # by device
+    usual: str | None  # the table of the others
+    exclude: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 from torch import nn
 
@@ -16,8 +15,9 @@ from hyperprune.objectives.feature_distillation import FeatureDistillation, Feat
 from hyperprune.protocols import Batch, Metrics, Objective, Source
 from hyperprune.runtimes.measure import Bench
 from hyperprune.runtimes.table import Table
+from hyperprune.search import devices
 from hyperprune.search.learnt import Loss
-from hyperprune.search.levers import Levers, Trial, choose_levers, not_reached, starting_point
+from hyperprune.search.levers import Levers, Trial, choose_levers, starting_point
 from hyperprune.search.methods import Problem, rank
 from hyperprune.search.preview import Cutting
 from hyperprune.search.repair import Ranking
@@ -40,6 +40,7 @@ class Limits:
     bench: Bench | None = None  # and with this, it is met by measurement
     levers: Levers = field(default_factory=Levers)
     example: Call | None = None  # of the traced parts
+    tables: Sequence[Table | None] = ()  # for each of `devices`, its own in place of `table`
 
 
 @dataclass(frozen=True)
@@ -86,52 +87,44 @@ def search(
     `space` is that of its `parts`, and `data` has so many `examples`. A method that trains the weights takes
     their objective and settings from `train`. The limits are known to be within reach.
     """
-    budget, devices, levers = limits.budget, limits.devices, limits.levers
-    costs = {
-        each: Costs(space, each, config.align, limits.table, limits.bench, limits.example, engine.replica)
-        for each in dict.fromkeys([budget, *devices])
-        if each
-    }
-    if budget is None:
-        budget, devices = min(devices, key=lambda each: costs[each].target().ceiling), []
-    own = costs[budget]
-    forms, start = starting_point(own, levers)
-    if train is None and (budget.is_goal or levers.int8) and not start and own.fits(space.full(), forms[0]):
+    levers, first = limits.levers, limits.budget or limits.devices[0]
+    usual = Costs(space, first, config.align, limits.table, limits.bench, limits.example, engine.replica)
+    every = devices.costs_of(usual, limits.devices, limits.tables)
+    own, inner = (usual, every) if limits.budget else (devices.tightest(every), [])
+    budget, (forms, start) = own.budget, starting_point(own, levers)
+    may_skip = train is None and not every and (budget.is_goal or levers.int8) and not start
+    if may_skip and own.fits(space.full(), forms[0]):
         log.info("%s is met with nothing cut", budget)
         return _reported(own, Found(space.full(), forms[0], budget, [], None), engine)
 
-    loss, wanted = _gated_loss(model, parts, objective), [costs[each].target() for each in devices]
+    loss, wanted = _gated_loss(model, parts, objective), [each.target() for each in inner]
     problem = Problem(space, own.target(forms[start]), data, examples, loss, engine, devices=wanted)
     if train is not None:  # the weights then suit that one target, so there is nothing to try
         problem = replace(
             problem,
             train=train.config,
             train_loss=_gated_loss(model, parts, train.objective),
-            cutting=_cutting(model, parts, own, forms[start], devices, train),
+            cutting=_cutting(model, parts, own, forms[start], [each.budget for each in inner], train),
         )
         trial = None
     ranking = rank(method, problem, config)
     shared, form = choose_levers(own, ranking, forms, start, trial)
-
-    @cache
-    def for_device(view: int | None, each: Budget) -> tuple[Structure, Budget]:
-        found = costs[each].settle(ranking if view is None else ranking.devices[view], within=shared)
-        if found is None:
-            raise not_reached(each)
-        return found, each
-
-    chosen = [for_device(client if ranking.devices else None, each) for client, each in enumerate(devices)]
+    if every and not inner and not devices.alike(every):
+        shared = devices.for_all(every, ranking, shared)
+        chosen = [(shared, each.budget) for each in every]
+    else:
+        chosen = list(zip(devices.for_each(inner, ranking, shared), limits.devices, strict=False))
     return _reported(own, Found(shared, form, budget, chosen, ranking), engine)
 
 
 def _cutting(
-    model: nn.Module, parts: Parts, costs: Costs, form: Form, devices: Sequence[Budget], train: Training
+    model: nn.Module, parts: Parts, costs: Costs, form: Form, budgets: Sequence[Budget], train: Training
 ) -> Cutting:
     def network(structure: Structure) -> nn.Module:
         return costs.space.cut(structure).then(form.resize).under(parts.root).apply(duplicate(model))
 
     def save(epoch: int, ranking: Ranking, shared: Structure, own: list[Structure]) -> None:
-        members = list(zip(own, devices, strict=True))
+        members = list(zip(own, budgets, strict=True))
         train.save(epoch, Found(shared, form, costs.budget, members, ranking, costs.cost(shared, form)))
 
     return Cutting(train.objective, train.counts, network, save)

@@ -12,16 +12,22 @@ from hyperprune.report.table import Cell, share_cell, spread_cell
 
 WIDTH = 120
 # Figures in the order in which they lose their asides, when a terminal's line is too long.
-_SPARED = ("params", "shared_macs", "shared", "by_class", "pooled", "latency", "worst", "macs")
+_SPARED = ("params", "shared_macs", "shared", "by_class", "pooled", "whole", "latency", "worst", "macs")
+_TIMES = " Here is measured on this machine; predicted is the speed-up by the devices' own latency tables."
 _ALIKE = 1.1  # devices whose costs lie within this ratio are shown by their mean
 
 
 def groups(results: Results) -> dict[str, dict[str, str]]:
     """The headings by figure, under the heading that they share."""
     metric, by_class = results.metrics[0], {"by_class": "By class"} if results.beside else {}
+    whole = {"whole": "Whole split"} if results.has(f"whole_{metric.key}") else {}
+    scores = {"mean": "Mean", "worst": "Worst", "pooled": "Pooled", **by_class, **whole}
+    costs = {"macs": "MACs", "params": "Params", "latency": "Latency ms"}
+    if results.has("predicted_ms"):
+        costs |= {"latency": "Here ms", "predicted": "Predicted"}
     return {
-        metric.heading("clients'"): {"mean": "Mean", "worst": "Worst", "pooled": "Pooled", **by_class},
-        "Devices' networks": {"macs": "MACs", "params": "Params", "latency": "Latency ms"},
+        metric.heading("clients'"): scores,
+        "Devices' networks": costs,
         "Shared net": {"shared": capital(metric.label), "shared_macs": "MACs"},
         "Communication": {"sent": "Sent", "time": "Time"},
     }
@@ -42,12 +48,14 @@ def _cells(results: Results, entry: Entry) -> dict[str, Cell]:
     key, cell = results.metrics[0].key, partial(spread_cell, decimals=results.metric.decimals)
     return {
         **{kind: cell(entry.spread(f"{kind}_client_{key}")) for kind in ("mean", "worst", "pooled")},
+        "whole": cell(entry.spread(f"mean_whole_{key}")),
         "by_class": cell(entry.deployed(results.metrics[-1].key)),
         **{
             figure: _range(entry, figure, short) or share_cell(entry.deployed_mean(figure), cost)
             for figure, cost in whole.items()
         },
         "latency": _latency(entry, results.speedup(entry)),
+        "predicted": _predicted(entry) if results.has("predicted_ms") else Cell("-"),
         "shared": cell(entry.spread(key)),
         "shared_macs": share_cell(entry.mean("macs"), whole["macs"]),
         "sent": Cell(_bytes(entry.mean("bytes_sent"))),
@@ -59,12 +67,16 @@ def caption(results: Results) -> str:
     """What the figures are."""
     count = len(results.clients)
     by_class = ", and by class is the mean of that over the classes" if results.beside else ""
+    whole = "Whole split is the devices' mean when each is scored on all clients' test examples. "
     return (
         f"{count:,} client{'s' * (count > 1)}, each with its own network and test share; "
         f"{table.over_seeds(results)}. Pooled is over all their examples{by_class}. "
+        f"{whole * ('whole' in _headings(results))}"
         f"The shared network is scored on all {results.rows[0][1]['examples']:,} test examples. "
         "Devices' costs are their mean, or their "
         f"range where they differ by over {_ALIKE - 1:.0%}. Communication covers every stage of a variant."
+        + _TIMES
+        * results.has("predicted_ms")
     )
 
 
@@ -99,7 +111,11 @@ def _banner(group: str, span: int) -> str:
 def _device(device: Entry, metric: Metric) -> Cell:
     cost, budget = share_cell(device.mean("macs"), None), device.rows[0].get("member_budget")
     score = spread_cell(device.spread(metric.key), metric.decimals)
-    return Cell(str(score), f"{cost} ({budget})" if budget else str(cost))
+    whole = spread_cell(device.spread(f"whole_{metric.key}"), metric.decimals).value
+    scores = f"{score} / {whole}" if f"whole_{metric.key}" in device.rows[0] else str(score)
+    ms, speedup = device.mean("predicted_ms"), device.mean("predicted_speedup")
+    predicted = f", predicted {_milliseconds(ms)} ms, {speedup:.2f}x" if ms else ""
+    return Cell(scores, f"{cost}{predicted}" + f" ({budget})" * bool(budget))
 
 
 def _range(entry: Entry, figure: str, form: Callable[[float], str]) -> Cell | None:
@@ -116,6 +132,12 @@ def _latency(entry: Entry, speedup: float | None) -> Cell:
         return cell
     latency = entry.deployed_mean("latency_ms")
     return Cell("-" if latency is None else _milliseconds(latency), f"({speedup:.2f}x)" if speedup else "")
+
+
+def _predicted(entry: Entry) -> Cell:
+    """From the least speed-up to the greatest, of the devices that have a table."""
+    gains = [gain for device in entry.devices.values() if (gain := device.mean("predicted_speedup"))]
+    return Cell("-".join(dict.fromkeys(f"{end(gains):.2f}" for end in (min, max))) + "x")
 
 
 def _milliseconds(time: float) -> str:

@@ -96,6 +96,15 @@ def recommend(results: Results, choice: Choice) -> Recommendation:
             f"each has its own, in {BEST}/{devices[0]}/ to {devices[-1]}/; these figures are over all"
         )
     facts |= _figures(results.metric, row, dense, entry.misses_goal(row))
+    if gains := [g for each in entry.devices.values() if (g := each.rows[seed].get("predicted_speedup"))]:
+        facts["Predicted"] = (
+            f"{min(gains):.2f}x to {max(gains):.2f}x by the devices' own tables; the above is measured here"
+        )
+    if (whole := choice.row.get(f"mean_whole_{results.metrics[0].key}")) is not None:
+        shown = results.metrics[0].shown(whole)
+        facts["Whole split"] = (
+            f"a device's mean {results.metrics[0].label} on all clients' examples is {shown}"
+        )
     if devices:
         facts["Shared"] = (
             f"{BEST}/{name}, from which they are cut, scores {results.metric.shown(choice.row['score'])}"

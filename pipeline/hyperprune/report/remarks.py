@@ -28,16 +28,17 @@ def remarks(results: Results) -> list[str]:
         )
     if results.unquantised:
         found.append("The dense network could not be quantised, so the run went on without INT8.")
-    for entry in results.entries if results.has_levers else ():
-        found += [*_missed(entry), *_levers(entry)]
+    for entry in results.entries:
+        found += _missed(entry) + (_levers(entry) if results.has_levers and not results.clients else [])
     return found
 
 
 def _missed(entry: Entry) -> list[str]:
     return [
-        f"{entry.label} misses its goal{_with_seed(entry, row)}: it measures {row['speedup']:.2f}x."
+        f"{entry.label} misses its goal{_with_seed(entry, row)}: "
+        f"{slow.get('client') or 'it'} measures {slow['speedup']:.2f}x."
         for row in entry.rows
-        if entry.misses_goal(row)
+        for slow in entry.short_of_goal(row)[:_LISTED]
     ]
 
 

@@ -99,8 +99,20 @@ class Entry:
         return spread.mean if spread else None
 
     def misses_goal(self, row: Row) -> bool:
-        goal = self.goal
-        return bool(goal and goal.timed and row["speedup"] and row["speedup"] < _MET * float(goal.number))
+        return bool(self.short_of_goal(row))
+
+    def short_of_goal(self, row: Row) -> list[Row]:
+        """The row, or with its seed those of its devices, if measured to be. A device's table has met it."""
+        rows = [
+            each for device in self.devices.values() for each in device.rows if each["seed"] == row["seed"]
+        ]
+        goals = [(each, each["member_budget"]) for each in rows if not each.get("predicted_ms")]
+        return [
+            each
+            for each, text in (goals if self.devices else [(row, self.budget)])
+            if text and (goal := Budget.parse(text)).resource == "speedup"
+            if each["speedup"] and each["speedup"] < _MET * float(goal.number)
+        ]
 
     def guesses(self, split: str) -> bool:
         """Whether, with any seed, it is no better than a constant answer."""

@@ -30,6 +30,11 @@ def _columns(results: Results) -> list[str]:
         *found(*beside, *(f"val_{each}" for each in beside), "beats_guessing", "val_beats_guessing"),
         *found("client", "member_budget"),
         *found(*(f"{kind}_client_{key}" for kind in ("mean", "worst", "pooled", "val_mean"))),
+        *found(*(f"whole_{each}" for each in (key, *beside)), f"unpersonalised_{key}"),
+        *found(
+            *(f"{which}_{kind}_{key}" for kind in ("whole", "unpersonalised") for which in ("mean", "worst"))
+        ),
+        *found("predicted_ms", "predicted_speedup", "predicted_on"),
         *found("bytes_sent", "communication_seconds"),
         *found(*(f"{kind}_{each}" for kind in ("client", "val_client") for each in beside)),
     ]

@@ -7,6 +7,8 @@ from hyperprune.errors import HyperpruneError
 from hyperprune.objectives.accuracy import class_counts
 from hyperprune.protocols import Metric, Scores
 
+# A device's further test scores: on all clients' examples, and on its own before it was personalised.
+WHOLE, UNPERSONALISED = "whole", "unpersonalised"
 _DESCRIBED = ("name", "key", "label", "higher_is_better", "percent")
 
 
@@ -59,7 +61,19 @@ def of_clients(metric: Metric, scores: Mapping[str, Scores]) -> dict[str, Any]:
         f"val_mean_client_{key}": val.get(f"mean_{key}"),
         **{f"client_{each.key}": test[each.key] for each in metric.beside},
         **{f"val_client_{each.key}": val.get(each.key) for each in metric.beside},
+        **{
+            f"{which}_{kind}_{key}": scores[kind][f"{which}_{key}"]
+            for kind in (WHOLE, UNPERSONALISED)
+            for which in ("mean", "worst")
+            if kind in scores
+        },
     }
+
+
+def of_device(metric: Metric, scores: Mapping[str, Scores]) -> dict[str, float]:
+    figures = {f"{WHOLE}_{each.key}": scores[WHOLE][each.key] for each in (metric, *metric.beside)}
+    before = scores.get(UNPERSONALISED)
+    return figures | ({f"{UNPERSONALISED}_{metric.key}": before[metric.key]} if before else {})
 
 
 def told(metric: Metric, scores: Mapping[str, Scores]) -> str:

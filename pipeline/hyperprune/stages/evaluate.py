@@ -10,12 +10,12 @@ from hyperprune.config.levers import INT8
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.engine.federation import over_clients
 from hyperprune.engine.replicas import merged
-from hyperprune.engine.scores import measure, scored
+from hyperprune.engine.scores import added, measure, scored
 from hyperprune.files import digest, read_json, write_json
 from hyperprune.plan.jobs import FORMAT, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Evaluate
 from hyperprune.protocols import Forward, Metrics
-from hyperprune.stages.accuracy import accuracy, of_clients, standing, told
+from hyperprune.stages.accuracy import UNPERSONALISED, WHOLE, accuracy, of_clients, of_device, standing, told
 from hyperprune.stages.attribution import ORDER, in_between, optional, save_profile
 from hyperprune.stages.checks import scores_on
 from hyperprune.stages.context import Context
@@ -32,19 +32,23 @@ _TIMED_TOGETHER = 10
 
 
 def evaluate(context: Context, settings: Evaluate) -> None:
+    save_rows(context, picture_rows(context, settings.latency))
+
+
+def picture_rows(context: Context, latency: LatencyConfig) -> list[dict[str, Any]]:
     def scores(forward: Forward, split: str, folder: Path) -> dict[str, float]:
         if split == "test":
             return predict_pictures(context, forward, folder)
         return scores_on(context, forward, context.batches(split))
 
-    save_rows(context, rows_of(context, settings.latency, scores))
+    return rows_of(context, latency, scores)
 
 
-def _forward(context: Context, latency: LatencyConfig, member: str | None) -> Forward:
+def _forward(context: Context, latency: LatencyConfig, member: str | None, role: str = "model") -> Forward:
     """What is scored is what is timed."""
-    if latency.runtime == "onnxruntime" and (file := shipped(_folder(context, member))):
+    if latency.runtime == "onnxruntime" and (file := shipped(context.input(role) / (member or ""))):
         return forward_of(file, latency.batch_size)
-    return context.model("model", member)
+    return context.model(role, member)
 
 
 def save_rows(context: Context, rows: list[dict[str, Any]]) -> None:
@@ -60,35 +64,56 @@ def rows_of(
     members, objective = read_members(context.input("model")), context.objective()
     splits = [split for split in ("val", "test") if context.data.info.counts[split]]
     scores: dict[str | None, Scores] = {}
-    sums: dict[int, dict[str, Metrics]] = {}  # by client and split
+    sums: dict[int, dict[str, Metrics]] = {}  # by client, then by split or other kind of score
     for member in members:
         if member.client is None:
             model = _forward(context, latency, member.name)
             scores[member.name] = {
                 split: scores_of(model, split, _output(context, member)) for split in splits
             }
-        elif member.client in context.hosted:
-            model, own = _forward(context, latency, member.name), context.images.client(member.client)
-            size = context.inference_batch
-            sums[member.client] = {s: measure(objective, model, own.batches(s, size)) for s in splits}
-    sums, seen = merged(sums, context.replica), _seen_splits(context)
+        else:
+            sums[member.client] = _of_device(context, latency, member, splits)
+    seen = _seen_splits(context)
     if not context.leads:
         return []
 
     for member in members:
         if member.client is not None:
-            scores[member.name] = {split: scored(objective, [sums[member.client][split]]) for split in splits}
+            scores[member.name] = {
+                kind: scored(objective, [each]) for kind, each in sums[member.client].items()
+            }
     rows = [_row(context, member, scores[member.name], scores[members[0].name]) for member in members]
     costs = _costs(context, latency, members)
     rows = [row | costs[digest(member.cut)] for row, member in zip(rows, members, strict=True)]
     rows[0] |= {"seen_splits": seen} if seen else {}
     if sums:
-        joint = {split: over_clients(objective, [each[split] for each in sums.values()]) for split in splits}
+        joint = {kind: over_clients(objective, [each[kind] for each in sums.values()]) for kind in sums[0]}
         _add_federation(context, rows, joint)
     for row in rows[:1] if sums else rows[1:] or rows:
         whose = f"{row['member']}: " if row["member"] else ""
         log.info("%s%s, %.3g ms", whose, told(objective.metric, scores[row["member"]]), row["latency_ms"])
     return rows
+
+
+def _of_device(
+    context: Context, latency: LatencyConfig, member: Member, splits: list[str]
+) -> dict[str, Metrics]:
+    """Its statistics on its client's shares, and on the whole test split. The network goes to the data."""
+    objective, model, own = context.objective(), _forward(context, latency, member.name), member.client
+    assert own is not None
+
+    def on(forward: Forward, split: str, client: int) -> Metrics:
+        return measure(
+            objective, forward, context.images.client(client).batches(split, context.inference_batch)
+        )
+
+    parts = {}
+    if own in context.hosted:
+        parts = {split: on(model, split, own) for split in splits if split != "test"}
+        if UNPERSONALISED in context.job.inputs:
+            parts[UNPERSONALISED] = on(_forward(context, latency, member.name, UNPERSONALISED), "test", own)
+    shares = merged({client: on(model, "test", client) for client in context.hosted}, context.replica)
+    return merged(parts, context.replica) | {"test": shares[own], WHOLE: added(shares.values())}
 
 
 def _seen_splits(context: Context) -> list[str]:
@@ -107,6 +132,8 @@ def _row(context: Context, member: Member, scores: Scores, whole: Scores) -> dic
     }
     if member.client is None:
         row |= standing(metric, scores, context.data.info.classes)
+    else:
+        row |= of_device(metric, scores)
     if context.data.info.clients:
         row["member_budget"] = member.budget
     return row | ({"widths": member.widths} if member.widths else {})
@@ -121,7 +148,7 @@ def _output(context: Context, member: Member) -> Path:
 
 
 def _costs(context: Context, latency: LatencyConfig, members: list[Member]) -> dict[str, dict[str, Any]]:
-    """For each distinct cut, the network's size and latency."""
+    """For each distinct cut, the network's size and latency, which its weights do not change."""
     folders = {digest(member.cut): _folder(context, member.name) for member in reversed(members)}
     baseline = Baseline(context, latency)
     times, gains = {baseline.folder: baseline.ms}, {}
@@ -173,7 +200,10 @@ def _add_federation(context: Context, rows: list[dict[str, Any]], scores: Scores
         "communication_seconds": sum(each["seconds"] for each in traffic),
     }
     mean, worst = (format(scores["test"][f"{kind}_{metric.key}"], metric.form) for kind in ("mean", "worst"))
-    log.info("clients' %s: mean %s, worst %s", metric.label, mean, worst)
+    whole = format(scores[WHOLE][f"mean_{metric.key}"], metric.form)
+    log.info(
+        "clients' %s: mean %s, worst %s; on the whole test split, mean %s", metric.label, mean, worst, whole
+    )
 
 
 def _ancestors(plan: Plan, job: Job) -> set[str]:

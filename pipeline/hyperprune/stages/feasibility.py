@@ -5,10 +5,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 from hyperprune.config.budget import Budget, short
-from hyperprune.config.federated import device_budgets, require_inside
+from hyperprune.config.federated import BUDGETS, SHARED, assigned, device_budgets, require_inside
 from hyperprune.config.fields import SettingError
 from hyperprune.data import DataInfo
 from hyperprune.errors import HyperpruneError, InputError
@@ -21,10 +22,12 @@ from hyperprune.runtimes.measure import Bench, bench_for
 from hyperprune.runtimes.profile import table_for
 from hyperprune.runtimes.quantisation import Quantisation
 from hyperprune.runtimes.table import TABLE, Table
+from hyperprune.search.devices import on_device
 from hyperprune.search.levers import Levers, require_reachable
 from hyperprune.search.targets import Costs
 from hyperprune.stages.channels.spaces import example_of, space_of
 from hyperprune.stages.job import is_whole
+from hyperprune.stages.tables import check_tables, device_tables
 from hyperprune.store.folder import read_card
 from hyperprune.structure import ChannelSpace
 
@@ -50,11 +53,17 @@ def _latency_table(space: ChannelSpace, bench: Bench, job: Job, int8: bool) -> T
 
 
 def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> None:
+    traced = cache(partial(space_of, model, settings.exclude))
+    config = replace(settings.latency, table=settings.latency.table and job.files[settings.latency.table])
+    if settings.clients and (settings.tables or config.table):  # `evaluate` reads them, whatever the budgets
+        check_tables(job, settings.tables, traced(("width",)))
+        if config.table:
+            Table.load(Path(config.table)).require_match(traced(("width",)), config)
+    own_tables = _tables_by_budget(job, settings)
     if not settings.budgets:
         return
     budgets = {key: Budget.parse(text) for key, text in settings.budgets.items()}
     allowed = {name for levers in settings.levers.values() for name in levers}
-    traced = cache(partial(space_of, model, settings.exclude))
     space = traced(_cutting(allowed))
     dense, branches = space.cost(), sum(group.branch for group in space.groups)
     log.info(
@@ -63,10 +72,9 @@ def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> Non
         f" and {len(space.groups) - branches} prunable groups" if "width" in allowed else "",
         f", and {branches} removable blocks" if branches else "",
     )
-    config = settings.latency
-    bench = bench_for(model, replace(config, table=config.table and job.files[config.table]))
+    bench = bench_for(model, config)
     int8 = _quantisable(bench, model) if "int8" in allowed else None
-    timed = [key for key, budget in budgets.items() if budget.timed]
+    timed = [key for key, budget in budgets.items() if budget.timed and None in own_tables[key].values()]
     in_int8 = int8 is not None and any("int8" in settings.levers[key] for key in timed)
     table = _latency_table(space, bench, job, in_int8) if timed else None
     offered = Levers.of(space, example := example_of(model), "resolution" in allowed)
@@ -74,14 +82,34 @@ def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> Non
         levers = settings.levers[key]
         sizes = offered.sizes if "resolution" in levers else ()
         own = replace(offered, sizes=sizes, int8=int8 if "int8" in levers else None)
-        for align in settings.aligns:
-            costs = Costs(traced(_cutting(levers)), budget, align or None, table, bench, example)
+        for (where, theirs), align in product(own_tables[key].items(), settings.aligns):
+            usual = Costs(traced(_cutting(levers)), budget, align or None, table, bench, example)
+            costs = on_device(usual, budget, theirs)
             try:
-                require_reachable(costs, own, model.card.name)
+                require_reachable(costs, own, model.card.name + where)
             except InputError as error:
                 raise SettingError(key, str(error)) from None
-        if shared := budgets.get("federated.shared_budget"):
-            require_inside(key, budget, shared, costs.target().dense)
+            if theirs is None and (shared := budgets.get(SHARED)):
+                require_inside(key, budget, shared, costs.target().dense)
+
+
+def _tables_by_budget(job: Job, settings: PrepareChannels) -> dict[str, dict[str, Table | None]]:
+    """By each budget's key, the tables that it is met by, each under a device's name. None is the usual."""
+    found: dict[str, dict[str, Table | None]] = {key: {"": None} for key in settings.budgets}
+    if not (settings.clients and settings.tables):
+        return found
+    info = DataInfo.load(job.staged / "data")
+    names, tables = [client.name for client in info.clients], device_tables(job, settings.tables, info)
+    patterns = assigned(BUDGETS, settings.clients.exceptions, names)
+    for key in (key for key, text in settings.budgets.items() if key != SHARED and Budget.parse(text).timed):
+        pattern = key.removeprefix(f"{BUDGETS}.") if key.startswith(BUDGETS) else None
+        under = [
+            (f" on {name}", t) for name, t, own in zip(names, tables, patterns, strict=True) if own == pattern
+        ]
+        found[key] = dict(
+            {id(table): (where if table else "", table) for where, table in under[::-1]}.values()
+        )
+    return found
 
 
 def _quantisable(bench: Bench, model: Classifier) -> Quantisation | None:

@@ -77,7 +77,7 @@ def deliver(
             _recalibrate(context, own, member.client)
             problems.append(nonfinite(context, own, f"the network of {member.name}", member.client))
             if not any(problems):
-                _save(own, context.output / member.name, onnx)
+                save_folder(own, context.output / member.name, onnx)
     if context.data.info.clients and context.settings.recalibrate:
         _average_statistics(context, model)
     models = {"": model, **(ready or {})}
@@ -86,7 +86,7 @@ def deliver(
         raise HyperpruneError(problem)
     if context.leads:
         for name, each in models.items():
-            _save(each, context.output / name, onnx)
+            save_folder(each, context.output / name, onnx)
         if len(members) > 1:
             save_members(members, context.output)
 
@@ -118,7 +118,7 @@ def _average_statistics(context: Context, model: Classifier) -> None:
         buffer.copy_(value)
 
 
-def _save(model: Classifier, folder: Path, onnx: bool) -> None:
+def save_folder(model: Classifier, folder: Path, onnx: bool) -> None:
     save_model(model, folder)
     if not onnx:
         return

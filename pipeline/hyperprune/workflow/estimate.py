@@ -52,8 +52,11 @@ class Estimate:
         if job.stage == REPORT:  # MLflow and best/ hold copies of the files to ship
             variants = len(self._plan.variants)
             return Work(self._start + variants, disk=variants * _PLOTS + (variants + 1) * self._size(1))
-        work: Work = getattr(self, f"_{job.stage}")(job.settings, self._share(job))
-        return work._replace(before=work.before + self._start)
+        share, train = self._share(job), job.settings.train
+        work: Work = getattr(self, f"_{job.stage}")(job.settings, share)
+        saved = train.epochs // train.save_every if train and train.save_every else 0
+        disk = work.disk + saved * self._networks * self._size(share)
+        return work._replace(before=work.before + self._start, disk=disk)
 
     def _share(self, job: Job) -> float:
         """Of the dense network's cost, that which the job's network is expected to have."""
@@ -62,6 +65,8 @@ class Estimate:
         budget, pace = Budget.parse(text), self._pace
         if budget.timed and budget.unit not in ("x", "%"):
             return 0.5
+        if pace.clients and budget.is_goal:  # by width alone
+            return budget.ceiling(1)
         share = budget.ceiling(dense := pace.dense.get(budget.resource, 1.0)) / dense
         return min(1.0, share * {"speedup": pace.int8_gain, "size": 4}.get(budget.resource, 1))
 
@@ -80,9 +85,8 @@ class Estimate:
         examples = self._counts["train"]
         batch = train.resolved(examples, clients=self._pace.clients).batch_size or 1
         teaching = self._scored(examples, batch=batch) if taught else 0
-        return epochs * (
-            self._trained(examples, batch, share) + teaching + self._scored(self._counts["val"], share)
-        )
+        validating = self._scored(self._counts["val"], share) / train.validate_every
+        return epochs * (self._trained(examples, batch, share) + teaching + validating)
 
     def _delivered(self, loop: float, share: float) -> Work:
         """Of a job that ends with a model folder, which has the weights twice."""
@@ -119,7 +123,7 @@ class Estimate:
             loop += passes * self._epochs(own.train, config.epochs - config.start_epoch)
         scored = self._counts["val"] + own.recalibrate * self._counts["inference"]
         ranked = getattr(config, "ranked_paths", 0)
-        loop += max(ranked, getattr(config, "queries", 0)) * self._scored(scored, share)
+        loop += (ranked + getattr(config, "queries", 0)) * self._scored(scored, share)
         if alone := getattr(own, "alone", None):
             loop += ranked * self._epochs(alone, alone.epochs, share)
         return Work(
@@ -128,6 +132,9 @@ class Estimate:
 
     def _choosing(self, own: settings.Search, share: float) -> float:
         """Measuring candidates, and the trials that compare them."""
+        if self._pace.clients:  # each device that is timed here has its own network
+            networks = self._networks if own.shared_budget else 1
+            return 4 * networks * self._measurement(own) if own.timed and not own.tables else 0.0
         if not own.chooses:
             return 4 * self._measurement(own) if own.timed else 0.0
         batch = min(32, self._counts["inference"] // 2)
@@ -146,6 +153,14 @@ class Estimate:
         return Work(
             2 * self._pace.export + self._scored(examples, share), disk=self._networks * self._size(share)
         )
+
+    def _personalise(self, own: Any, share: float) -> Work:
+        pace, personal = self._pace, own.personal
+        examples = personal.epochs * self._counts["train"]
+        loop = self._trained(examples, personal.batch_size * pace.clients, share)
+        passes = 1 + 2 * personal.prior + bool(personal.epochs)
+        scoring = self._scored(passes * self._counts["val"], share)
+        return Work(scoring, loop, 2 * pace.clients * pace.export, self._networks * 2 * self._size(share))
 
     def _quantise(self, own: Any, share: float) -> Work:
         return Work(1 + 6 * self._pace.export + self._scored(512, share), disk=2.25 * self._size(share))

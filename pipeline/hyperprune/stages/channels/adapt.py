@@ -18,11 +18,13 @@ from hyperprune.search.targets import target_for
 from hyperprune.stages.channels.retrain import cuts_of, start, training
 from hyperprune.stages.channels.spaces import space_of
 from hyperprune.stages.context import Context
+from hyperprune.stages.epochs import checkpointing, writing
 from hyperprune.stages.members import budgets_in, cut_devices, deliver
-from hyperprune.store.folder import read_card, restore_weights
+from hyperprune.store.folder import read_card, restore_weights, save_weights
 from hyperprune.store.members import Member, read_members
 from hyperprune.store.structures import GENERATOR, Chosen, read_structures, save_structure
 from hyperprune.structure import ChannelSpace, Structure
+from hyperprune.structure.copying import duplicate
 
 
 def adapt(context: Context, settings: Adapt) -> None:
@@ -56,17 +58,12 @@ def _retrain_adaptively(
     step_range = replace(step_range, first=int(SHARE * step_range.total))
     space = space_of(context.model("dense"), searched.exclude)
     shared, *unadapted = read_structures(context.input("search"))
-    devices = _adapt(
-        context,
-        searched,
-        task,
-        space,
-        shared,
-        inner,
-        StepRange(step_range.total, step_range.period, stop=step_range.first),
-    )
+    moving = replace(step_range, first=0, stop=step_range.first, validate=0)
+    devices = _adapt(context, searched, task, space, shared, inner, moving)
     adapted = cut_devices(context, space, shared, devices)
-    improved = context.engine.fit(TrainParts(task, cuts_of(adapted)), context.data, step_range, given) > 0
+    assert isinstance(task.module, Classifier)
+    engine = checkpointing(context, task.module, adapted)
+    improved = engine.fit(TrainParts(task, cuts_of(adapted)), context.data, step_range, given) > 0
     if context.leads:
         save_structure(space, context.output, shared, devices if improved else unadapted)
     return adapted if improved else members
@@ -89,10 +86,17 @@ def _adapt(
     gates = Gates(space, getattr(config, "generator", searched.method), config, targets[0], targets)
     task = adaptive.Adapt(weights, gates, shared.structure, inner)
     restore_weights(task.generator, context.input("search") / GENERATOR)
-    context.engine.phase("adaptive").fit(task, context.data, step_range)
 
-    # Machines may round differently, so the first process decides.
-    kept = all_gather([structure.to_json() for structure in task.structures()], context.replica)[0]
-    return [
-        Chosen(Structure.from_json(each), str(budget)) for each, budget in zip(kept, budgets, strict=True)
-    ]
+    def chosen() -> list[Chosen]:
+        """Machines may round differently, so the first process decides."""
+        kept = all_gather([structure.to_json() for structure in task.structures()], context.replica)[0]
+        pairs = zip(kept, budgets, strict=True)
+        return [Chosen(Structure.from_json(each), str(budget)) for each, budget in pairs]
+
+    def write(within: Context) -> None:
+        deliver(within, duplicate(task.model), cut_devices(context, space, shared, chosen()), onnx=False)
+
+    writing(context, write).phase("adaptive").fit(task, context.data, step_range)
+    if context.leads:
+        save_weights(task.generator.state_dict(), context.output / GENERATOR)
+    return chosen()

@@ -38,6 +38,7 @@ from hyperprune.stages.checks import require_finite
 from hyperprune.stages.context import Context
 from hyperprune.stages.epochs import save_epoch
 from hyperprune.stages.members import budgets_in, cut_devices, deliver
+from hyperprune.stages.tables import device_tables
 from hyperprune.store.folder import WEIGHTS, save_weights
 from hyperprune.store.members import Member
 from hyperprune.store.scores import save_scores
@@ -55,13 +56,17 @@ def search(context: Context, settings: Search) -> None:
     space, example = space_of(dense, settings.exclude, settings.levers), example_of(dense)
     model = Classifier(space.model, dense.card)
     budget, devices = budgets_in(settings, info)
+    outer = None if devices and not settings.shared_budget else budget
+    tables = device_tables(context.job, settings.tables, info)
+    usual = [outer, *(each for each, table in zip(devices, tables, strict=True) if table is None)]
     limits = recipe.Limits(
-        None if devices and not settings.shared_budget else budget,
+        outer,
         devices,
-        Table.load(Path(PREPARE, TABLE)) if any(each.timed for each in (budget, *devices)) else None,
+        Table.load(Path(PREPARE, TABLE)) if any(each and each.timed for each in usual) else None,
         bench_for(dense, settings.latency) if settings.latency and context.leads else None,
         Levers.of(space, example, "resolution" in settings.levers, _quantised(context)),
         example,
+        tables,
     )
     train = settings.train and context.training(settings.train, dense if context.weights_given else None)
 
