@@ -139,11 +139,8 @@ def _check_backbone(config: Config, methods: list[MethodEntry]) -> None:
         "retrain.epochs": probes
         and config.probe.solver == "descent"
         and not config.retrain.epochs
+        and (config.pretrain.epochs or not config.model.weights)
         and "is 0, so the probe learns nothing. Raise it, or set probe.solver=closed_form.",
-        "slimmable": config.slimmable
-        and contrasts
-        and not (probes or config.retrain.epochs)
-        and "has no head for its narrow widths, as retrain.epochs is 0. Set retrain.mode=probe.",
         "search.exclude": config.slimmable and config.search.exclude and not methods and _UNREAD,
         "retrain.cutout": backbones_only and config.retrain.cutout and _UNREAD,
         "retrain.distill.teacher": backbones_only and config.retrain.distill.teacher and _UNREAD,

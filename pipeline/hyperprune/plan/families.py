@@ -19,6 +19,10 @@ from hyperprune.plan.planner import Planner
 
 
 def make_plan(config: Config) -> Plan:
+    if config.retrain.mode == "probe" and config.probe.solver == "descent" and not config.retrain.epochs:
+        config = replace(
+            config, retrain=replace(config.retrain, mode="finetune")
+        )  # the given heads are scored
     if searches_operations(config.model):
         return Nas(config).plan()
     backbone = config.slimmable or config.pretrain.task != "supervised" or config.retrain.mode == "probe"
@@ -188,8 +192,9 @@ class _Backbones(_Channels):
         if trains and not contrasts and not config.slimmable:
             return super()._pretrain(folder, seed, methods)
         # A search needs a head before the probe has run. After a long training it is cheap, so always made.
+        unheaded = contrasts and not config.model.weights
         solves = (
-            contrasts if trains else bool(methods) if config.retrain.mode == "probe" else contrasts or None
+            contrasts if trains else bool(methods) if config.retrain.mode == "probe" else unheaded or None
         )
         own = settings.PretrainBackbone(
             seed=seed,
