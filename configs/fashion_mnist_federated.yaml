@@ -9,5 +9,6 @@ search:
     - hypernet
     - {name: hypernet, label: shared, per_device: false}
   steps: 200
-retrain: {epochs: 3, control: true}
+# As in the paper, without a teacher, which would hold the control row to the shorter training.
+retrain: {epochs: 3, control: true, distill: {alpha: 0}}
 launch: {threads: 1}  # a client's batch is too small to keep two cores busy
