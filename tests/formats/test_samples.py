@@ -8,15 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import hyperprune
 from commands import ROOT
 from hyperprune.config.reference import reference
+from hyperprune.config.schema import LatencyConfig
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.data.info import NAMES
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.files import read_json
 from hyperprune.models.widths import Widths
+from hyperprune.nas.latency import Timer
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.training import Train
 from hyperprune.plan.jobs import Plan
@@ -29,10 +32,12 @@ from hyperprune.report.results import read_results
 from hyperprune.report.summary import write_summary
 from hyperprune.runtimes.quantisation import Quantised
 from hyperprune.runtimes.table import Table
+from hyperprune.store.genotypes import read_found
 from hyperprune.store.members import read_members
 from hyperprune.store.norms import read_norms
 from hyperprune.store.structures import read_structure, read_structures
 from hyperprune.workflow.estimate import Estimate
+from nas.supernets import Net
 from toys import Blobs, convnet
 
 SAMPLES = Path(__file__).with_name("version1")
@@ -62,6 +67,17 @@ def test_the_files_of_a_goal_open():
     table = Table.load(folder / "latency.json")
     assert table.int8.align == 16 and table.int8.layers.keys() == table.layers.keys()
     assert Quantised.load(folder / "quantisation.json").how.reduce_range
+
+
+def test_a_path_of_the_users_supernet_opens_with_its_searchs_files():
+    folder = SAMPLES.with_name("version2") / "supernet"
+    model, expected = hyperprune.load(folder, Net), json.loads((folder / "expected.json").read_text())
+    torch.testing.assert_close(model(IMAGES[:, :1]), torch.tensor(expected), atol=1e-5, rtol=1e-4)
+    assert read_found(folder) == model.card.options["genotype"]
+    groups, scores = read_json(folder / "scores.json", 1)["groups"], load_file(folder / "scores.safetensors")
+    assert [len(scores[group["name"]]) for group in groups] == [3, 2, 3]
+    price = Timer(model.card, Net, LatencyConfig()).load(folder / "latency.json")
+    assert 0 < price.of(price.extreme(min)) < price.of(price.extreme(max)) < 1
 
 
 @pytest.mark.parametrize("family", ["operations", "slimmable", "video"])

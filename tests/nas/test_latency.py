@@ -1,5 +1,6 @@
 """Latency budgets in a space. Clocks are scripted, or their readings are compared with no other."""
 
+import itertools
 import json
 
 import numpy as np
@@ -10,6 +11,7 @@ from commands import rows_of, unmanaged
 from hyperprune.config.budget import Budget
 from hyperprune.errors import HyperpruneError
 from hyperprune.nas.costs import Price
+from hyperprune.nas.latency import fitted
 from hyperprune.nas.limits import Limit
 from nas import jobs
 
@@ -29,6 +31,15 @@ def test_a_choice_that_the_table_flatters_gives_way_to_one_that_is_measured_to_f
     assert (within.of(choice), ms) == (5, 7)
     with pytest.raises(HyperpruneError, match="even the fastest network takes 8 ms"):
         within.met(lambda each: each.choose(logits), lambda choice: 7 + within.of(choice))
+
+
+def test_whole_networks_correct_the_times_of_operations_alone():
+    space, random = limit(9).space, np.random.default_rng(0)
+    true = Price(space, 3, random.uniform(1, 2, (4, 3)) * [0, 1, 3])
+    alone = Price(space, 0, true.table * random.uniform(1, 2.5, (4, 3)))
+    every = list(itertools.product(range(3), repeat=4))
+    price = fitted(alone, {every[i]: true.of(every[i]) for i in (0, 80, *random.permutation(81)[:10])})
+    assert list(map(price.of, every)) == pytest.approx(list(map(true.of, every)), rel=0.06)
 
 
 def test_a_table_is_measured_here_and_then_serves_for_another_machine(tmp_path):

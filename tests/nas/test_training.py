@@ -18,6 +18,7 @@ from hyperprune.data import Data
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.loop import StepRange
 from hyperprune.errors import InputError, Interrupted
+from hyperprune.models.choice import mixing
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.operations import DropPath
 from hyperprune.nas.learnt import Darts, GenerateOperations, unrolled_gradient
@@ -64,15 +65,13 @@ def test_the_second_order_gradient_is_autograds_through_the_unrolled_step(name, 
     before = copy.deepcopy(net.state_dict())
 
     def loss(weights, batch):
-        return F.cross_entropy(functional_call(net, weights, (batch.inputs, alpha.softmax(1))), batch.labels)
+        with mixing(alpha.softmax(1)):
+            return F.cross_entropy(functional_call(net, weights, (batch.inputs,)), batch.labels)
 
     def objective(weights, alpha, batch):
         named = dict(zip(task._names, weights, strict=True))
-        return {
-            "loss": F.cross_entropy(
-                functional_call(net, named, (batch.inputs, alpha.softmax(1))), batch.labels
-            )
-        }
+        with mixing(alpha.softmax(1)):
+            return {"loss": F.cross_entropy(functional_call(net, named, (batch.inputs,)), batch.labels)}
 
     with untracked(net):
         found, _ = unrolled_gradient(objective, core, 0.1, alpha, (a, b), lambda each: each, exact)
@@ -111,7 +110,7 @@ def test_a_darts_step_moves_alpha_on_one_stream_and_then_the_weights_on_the_othe
             [{"params": w, "weight_decay": 5e-4 * (w.ndim > 1)} for w in net.parameters()], 0.02
         )
         batch, used = next(data.feed(11, 0, stream)), net if stream == "train" else copy.deepcopy(net)
-        F.cross_entropy(used(batch.inputs, alpha.softmax(1)), batch.labels).backward()
+        F.cross_entropy(mixing(alpha.softmax(1))(used.forward)(batch.inputs), batch.labels).backward()
         core.step()
     torch.testing.assert_close((task.alpha, supernet.net.state_dict()), (alpha, net.state_dict()))
 
@@ -150,7 +149,7 @@ def test_a_fair_step_descends_the_sum_of_its_paths_gradients():
     task = TrainPaths(supernet, config, PathsConfig(paths="fair"), jobs.COURSE, 7, list)
     jobs.engine().fit(task, Blobs(), StepRange(6, 3, stop=1))
     paths = fair_choices(supernet.space, np.random.default_rng(7))
-    sum(F.cross_entropy(net(batch.inputs, path), batch.labels) for path in paths).backward()
+    sum(F.cross_entropy(mixing(path)(net.forward)(batch.inputs), batch.labels) for path in paths).backward()
     torch.optim.SGD(net.parameters(), 0.02).step()
     torch.testing.assert_close(supernet.net.state_dict(), net.state_dict())
 
@@ -180,6 +179,33 @@ def test_every_search_resumes_to_the_same_bits(tmp_path, caplog, name):
         found = jobs.JOBS[name](jobs.engine(resume=tmp_path))
     assert "resumed at step 4" in caplog.text
     torch.testing.assert_close(found, jobs.JOBS[name](jobs.engine()), atol=0, rtol=0)
+
+
+def test_darts_ends_with_its_best_epoch_and_all_of_its_history():
+    course, scores, alphas = StepRange(60, 20, validate=30, keep_best=True), [], []
+    supernet = jobs.supernet("mobile", mixed=True)
+    task = seeded(
+        Darts, supernet, jobs.limit("mobile"), replace(jobs.training(), lr=0.2), DartsConfig(lr=0.1), course
+    )
+
+    def record(values, step):
+        if "val/top1" in values:
+            scores.append(values["val/top1"])
+            alphas.append(task.alpha.detach().clone())
+            if step == 40:  # what is trained after this only guesses
+                supernet.net.linear.weight.data.zero_()
+                supernet.net.linear.weight.register_hook(torch.zeros_like)
+                task.optimisers["train"].core.state.clear()
+
+    kept = jobs.engine(record=record).fit(task, Blobs(), course)
+    assert len(scores) == 3 and kept < 60 and scores[kept // 20 - 1] == max(scores)
+    assert task.alpha.equal(alphas[kept // 20 - 1]) and not task.alpha.equal(alphas[-1])
+    torch.testing.assert_close(task.history.weights[-1], alphas[-1].softmax(1))
+    with mixing(task.alpha.softmax(1)):
+        images, labels, _ = next(Blobs().batches("val", 1000))
+        assert 100 * (supernet.model.eval()(images).argmax(1) == labels).float().mean() == pytest.approx(
+            max(scores)
+        )
 
 
 @pytest.mark.parametrize("share", [35, 90])

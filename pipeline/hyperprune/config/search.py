@@ -84,7 +84,7 @@ class FrozenConfig(LearntConfig):
     objective: str | None = setting(
         None,
         "What the gates preserve: the dense network's `features`, or the loss on the `labels`. "
-        "Default: `features` for pooled images, if the last layer reads a feature map.",
+        "Default: `features` for pooled data, if the last layer reads a feature map.",
         choices=("features", "labels"),
     )
 

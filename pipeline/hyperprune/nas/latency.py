@@ -1,7 +1,7 @@
 """The latency of a space's networks: a table of its operations' times, and whole networks on the clock."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,7 +29,8 @@ from hyperprune.store.folder import fresh_network
 from hyperprune.structure.calls import Call
 
 FORMAT = 1
-_DRAWN = 4  # networks beside the fastest and the slowest, to which the table is fitted
+_DRAWN = 10  # networks beside the fastest and the slowest, to which the table is fitted
+_DOUBT, _NOISE = 0.5, 0.02  # relative errors: of an operation's time alone, and of a network's
 _SECONDS = 0.04  # for each operation
 _MAKE = "Use prepare/latency.json of the same search, made on that machine with `-- --until prepare`."
 
@@ -39,6 +40,21 @@ def network_of(card: Card, choice: Choice, build: Build | None) -> Classifier:
     genotype = space_of(card.name, card.options).genotype(choice)
     card = replace(card, options=card.options | {"genotype": genotype})
     return Classifier(fresh_network(card, build), card).eval()
+
+
+def fitted(alone: Price, whole: Mapping[Choice, float]) -> Price:
+    """Ridge regression of the times of `whole` networks, in which each term starts from its time `alone`.
+
+    The first network's time is exact.
+    """
+    space, prior, times = alone.space, alone.table.ravel(), np.array(list(whole.values()))
+    used = np.eye(len(space.operations))[[space.route(choice) for choice in whole]].reshape(len(whole), -1)
+    used, rises = used - used[0], times - times[0]
+    spread = _DOUBT**2 * (np.diag(prior**2) + np.outer(prior, prior))  # each by itself, and all together
+    noise = np.diag((_NOISE * times) ** 2)
+    terms = prior + spread @ used.T @ np.linalg.solve(used @ spread @ used.T + noise, rises - used @ prior)
+    price = Price(space, 0, terms.clip(0).reshape(alone.table.shape))
+    return replace(price, constant=float(times[0]) - price.of(next(iter(whole))))
 
 
 class Timer:
@@ -68,11 +84,8 @@ class Timer:
 
         drawn = (Sampler(self.space.slots, seed).propose(self.space.valid) for seed in range(_DRAWN))
         choices = list(dict.fromkeys([alone.extreme(min), alone.extreme(max), *filter(None, drawn)]))
-        whole = interleaved(list(map(self.call, choices)), self.config.threads, 0.3 * len(choices))
-        sums = np.array(list(map(alone.of, choices)))
-        slope = max(0.0, float(np.polyfit(sums, whole, 1)[0])) if np.ptp(sums) else 0.0
-        # The fastest network's time is exact, as that says which budgets can be met.
-        return Price(self.space, whole[0] - slope * sums[0], slope * alone.table)
+        whole = interleaved(list(map(self.call, choices)), self.config.threads, 0.15 * len(choices))
+        return fitted(alone, dict(zip(choices, whole, strict=True)))
 
     def _alone(self, operation: nn.Module, call: Call) -> clock.Call:
         if self.config.runtime != "onnxruntime":
