@@ -182,14 +182,18 @@ def resnet(name, classes):
     return net.to_empty(device="cpu")
 
 
-def slimclr(net, widths):
+def slimclr(net, widths, classes=9):
     """Random weights as SlimCLR names them, and each width's under torchvision's names."""
     blocks = [block for stage in (net.layer1, net.layer2, net.layer3, net.layer4) for block in stage]
     theirs = {net.conv1: "conv1", net.bn1: "bn1"}
     for number, block in enumerate(blocks):
         theirs |= {layer: f"features.{number}.{name}" for name, layer in block.named_children()}
         theirs |= {layer: f"features.{number}.shortcut.{i}" for i, layer in enumerate(block.downsample or ())}
-    saved, wanted = {"fc.linears.0.weight": torch.ones(9, 9)}, {width: {} for width in widths}
+    saved, wanted = {}, {width: {} for width in widths}
+    for index, width in enumerate(widths):
+        for key, tensor in nn.Linear(int(width * net.fc.in_features), classes).state_dict().items():
+            saved[f"fc.linears.{index}.{key}"] = tensor
+            wanted[width] |= {f"fc.{key}": tensor} if classes == 4 else {}
     for name, layer in net.named_modules():
         if isinstance(layer, nn.Conv2d):
             saved[f"{theirs[layer]}.weight"] = wanted[1][f"{name}.weight"] = torch.rand(1, 1, 1, 1)
@@ -214,6 +218,17 @@ def test_slimclrs_names_and_widths_are_read(name, prefix, widths):
     same(matched(under(prefix, saved), partial(resnet, name)), wanted[1])
     full, narrow = take_weights(under(prefix, saved), Fitter(resnet(name, 4), partial(resnet, name, 5)), "w")
     same({1: dict(full)} | narrow, wanted)
+
+
+def test_each_width_of_a_slimclr_probe_has_its_head():
+    saved, wanted = slimclr(resnet("resnet18", 4), (1, 0.5, 0.3), classes=4)
+    fitter = Fitter(resnet("resnet18", 4), partial(resnet, "resnet18", 5))
+    full, narrow = take_weights(under("module.", saved), fitter, "w")
+    same({1: dict(full)} | narrow, wanted)
+    with pytest.raises(InputError, match=r"fc\.weight at width 0\.5: missing"):
+        take_weights(
+            {key: t for key, t in saved.items() if not re.match(r"fc\.linears\.[12]", key)}, fitter, "w"
+        )
 
 
 def test_a_slimclr_checkpoint_must_be_whole_and_of_this_depth():

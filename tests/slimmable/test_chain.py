@@ -7,11 +7,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperprune
 from commands import command, rows_of, unmanaged
+from disturbing import events_in
 from hyperprune.config.load import load_config
 from hyperprune.config.text import read_override
 from hyperprune.data import Data
@@ -21,8 +23,8 @@ from hyperprune.plan.families import make_plan
 CONFIG = """
 extends: demo_slimmable
 slimmable: {widths: [0.5]}
-pretrain: {epochs: 6}
-retrain: {epochs: 5}
+pretrain: {epochs: 6, save_every: 3}
+retrain: {epochs: 5, save_every: 5}
 """
 PRETRAINED = "results/small/seed0/dense/pretrain"
 
@@ -59,6 +61,32 @@ def test_each_width_is_a_model_folder_on_the_pretrained_backbone(folder):
         )
         weight = model.net.features.conv3.weight
         assert torch.equal(weight, pretrained[: len(weight), : weight.shape[1]])
+
+
+def test_a_kept_epoch_is_what_the_job_would_have_ended_with(folder):
+    pretrained = folder / PRETRAINED
+    assert sorted(path.name for path in pretrained.glob("checkpoints/*")) == ["epoch3", "epoch6"]
+    for name in ("model.safetensors", "widths.safetensors"):
+        assert (pretrained / "checkpoints/epoch6" / name).read_bytes() == (pretrained / name).read_bytes()
+    run = folder / "results/small"
+    probed, (images, labels, _) = (
+        run / "seed0/slimmable/retrain",
+        next(Data(run / "prepare/data").batches("val", 1000)),
+    )
+    *_, last = (event["values"] for event in events_in(probed) if "val/top1" in event.get("values", ()))
+    logits = hyperprune.load(probed / "checkpoints/epoch5/width0.5")(images)
+    assert F.cross_entropy(logits, labels).item() == pytest.approx(last["val/width0.5/loss"], rel=1e-3)
+
+
+def test_a_probed_folder_brings_the_head_of_each_width(folder):
+    probed = folder / "results/small/seed0/slimmable/retrain"
+    given = ["name=probed", f"model.weights={probed}", "pretrain.epochs=0", "retrain.epochs=0"]
+    unmanaged("small.yaml", *given, cwd=folder, until="retrain")
+    for name in ("width1", "width0.5"):
+        again = hyperprune.load(folder / "results/probed/seed0/slimmable/retrain" / name)
+        torch.testing.assert_close(
+            again.state_dict(), hyperprune.load(probed / name).state_dict(), atol=0, rtol=0
+        )
 
 
 def test_a_width_that_the_weights_never_had_is_refused(folder):
@@ -130,7 +158,6 @@ def config(*overrides):
         ("federated.clients=3", "cannot be combined with a federated run"),
         ("pretrain.accumulate=2", "adds no negatives"),
         ("probe={solver: closed_form, head: slimmable}", "has no closed form"),
-        ("retrain={mode: finetune, epochs: 0}", "has no head for its narrow widths"),
         ("retrain.cutout=0.5", "does not apply to slimmable widths or to a probe"),
         ("retrain.epochs=0", "the probe learns nothing"),
     ],
@@ -138,6 +165,29 @@ def config(*overrides):
 def test_bad_settings_are_named(override, message):
     with pytest.raises(InputError, match=re.escape(message)):
         config(override)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "pretraining", "probing"),
+    [
+        ("imagenet_slimmable", ("mocov2", "sgd", 0.2, 1e-4, 200, 10), (60, 0, 100, "step")),
+        ("imagenet_slimmable_mocov3", ("mocov3", "lars", 1.2, 1e-6, 300, 10), (0.4, 0, 90, "cosine")),
+        ("imagenet_slimmable_simclr", ("simclr", "lars", 2.4, 1e-6, 100, 10), (0.4, 1e-6, 90, "cosine")),
+    ],
+)
+def test_the_long_recipes_have_the_published_settings(recipe, pretraining, probing):
+    loaded = load_config([recipe], [read_override("data.source=digits")])
+    first, then, probe = loaded.pretrain, loaded.retrain, loaded.probe
+    assert (
+        first.task,
+        first.optimizer,
+        first.lr,
+        first.weight_decay,
+        first.epochs,
+        first.warmup_epochs,
+    ) == pretraining
+    assert (probe.base_lr * then.batch_size / 256, then.weight_decay, then.epochs, then.schedule) == probing
+    assert then.decay_biases and not (probe.standardise or then.nesterov or then.warmup_epochs or then.lr)
 
 
 @pytest.mark.parametrize(

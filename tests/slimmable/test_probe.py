@@ -1,5 +1,9 @@
+import copy
+from dataclasses import replace
+
 import pytest
 import torch
+import torch.nn.functional as F
 from sklearn.linear_model import Ridge
 
 from hyperprune.config.slimmable import ProbeConfig
@@ -55,6 +59,34 @@ def test_the_installed_heads_score_as_their_best_epochs_did(optimizer, head):
         top1 = 100 * (model(DATA.images).argmax(1) == DATA.labels).double().mean().item()
         assert 80 < top1 == pytest.approx(curve[int(epochs[f"best_epoch/{name}"]) - 1])
         assert head == "slimmable" or top1 == pytest.approx(max(curve))
+
+
+def test_the_published_protocol_equals_a_plain_loop():
+    widths = Widths(jobs.classifier(), [0.5])
+    backbones, course = Backbones(widths.extract_all()), StepRange(40, 8)
+    train = TrainConfig(
+        5, 11, "sgd", 2.0, weight_decay=0.01, decay_biases=True, nesterov=False, warmup_epochs=0
+    )
+    train = replace(train, schedule="step", milestones=[0.6, 0.8]).resolved(88)
+    columns, config = [widths.columns(0), widths.columns(1)], ProbeConfig(standardise=False)
+    task = Probe(backbones, [1, 0.5], columns, backbones(DATA.images), train, config, course)
+    heads = copy.deepcopy(task.heads.layers)
+    jobs.engine().fit(task, Encoded(DATA, backbones), course)
+    task.install()
+
+    sgd = torch.optim.SGD(heads.parameters(), 2.0, momentum=0.9, weight_decay=0.01)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(sgd, [24, 32])
+    for _, (images, labels, _) in zip(range(40), DATA.feed(11, 0), strict=False):
+        full, narrow = (
+            head(m.net[:-1](images).detach()) for head, m in zip(heads, backbones.models, strict=True)
+        )
+        soft = -(full.detach().softmax(1) * narrow.log_softmax(1)).sum(1).mean()
+        sgd.zero_grad()
+        (F.cross_entropy(full, labels) + (soft + F.cross_entropy(narrow, labels)) / 2).backward()
+        sgd.step()
+        schedule.step()
+    for head, model in zip(heads, backbones.models, strict=True):
+        torch.testing.assert_close(model.net[-1].state_dict(), head.state_dict(), atol=1e-4, rtol=1e-3)
 
 
 def test_cached_features_are_shuffled_whole_and_resume_in_place():

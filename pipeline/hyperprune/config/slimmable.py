@@ -120,6 +120,9 @@ class ProbeConfig(InPlaceConfig):
         "Rate for a batch of 256, unless `retrain.lr` is set. Default: SGD 0.1, LARS 5, AdamW 0.01.",
         above=0,
     )
+    standardise: bool = setting(
+        True, "Standardise the features for `descent`. Published rates are for raw ones, so need it off."
+    )
     augment: bool = setting(
         False, "Augment, and so run the backbone in every epoch. Otherwise features are cached."
     )

@@ -33,9 +33,8 @@ class TrainConfig:
     )
     momentum: float = setting(0.9, "SGD's momentum, AdamW's first beta.", least=0, below=1)
     nesterov: bool = setting(True, "Whether SGD's momentum is Nesterov's.")
-    weight_decay: float | None = setting(
-        None, "Spares biases and norm scales. Default: SGD 5e-4, LARS 1e-6, AdamW 0.01.", least=0
-    )
+    weight_decay: float | None = setting(None, "Default: SGD 5e-4, LARS 1e-6, AdamW 0.01.", least=0)
+    decay_biases: bool = setting(False, "Whether biases and norm scales decay too. LARS always spares them.")
     schedule: str = setting("cosine", "`cosine` or `step`.", choices=("cosine", "step"))
     final_lr: float = setting(0.0, "Where `cosine` ends.", least=0)
     warmup_epochs: float | None = setting(
@@ -114,7 +113,7 @@ class DistillConfig:
     temperature: float = setting(4.0, "Softens both networks' outputs.", above=0)
     features: float | None = setting(
         None,
-        "Weight of the teacher's last feature map. Default: 50 when images are pooled and the dense "
+        "Weight of the teacher's last feature map. Default: 50 when the data is pooled and the dense "
         "network teaches its own weights, else 0.",
         least=0,
     )

@@ -66,7 +66,9 @@ def for_weights(module: nn.Module, config: TrainConfig, steps: int) -> Optimiser
     factors = own.rate_factors() if own is not None else {}
     kinds: dict[tuple[float, float], list[nn.Parameter]] = {(1, 1): []}
     for parameter in trained:
-        kinds.setdefault(factors.get(parameter, (1, parameter.ndim > 1)), []).append(parameter)
+        rate, decay = factors.get(parameter, (1, parameter.ndim > 1))
+        decay = decay or (config.decay_biases and config.optimizer != "lars")
+        kinds.setdefault((rate, decay), []).append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": parameters, "lr": rate * config.lr, "weight_decay": decay * config.weight_decay}
         for (rate, decay), parameters in kinds.items()

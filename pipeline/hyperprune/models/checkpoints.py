@@ -20,16 +20,19 @@ _RESPELT = (
 )
 _BLOCK = re.compile(r"layer\d+\.\d+\.")
 _SLIM_BLOCK = re.compile(r"features\.(\d+)\.((?:conv|bn|shortcut).*)")
-_SWITCHED_NORM = re.compile(r"(.+)\.bn\.(\d+)\.(\w+)")
+_SWITCHED = re.compile(r"(.+)\.(?:bn|linears)\.(\d+)\.(\w+)")  # a norm layer or a head for each width
 
 
 @dataclass
 class TensorSet:
     prefix: str  # of its keys in the checkpoint
     scope: str  # what the network's keys begin with, and the checkpoint's leave out
-    # Under the network's keys. Only SlimCLR has more than the first: the norm layers of narrower widths.
+    # Under the network's keys. Only SlimCLR has more than the first: what narrower widths have of their own.
     widths: dict[int, Weights] = field(default_factory=lambda: {0: {}})
     taken: set[str] = field(default_factory=set)  # the checkpoint's keys
+    heads: set[str] = field(
+        default_factory=set
+    )  # the network's keys of a head that each width has for itself
 
     @property
     def name(self) -> str:
@@ -41,9 +44,10 @@ class TensorSet:
 
     @property
     def narrow(self) -> dict[float, Weights]:
-        """Each narrower width's norm tensors, at their narrow sizes."""
-        others = [norms for index, norms in sorted(self.widths.items()) if index]
-        return {width: norms for norms in others if (width := _width(norms, self.weights))}
+        """Each narrower width's norm tensors and any head, at their narrow sizes."""
+        others = [own for index, own in sorted(self.widths.items()) if index]
+        backbone = {key: tensor for key, tensor in self.weights.items() if key not in self.heads}
+        return {width: own for own in others if (width := _width(own, backbone))}
 
     def rest(self, weights: Weights) -> Weights:
         """What else lies behind the prefix, under the bare keys that it would have in the network."""
@@ -82,6 +86,8 @@ def _sets(weights: Weights, keys: Collection[str], scope: str) -> list[TensorSet
                 found_set = sets.setdefault(prefix, TensorSet(prefix, scope))
                 found_set.widths.setdefault(index, {})[own[name]] = tensor
                 found_set.taken.add(key)
+                if ".linears." in key[start.start() :] and ".linears." not in name:
+                    found_set.heads.add(own[name])
     return list(sets.values())
 
 
@@ -90,8 +96,8 @@ def _translated(key: str, blocks: list[str]) -> tuple[str, int]:
     index = 0
     for old, new in _RESPELT:
         key = old.sub(new, key)
-    if norm := _SWITCHED_NORM.fullmatch(key):
-        key, index = f"{norm[1]}.{norm[3]}", int(norm[2])
+    if switched := _SWITCHED.fullmatch(key):
+        key, index = f"{switched[1]}.{switched[3]}", int(switched[2])
     if (block := _SLIM_BLOCK.fullmatch(key)) and int(block[1]) < len(blocks):
         key = blocks[int(block[1])] + block[2].replace("shortcut.", "downsample.")
     return key, index

@@ -181,9 +181,9 @@ def _needed(key: str) -> bool:
 
 
 def _narrow_problems(found: TensorSet) -> list[str]:
-    """Every narrow width needs all the tensors of each norm layer that any of them has."""
+    """Every narrow width needs all the tensors of each layer that any width has for itself."""
     narrow = found.narrow
-    layers = {key.rpartition(".")[0] for norms in narrow.values() for key in norms}
+    layers = {key.rpartition(".")[0] for own in (found.heads, *narrow.values()) for key in own}
     keys = [key for key in found.weights if key.rpartition(".")[0] in layers and _needed(key)]
     return [f"{k} at width {width:g}: missing" for width in narrow for k in keys if k not in narrow[width]]
 

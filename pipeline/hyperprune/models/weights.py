@@ -56,7 +56,7 @@ def match_weights(
 def take_weights(
     weights: Weights, fitter: Fitter, source: str, key: str | None = None
 ) -> tuple[Weights, dict[float, Weights]]:
-    """As `match_weights`, with the norm layers of a slimmable network's narrower widths."""
+    """As `match_weights`, with what a slimmable network's narrower widths have of their own."""
     fit, own = fitter.choose(weights, source, key), fitter.net.state_dict()
     found = OrderedDict(
         (name, fit.weights[name] if name.endswith(EXTRA_STATE) else fit.weights[name].to(own[name].dtype))
@@ -64,11 +64,17 @@ def take_weights(
         if name in fit.weights
     )
     found._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]  # its layers' versions
-    narrow = fit.source.narrow
+    unused = fit.source.heads - found.keys()
+    narrow = {w: {k: t for k, t in each.items() if k not in unused} for w, each in fit.source.narrow.items()}
     check_values(found, fitter.net, f"model.weights: {source}")
     for width, norms in narrow.items():
         check_values(norms, fitter.net, f"model.weights: {source}, at width {width:g},")
-    if dropped := len(weights) - len(fit.weights) - len(fit.replaced) - sum(map(len, narrow.values())):
+    if (
+        dropped := len(weights)
+        - len(fit.weights)
+        - len(fit.replaced)
+        - sum(map(len, fit.source.narrow.values()))
+    ):
         place = f"under {fit.source.name}" if fit.source.prefix else "at the top"
         log.info("the weights %s of the checkpoint are used; %d other tensors are dropped", place, dropped)
     if fit.replaced:

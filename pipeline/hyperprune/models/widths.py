@@ -83,13 +83,15 @@ class Widths(nn.Module):
         return seen[-1]
 
     def norms(self) -> dict[float, dict[str, Tensor]]:
-        """All that the narrow widths have of their own."""
+        """All that the narrow widths have of their own: norm layers, and heads unless they share one."""
         return {
             width: {name: x for name, x in net.state_dict().items() if torch.is_tensor(x)}
             for width, net in zip(self.widths[1:], self.slimmable.sizes[1:], strict=True)
         }
 
     def load_norms(self, norms: Mapping[float, Mapping[str, Tensor]]) -> None:
+        if any(f"{self.head}.weight" in each for each in norms.values()):
+            self.slimmable.separate(self.head)
         for width, own in self.norms().items():
             if width not in norms:
                 trained = ", ".join(f"{each:g}" for each in (1, *norms))
@@ -106,6 +108,20 @@ class Widths(nn.Module):
                 )
             for name in own.keys() & given.keys():
                 own[name].copy_(given[name])
+
+    def take_heads(self, models: Sequence[Classifier]) -> None:
+        """From now on each width has a head of its own: that of its network among `models`."""
+        self.slimmable.separate(self.head)
+        for net, model in zip(self.slimmable.sizes, models, strict=True):
+            net.get_submodule(self.head).load_state_dict(model.net.get_submodule(self.head).state_dict())
+
+    def without_heads(self, norms: Mapping[float, Mapping[str, Tensor]]) -> dict[float, dict[str, Tensor]]:
+        return {
+            w: {k: x for k, x in own.items() if k.rpartition(".")[0] != self.head} for w, own in norms.items()
+        }
+
+    def extract_all(self) -> list[Classifier]:
+        return [self.extract(number) for number in range(len(self))]
 
     @torch.no_grad()
     def extract(self, number: int) -> Classifier:

@@ -20,24 +20,26 @@ _LARS_BIAS_RATE = 0.02
 
 
 class _Heads(nn.Module):
-    """They read standardised features, whose scale would otherwise decide the rate."""
+    """They may read standardised features, whose scale would otherwise decide the rate."""
 
     mean: Tensor
     std: Tensor
     best: Tensor
 
-    def __init__(self, sample: Tensor, columns: Sequence[list[int]], classes: int, shared: bool) -> None:
+    def __init__(
+        self, sample: Tensor, columns: Sequence[list[int]], classes: int, config: ProbeConfig
+    ) -> None:
         super().__init__()
+        shared = config.head == "slimmable"
         self.sizes = [len(each) for each in columns]
         self.columns = [torch.tensor(each, device=sample.device) for each in columns] if shared else None
         self.layers = nn.ModuleList(nn.Linear(size, classes) for size in self.sizes[: 1 if shared else None])
         for name, parameter in self.layers.named_parameters():
             parameter.data.normal_(0, 0.01).mul_(name.endswith("weight"))
         std = sample.std(0)
-        self.register_buffer("mean", sample.mean(0))
-        self.register_buffer(
-            "std", std + 0.01 * std.mean() + 1e-12
-        )  # a feature that never fired must not blow up
+        std += 0.01 * std.mean() + 1e-12  # a feature that never fired must not blow up
+        self.register_buffer("mean", sample.mean(0) if config.standardise else torch.zeros_like(std))
+        self.register_buffer("std", std if config.standardise else torch.ones_like(std))
         self.register_buffer("best", torch.zeros(len(self.layers), 2, dtype=torch.float64))  # merit and epoch
         self.kept = nn.ModuleList(
             nn.Linear(size, classes) for size in self.sizes[: len(self.layers)]
@@ -78,13 +80,10 @@ class Probe(Task):
             step_range,
         )
         classes = len(backbones.models[0].card.classes)
-        self.module = self.heads = _Heads(sample, columns, classes, config.head == "slimmable").to(
-            sample.device
-        )
+        self.module = self.heads = _Heads(sample, columns, classes, config).to(sample.device)
         self.optimisers = {"train": for_weights(self.heads, train, step_range.total)}
-        if (
-            train.optimizer == "lars"
-        ):  # it does not scale the biases' steps, and its rate is too high for them
+        # LARS does not scale the biases' steps, and our rate for it is too high for them.
+        if train.optimizer == "lars" and config.standardise:
             self.optimisers["train"].core.param_groups[-1]["lr"] *= _LARS_BIAS_RATE
         self.optimisers["train"].core.register_step_pre_hook(lambda *_: self._measure())
         self._index, self._norm = 0, 0.0
@@ -127,15 +126,19 @@ class Probe(Task):
                 heads.kept[number].load_state_dict(heads.layers[number].state_dict())
 
     @torch.no_grad()
-    def install(self) -> dict[str, float]:
-        """Put the heads into the backbones, with the standardisation folded in. Returns their epochs."""
+    def copy_to(self, backbones: Backbones, best: bool = False) -> None:
+        """Give them the heads of this epoch, or of the `best`, with the standardisation folded in."""
         heads = self.heads
-        layers = heads.kept if heads.best.any() else heads.layers
+        layers = heads.kept if best else heads.layers
         blocks = zip(heads.mean.split(heads.sizes), heads.std.split(heads.sizes), strict=True)
         for number, (mean, std) in enumerate(blocks):
             weight, bias = heads.head(number, layers)
-            self.backbones.set_head(number, weight / std, bias - (weight / std) @ mean)
-        epochs = heads.best[:, 1].expand(len(self.widths)).tolist()
+            backbones.set_head(number, weight / std, bias - (weight / std) @ mean)
+
+    def install(self) -> dict[str, float]:
+        """Put the heads that are kept into the backbones. Returns their epochs."""
+        self.copy_to(self.backbones, best=bool(self.heads.best.any()))
+        epochs = self.heads.best[:, 1].expand(len(self.widths)).tolist()
         return {
             f"best_epoch/{member_name(w)}": epoch
             for w, epoch in zip(self.widths, epochs, strict=True)

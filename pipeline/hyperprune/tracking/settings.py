@@ -183,9 +183,9 @@ def _of_job(config: Values, job: Job, noted: Values) -> Values:
 def _probe(probe: Values, own: Values) -> Values:
     descends, widths = probe["solver"] == "descent", own.get("widths")
     shared = dict.fromkeys(("inplace", "inplace_from", "head"), descends and widths)
-    return _only(
-        probe, **shared, base_lr=descends, augment=descends, cache_mb=descends and not probe["augment"]
-    )
+    descent = dict.fromkeys(("standardise", "augment"), descends)
+    rate = descends and not own["train"]["lr"]
+    return _only(probe, **shared, **descent, base_lr=rate, cache_mb=descends and not probe["augment"])
 
 
 def _training(config: Values, job: Job, noted: Values) -> Values:
@@ -201,6 +201,7 @@ def _training(config: Values, job: Job, noted: Values) -> Values:
     return _only(
         train,
         nesterov=train["optimizer"] == "sgd",
+        decay_biases=train["weight_decay"] and train["optimizer"] != "lars",
         final_lr=not stepped,
         milestones=stepped,
         label_smoothing=train.get("task", "supervised") == "supervised",

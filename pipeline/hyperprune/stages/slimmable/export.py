@@ -19,7 +19,7 @@ log = logging.getLogger("hyperprune")
 @torch.no_grad()
 def export(context: Context, settings: Narrow) -> None:
     widths, images = widths_of(context, settings.widths), next(context.batches("train")).inputs
-    models, gap = [widths.extract(number) for number in range(len(widths))], 0.0
+    models, gap = widths.extract_all(), 0.0
     for number, model in enumerate(models):
         require_finite(context, model, f"the network {member_name(widths.widths[number])}")
         for run, own in ((widths.logits, model), (widths.features, Backbones([model]))):

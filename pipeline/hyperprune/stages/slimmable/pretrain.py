@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import asdict, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -10,6 +10,9 @@ import torch
 from hyperprune.config.slimmable import ContrastiveConfig, SlimmableConfig, member_name
 from hyperprune.config.training import PretrainConfig
 from hyperprune.data.views import Views
+from hyperprune.engine.loop import Engine
+from hyperprune.engine.replicas import all_gather
+from hyperprune.errors import HyperpruneError
 from hyperprune.models.widths import Widths
 from hyperprune.objectives.contrastive import Contrast
 from hyperprune.objectives.similarities import OBJECTIVES
@@ -17,13 +20,15 @@ from hyperprune.objectives.training import epochs_of, steps_of
 from hyperprune.objectives.widths import ClassifyWidths
 from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import PretrainBackbone
-from hyperprune.stages.checks import require_finite
+from hyperprune.stages.checks import nonfinite
 from hyperprune.stages.context import Context
+from hyperprune.stages.epochs import writing
 from hyperprune.stages.members import deliver
 from hyperprune.stages.pretrain import is_headless, is_trained, starting_model
 from hyperprune.stages.slimmable.probe import solve_head
 from hyperprune.store.members import Member
 from hyperprune.store.norms import read_norms, save_norms
+from hyperprune.structure.copying import duplicate
 from hyperprune.structure.recalibration import recalibrate
 
 log = logging.getLogger("hyperprune")
@@ -41,22 +46,35 @@ def pretrain(context: Context, settings: PretrainBackbone) -> None:
     elif context.weights_given:  # so that the narrow widths are usable even if training fails them
         for number in range(1, len(widths)):
             _recalibrate(context, widths, number)
+    # It has seen only distorted views, or nothing.
+    calibrates = bool(contrasts) or not (trains or context.weights_given)
+    solves = info.labelled and (headless if settings.solve_head is None else settings.solve_head)
+    engine = writing(
+        context, lambda within: _deliver(within, duplicate(widths), calibrates, solves, onnx=False)
+    )
     if contrasts:
-        _contrast(context, settings.train, contrasts, widths, slimmable)
+        _contrast(context, engine, settings.train, contrasts, widths, slimmable)
     elif trains:
         config = context.training(settings.train, model if context.weights_given else None)
         step_range = steps_of(config, info.counts, whole)
-        context.engine.fit(ClassifyWidths(widths, config, slimmable, step_range), context.images, step_range)
+        engine.fit(ClassifyWidths(widths, config, slimmable, step_range), context.images, step_range)
     if not trains and not context.weights_given:
         log.warning("pretrain.epochs is 0 and there are no model.weights, so the backbone is random")
-    if contrasts or not (trains or context.weights_given):  # it has seen only distorted views, or nothing
-        for number in range(len(widths)):
-            _recalibrate(context, widths, number)
-    if info.labelled and (headless if settings.solve_head is None else settings.solve_head):
-        solve_head(context, widths.model)
-    for number, width in enumerate(widths.widths[1:], 1):
-        require_finite(context, widths.extract(number), f"the network {member_name(width)}")
-    deliver(context, widths.model, [Member()])
+    _deliver(context, widths, calibrates, solves)
+
+
+def _deliver(context: Context, widths: Widths, calibrates: bool, solves: bool, onnx: bool = True) -> None:
+    for number in range(len(widths)) if calibrates else ():
+        _recalibrate(context, widths, number)
+    models = widths.extract_all()
+    if solves:
+        solve_head(context, *models)
+        widths.take_heads(models)
+    named = zip(map(member_name, widths.widths[1:]), models[1:], strict=True)
+    problems = [nonfinite(context, model, f"the network {name}") for name, model in named]
+    if problem := next(filter(None, chain(*all_gather(problems, context.replica))), None):
+        raise HyperpruneError(problem)
+    deliver(context, widths.model.eval(), [Member()], onnx)
     if context.leads:
         save_norms(widths.norms(), context.output)
 
@@ -69,6 +87,7 @@ def _recalibrate(context: Context, widths: Widths, number: int) -> None:
 
 def _contrast(
     context: Context,
+    engine: Engine,
     given: PretrainConfig,
     config: ContrastiveConfig,
     widths: Widths,
@@ -103,4 +122,4 @@ def _contrast(
         *(widths, OBJECTIVES[method](config), train, measures, step_range),
         bank=lambda: islice(context.alone.unaugmented().feed(size, context.seed), voters // size),
     )
-    context.engine.fit(task, data.views(views), step_range)
+    engine.fit(task, data.views(views), step_range)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from statistics import fmean
 
@@ -19,31 +20,46 @@ from hyperprune.plan.settings import ProbeWidths
 from hyperprune.protocols import Source
 from hyperprune.stages.checks import assess, split_name
 from hyperprune.stages.context import Context
+from hyperprune.stages.epochs import writing
 from hyperprune.stages.members import deliver
 from hyperprune.stages.slimmable.widths import deliver_widths, widths_of
 from hyperprune.store.members import Member
+from hyperprune.structure.copying import duplicate
 
 log = logging.getLogger("hyperprune")
 _SAMPLED_BATCHES = 20  # for the features' mean and deviation
 _PROBE_RATES = {"sgd": 0.1, "lars": 5.0, "adamw": 0.01}  # for a batch of 256
 
 
-def solve_head(context: Context, model: Classifier) -> None:
+def solve_head(context: Context, *models: Classifier) -> None:
     data = context.data
-    solve_heads(Backbones([model]), data, len(data.info.classes), context.replica, context.inference_batch)
+    solve_heads(Backbones(models), data, len(data.info.classes), context.replica, context.inference_batch)
 
 
 def probe(context: Context, settings: ProbeWidths) -> None:
-    widths = (
-        Widths(context.model("model")) if settings.widths is None else widths_of(context, settings.widths)
-    )
-    models = [widths.extract(number) for number in range(len(widths))]
+    if settings.widths is None:
+        widths = Widths(context.model("model"))
+    else:
+        widths = widths_of(context, settings.widths, one_head=settings.probe.head == "slimmable")
+    models = widths.extract_all()
     if context.data.info.labelled:
         _fit_heads(context, settings, Backbones(models), widths)
+    _deliver(context, settings, widths, models)
+
+
+def _deliver(
+    context: Context, settings: ProbeWidths, widths: Widths, models: list[Classifier], onnx: bool = True
+) -> None:
     if settings.widths is None:
-        deliver(context, models[0], [Member()])
+        deliver(context, models[0], [Member()], onnx)
     else:
-        deliver_widths(context, widths, models)
+        widths.take_heads(models)
+        deliver_widths(context, widths, models, onnx)
+
+
+def _write_epoch(settings: ProbeWidths, widths: Widths, task: Probe, context: Context) -> None:
+    task.copy_to(Backbones(models := widths.extract_all()))
+    _deliver(context, settings, duplicate(widths), models, onnx=False)
 
 
 def _fit_heads(context: Context, settings: ProbeWidths, backbones: Backbones, widths: Widths) -> None:
@@ -79,7 +95,7 @@ def _fit_heads(context: Context, settings: ProbeWidths, backbones: Backbones, wi
             config,
             step_range,
         )
-        context.engine.fit(task, data, step_range)
+        writing(context, partial(_write_epoch, settings, widths, task)).fit(task, data, step_range)
         _install(context, task, strictly)
     backbones.require_unchanged()
 

@@ -4,6 +4,7 @@ from hyperprune.objectives.training import steps_of
 from hyperprune.objectives.widths import ClassifyWidths
 from hyperprune.plan.settings import RetrainWidths
 from hyperprune.stages.context import Context
+from hyperprune.stages.epochs import writing
 from hyperprune.stages.slimmable.widths import deliver_widths, widths_of
 
 
@@ -12,5 +13,8 @@ def retrain(context: Context, settings: RetrainWidths) -> None:
     if settings.train.epochs and context.data.info.labelled:
         config = context.training(settings.train, widths.model)
         steps = steps_of(config, context.data.info.counts, given=True)
-        context.engine.fit(ClassifyWidths(widths, config, settings.inplace, steps), context.data, steps)
-    deliver_widths(context, widths, [widths.extract(number) for number in range(len(widths))])
+        engine = writing(
+            context, lambda within: deliver_widths(within, widths, widths.extract_all(), onnx=False)
+        )
+        engine.fit(ClassifyWidths(widths, config, settings.inplace, steps), context.data, steps)
+    deliver_widths(context, widths, widths.extract_all())

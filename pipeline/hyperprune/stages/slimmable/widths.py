@@ -11,9 +11,9 @@ from hyperprune.store.members import Member
 from hyperprune.store.norms import read_norms, save_norms
 
 
-def widths_of(context: Context, narrow: list[float]) -> Widths:
-    widths = Widths(context.model("model"), narrow)
-    widths.load_norms(read_norms(context.input("model")))
+def widths_of(context: Context, narrow: list[float], one_head: bool = False) -> Widths:
+    widths, own = Widths(context.model("model"), narrow), read_norms(context.input("model"))
+    widths.load_norms(widths.without_heads(own) if one_head else own)
     return widths.eval()
 
 
