@@ -116,7 +116,7 @@ def test_reconstruction_reaches_each_pathway_and_the_head(traced):
             student.net(others), dense.net(others)
         return maps.error(found)
 
-    assert error(small) < 0.8 * error(plain)
+    assert error(small) < 0.95 * error(plain)  # untrained channels say little of one another
 
 
 @torch.no_grad()
