@@ -96,6 +96,7 @@ def test_each_width_scores_what_its_own_head_does(tmp_path, probed):
         assert 50 < row["top1"] == pytest.approx(100 * (expected.argmax(1) == labels).double().mean().item())
 
 
+@pytest.mark.slow
 def test_the_heads_of_all_widths_are_matched_to_the_classes_by_name(tmp_path, probed):
     reversed_heads = {
         key: tensor.flip(0) if key.startswith("fc") else tensor for key, tensor in probed.items()
@@ -106,6 +107,7 @@ def test_the_heads_of_all_widths_are_matched_to_the_classes_by_name(tmp_path, pr
     torch.testing.assert_close(found, logits(probed, 2, images), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_heads_for_other_classes_give_way_to_a_solved_one_for_each_width(tmp_path, probed):
     run(tmp_path, {k: t[:7] if k.startswith("fc") else t for k, t in probed.items()}, SLIM, until="export")
     images, labels = examples(tmp_path)

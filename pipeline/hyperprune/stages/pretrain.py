@@ -46,15 +46,10 @@ def is_headless(context: Context, settings: Pretrain, model: Classifier, weights
 
 
 def fit(
-    context: Context,
-    settings: Pretrain,
-    task: Task,
-    data: Source,
-    steps: StepRange,
-    model: Classifier | None = None,
+    context: Context, settings: Pretrain, task: Task, data: Source, steps: StepRange, model: Classifier
 ) -> None:
     """`model` is what `task` trains, of which epochs are kept."""
-    engine = context.engine if model is None else checkpointing(context, model, whole_devices(context))
+    engine = checkpointing(context, model, whole_devices(context))
     stop = None if settings.stop_epoch is None else settings.stop_epoch * steps.period
     engine.fit(task, data, replace(steps, stop=stop))
 
