@@ -201,7 +201,7 @@ def _training(config: Values, job: Job, noted: Values) -> Values:
     return _only(
         train,
         nesterov=train["optimizer"] == "sgd",
-        decay_biases=train["weight_decay"] and train["optimizer"] != "lars",
+        decay_biases=train["optimizer"] != "lars",
         final_lr=not stepped,
         milestones=stepped,
         label_smoothing=train.get("task", "supervised") == "supervised",
