@@ -90,7 +90,8 @@ def test_each_device_meets_its_own_kind_of_budget_by_its_own_table(folder):
         shares = 2 / first["predicted_speedup"], slow_ms(slow) / 30, third["params"] / rows[0]["params"] / 0.4
         assert least < min(shares) and 0.85 < max(shares) <= 1
     table = (run / "report/table.txt").read_text()
-    assert "Predicted" in table and "Whole split" in table and "misses its goal" not in table
+    assert {"Predicted", "Whole"} <= set(table.splitlines()[1].split()) and "misses its goal" not in table
+    assert max(map(len, table.splitlines())) <= 120
 
 
 @pytest.mark.parametrize(

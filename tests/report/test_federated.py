@@ -10,6 +10,7 @@ from hyperprune.report import heatmaps
 from hyperprune.report.choice import choose
 from hyperprune.report.federated_table import as_text
 from hyperprune.report.page import render
+from hyperprune.report.remarks import remarks
 from hyperprune.report.results import read_results
 from hyperprune.report.tradeoffs import against_cost
 from hyperprune.stages.report import main
@@ -127,3 +128,17 @@ def test_a_pooled_page_says_nothing_of_clients(run, setting):
     page = render(config, read_results(run, plan), None, [])
     assert "federated" not in page
     assert "Clients" not in page
+
+
+def test_a_goal_is_missed_only_by_a_device_that_this_machine_speaks_for(run):
+    plan = federated_run(run)
+
+    def change(rows):
+        for row in rows[1:]:
+            row.update(member_budget="speedup=2x", latency_ms=1.0)
+        rows[2].update(latency_ms=1.6)
+        rows[3].update(latency_ms=1.6, predicted_ms=9.0, predicted_speedup=2.1)
+
+    change_rows(run, plan.variants[1], change)
+    missed = [remark for remark in remarks(read_results(run, plan)) if "misses" in remark]
+    assert missed == [f"hypernet macs=50% misses its goal: {NAMES[1]} measures 1.25x."]

@@ -48,12 +48,12 @@ class PersonalConfig:
     epochs: int = setting(1, "Of fine-tuning each device on its client's data. 0 for none.", least=0)
     batch_size: int = setting(32, "Of one client, in that fine-tuning.", least=1)
     lr: float | None = setting(
-        None, "Its peak rate, with AdamW. Default: 0.5% of the weights' size.", above=0
+        None, "Its peak rate, with AdamW. Default: 0.2% of the weights' size.", above=0
     )
 
     def training(self, size: float) -> TrainConfig:
         """For weights of this typical size."""
-        config = TrainConfig(self.epochs, self.batch_size, "adamw", self.lr or 0.005 * size)
+        config = TrainConfig(self.epochs, self.batch_size, "adamw", self.lr or 0.002 * size)
         return config.resolved(self.batch_size)
 
 

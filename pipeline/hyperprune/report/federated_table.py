@@ -13,6 +13,7 @@ from hyperprune.report.table import Cell, share_cell, spread_cell
 WIDTH = 120
 # Figures in the order in which they lose their asides, when a terminal's line is too long.
 _SPARED = ("params", "shared_macs", "shared", "by_class", "pooled", "whole", "latency", "worst", "macs")
+_DROPPED = ("params", "time", "sent", "shared_macs")  # after that, these go; the page keeps them
 _TIMES = " Here is measured on this machine; predicted is the speed-up by the devices' own latency tables."
 _ALIKE = 1.1  # devices whose costs lie within this ratio are shown by their mean
 
@@ -20,7 +21,7 @@ _ALIKE = 1.1  # devices whose costs lie within this ratio are shown by their mea
 def groups(results: Results) -> dict[str, dict[str, str]]:
     """The headings by figure, under the heading that they share."""
     metric, by_class = results.metrics[0], {"by_class": "By class"} if results.beside else {}
-    whole = {"whole": "Whole split"} if results.has(f"whole_{metric.key}") else {}
+    whole = {"whole": "Whole"} if results.has(f"whole_{metric.key}") else {}
     scores = {"mean": "Mean", "worst": "Worst", "pooled": "Pooled", **by_class, **whole}
     costs = {"macs": "MACs", "params": "Params", "latency": "Latency ms"}
     if results.has("predicted_ms"):
@@ -55,7 +56,7 @@ def _cells(results: Results, entry: Entry) -> dict[str, Cell]:
             for figure, cost in whole.items()
         },
         "latency": _latency(entry, results.speedup(entry)),
-        "predicted": _predicted(entry) if results.has("predicted_ms") else Cell("-"),
+        "predicted": _predicted(entry),
         "shared": cell(entry.spread(key)),
         "shared_macs": share_cell(entry.mean("macs"), whole["macs"]),
         "sent": Cell(_bytes(entry.mean("bytes_sent"))),
@@ -67,7 +68,7 @@ def caption(results: Results) -> str:
     """What the figures are."""
     count = len(results.clients)
     by_class = ", and by class is the mean of that over the classes" if results.beside else ""
-    whole = "Whole split is the devices' mean when each is scored on all clients' test examples. "
+    whole = "Whole is the devices' mean when each is scored on the whole test split. "
     return (
         f"{count:,} client{'s' * (count > 1)}, each with its own network and test share; "
         f"{table.over_seeds(results)}. Pooled is over all their examples{by_class}. "
@@ -81,19 +82,21 @@ def caption(results: Results) -> str:
 
 
 def as_text(results: Results, choice: Choice | None) -> str:
-    rows, headings = body(results), _headings(results)
+    rows, headings = [_cells(results, entry) for entry in results.entries], _headings(results)
     label = min(max(len(entry.label) for entry in results.entries), 30) + 2
-    for count in range(len(_SPARED) + 1):
-        bare = [figure in _SPARED[:count] for figure in headings]
-        figures = [list(headings.values())]
-        figures += [[c.value if bare[i] else str(c) for i, c in enumerate(row)] for row in rows]
-        sizes = table.column_sizes(figures)
-        if label + sum(sizes) + 2 * len(sizes) <= WIDTH:
+    for count in range(len(_SPARED) + len(_DROPPED) + 1):
+        bare, gone = _SPARED[:count], _DROPPED[: max(0, count - len(_SPARED))]
+        shown = [figure for figure in headings if figure not in gone]
+        figures = [[headings[figure] for figure in shown]]
+        figures += [[row[each].value if each in bare else str(row[each]) for each in shown] for row in rows]
+        sizes = dict(zip(shown, table.column_sizes(figures), strict=True))
+        if label + sum(sizes.values()) + 2 * len(sizes) <= WIDTH:
             break
     lines = table.lay_out(results, choice, figures, WIDTH)
-    remaining = iter(sizes)
-    spans = {group: sum(next(remaining) + 2 for _ in names) - 2 for group, names in groups(results).items()}
-    banner = "  ".join(_banner(group, span) for group, span in spans.items()).rjust(len(lines[0]))
+    spans = {
+        group: sum(sizes.get(name, -2) + 2 for name in names) - 2 for group, names in groups(results).items()
+    }
+    banner = "  ".join(_banner(group, span) for group, span in spans.items() if span > 0).rjust(len(lines[0]))
     notes = table.notes(caption(results), results, choice, WIDTH)
     return "\n".join([banner.rstrip(), *lines, *notes]) + "\n"
 
@@ -137,7 +140,7 @@ def _latency(entry: Entry, speedup: float | None) -> Cell:
 def _predicted(entry: Entry) -> Cell:
     """From the least speed-up to the greatest, of the devices that have a table."""
     gains = [gain for device in entry.devices.values() if (gain := device.mean("predicted_speedup"))]
-    return Cell("-".join(dict.fromkeys(f"{end(gains):.2f}" for end in (min, max))) + "x")
+    return Cell("-".join(dict.fromkeys(f"{end(gains):.2f}" for end in (min, max))) + "x" if gains else "-")
 
 
 def _milliseconds(time: float) -> str:
