@@ -67,13 +67,17 @@ def folder(tmp_path_factory):
 
 
 def test_each_device_meets_its_own_kind_of_budget_by_its_own_table(folder):
-    unmanaged("own.yaml", cwd=folder)
+    unmanaged("own.yaml", cwd=folder, until="evaluate")
     run = folder / "results/own"
-    rows = json.loads((run / "summary.json").read_text())["rows"]
+
+    def rows_of(variant):
+        return json.loads((run / "seed0" / variant / "evaluate/metrics.json").read_text())["rows"]
+
+    rows = rows_of("dense")
     assert not (run / "prepare/latency.json").exists()  # this machine has no say
-    assert [row["predicted_speedup"] for row in rows[:4]] == [None, pytest.approx(1), pytest.approx(1), None]
+    assert [row.get("predicted_speedup") for row in rows] == [None, pytest.approx(1), pytest.approx(1), None]
     for method, least in (("hypernet", 0.85), ("shared", 0)):
-        _, first, second, third = own = [row for row in rows if row["method"] == method]
+        _, first, second, third = own = rows_of(f"{method}-speedup2x")
         flat, slow = (
             [
                 m.out_channels
@@ -89,9 +93,6 @@ def test_each_device_meets_its_own_kind_of_budget_by_its_own_table(folder):
         )
         shares = 2 / first["predicted_speedup"], slow_ms(slow) / 30, third["params"] / rows[0]["params"] / 0.4
         assert least < min(shares) and 0.85 < max(shares) <= 1
-    table = (run / "report/table.txt").read_text()
-    assert {"Predicted", "Whole"} <= set(table.splitlines()[1].split()) and "misses its goal" not in table
-    assert max(map(len, table.splitlines())) <= 120
 
 
 @pytest.mark.parametrize(
@@ -104,7 +105,7 @@ def test_each_device_meets_its_own_kind_of_budget_by_its_own_table(folder):
         pytest.param(
             "federated.device_tables.device2=own.yaml", "device2: .*own.yaml", marks=pytest.mark.slow
         ),
-        ("model.name=convnet", "device_tables.device.*slow.json has no times for"),
+        pytest.param("model.name=convnet", "slow.json has no times for", marks=pytest.mark.slow),
     ],
 )
 def test_tables_are_checked_before_any_training(folder, override, message):

@@ -12,6 +12,7 @@ from hyperprune.report.federated_table import as_text
 from hyperprune.report.page import render
 from hyperprune.report.remarks import remarks
 from hyperprune.report.results import read_results
+from hyperprune.report.summary import write_summary
 from hyperprune.report.tradeoffs import against_cost
 from hyperprune.stages.report import main
 from tracking.federated_folders import NAMES, change_rows, federated_run
@@ -142,3 +143,23 @@ def test_a_goal_is_missed_only_by_a_device_that_this_machine_speaks_for(run):
     change_rows(run, plan.variants[1], change)
     missed = [remark for remark in remarks(read_results(run, plan)) if "misses" in remark]
     assert missed == [f"hypernet macs=50% misses its goal: {NAMES[1]} measures 1.25x."]
+
+
+def test_the_whole_split_and_predictions_stand_beside_what_was_measured(run):
+    plan = federated_run(run)
+
+    def change(rows):
+        rows[0].update(mean_whole_top1=81.5)
+        for gain, row in enumerate(rows[1:], 2):
+            row.update(whole_top1=81.5, predicted_ms=12 / gain, predicted_speedup=gain, predicted_on="Pi")
+
+    change_rows(run, plan.variants[1], change)
+    results = read_results(run, plan)
+    write_summary(run, results, None, {}, "")
+    device = json.loads((run / "summary.json").read_text())["rows"][6]
+    assert device.items() >= {"whole_top1": 81.5, "predicted_ms": 6, "latency_ms": 1}.items()
+    lines = as_text(results, None).splitlines()
+    cells = dict(zip(*(re.split(" {2,}", lines[i]) for i in (1, 4)), strict=True))
+    assert (cells["Whole"], cells["Predicted"]) == ("81.50", "2.00-5.00x")
+    assert max(map(len, lines)) <= 120
+    assert "predicted 6.00 ms, 2.00x" in render(plan.config, results, None, [])
