@@ -22,7 +22,7 @@ def add_to_logits(model: Classifier, offsets: Tensor) -> None:
         wanted = (model(images) + trial).log_softmax(1)
         for bias in reversed([each for each in model.parameters() if each.shape == offsets.shape]):
             given = bias.clone()
-            bias += trial
+            bias.add_(trial)
             acts = torch.allclose(model(images).log_softmax(1), wanted, atol=1e-3)
             bias.copy_(given + acts * offsets.to(given))
             if acts:
