@@ -43,5 +43,5 @@ def test_a_command_parses_and_its_settings_load(line, tmp_path, monkeypatch):
     args = _parsers()[1][name].parse_intermixed_args(words)
     if name == "run":
         for value in (word.partition("=")[2] for word in args.config):
-            (tmp_path / value).mkdir(parents=True, exist_ok=True)
+            (tmp_path / value.partition(":")[0]).mkdir(parents=True, exist_ok=True)
         assert config_from(args.config).name

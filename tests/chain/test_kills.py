@@ -132,7 +132,7 @@ def test_twenty_kills_change_no_bit_and_double_no_point(tmp_path, config, seed):
     assert run.differences(undisturbed) == []
     tracked = run.tracked()
     assert tracked == undisturbed.tracked()
-    assert len(tracked) == 2 + 6  # the variants and their stages
+    assert len(tracked) == 2 + 6 + 2 * (config is FEDERATED)  # the variants and their stages
     assert all(status == "FINISHED" and set(points.values()) <= {1} for _, status, points in tracked)
 
 

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import re
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperprune
-from commands import command, rows_of, unmanaged
+from commands import ROOT, command, rows_of, unmanaged
 from hyperprune.config.load import load_config
 from hyperprune.errors import InputError
 from hyperprune.models.choice import mixing, names_in
@@ -95,6 +97,25 @@ def test_each_method_ships_a_path_that_opens_with_the_supernets_function(folder)
     assert "between two halves of the validation split" in (run / "report.html").read_text()
     with pytest.raises(InputError, match=r"no Choice at 'blocks\.0'"):
         hyperprune.load(run / row["model"], build=plain)
+
+
+def test_the_manuals_supernet_runs_from_search_to_onnx(tmp_path):
+    page = (ROOT / "docs/supernets.md").read_text(encoding="utf-8")
+    code, opening = re.findall(r"```python\n(.*?)```", page, re.S)
+    (tmp_path / "supernet.py").write_text(code)
+    short = ["data.limit=300", "pretrain.epochs=2", "retrain.epochs=3", "search={queries: 3, recalibrate: 2}"]
+    unmanaged(
+        *short,
+        *re.search("^hyperprune run (.*)", page, re.M)[1].split(),
+        "search.ranked_paths=0",
+        cwd=tmp_path,
+    )
+    names, images = {}, torch.rand(3, 1, 8, 8)
+    with chdir(tmp_path):
+        exec(f"{code}\n{opening}", names)
+    session = onnxruntime.InferenceSession(tmp_path / "results/run/best/model.onnx")
+    (logits,) = session.run(None, {"input": images.numpy()})
+    np.testing.assert_allclose(logits, names["model"](images).detach(), atol=1e-3)
 
 
 def test_the_path_is_pruned_by_a_second_run(folder):

@@ -13,13 +13,15 @@ class Revision(NamedTuple):
 
 
 REVISIONS = {
-    "prepare": Revision(2, "splits are drawn by content, and pictures are flipped only when asked"),
-    "pretrain": Revision(2, "training never hands on a worse network than it was given"),
-    "search": Revision(3, "a search reaches its budget within its steps"),
+    "prepare": Revision(3, "splits are drawn by content, flips are asked for, and trained heads are kept"),
+    "pretrain": Revision(3, "training never hands on a worse network, and each width gets its own head"),
+    "search": Revision(4, "a search keeps its scores, chooses its epoch, and imitates on video too"),
     "export": Revision(3, "reconstruction takes less memory, and rounds differently"),
-    "retrain": Revision(3, "retraining is undone only if it makes the network worse, and not by chance"),
+    "retrain": Revision(4, "video is distilled by its features, and each width keeps its own head"),
     "personalise": Revision(1, ""),
     "quantise": Revision(1, ""),
-    "evaluate": Revision(4, "a score has its confidence interval, and a latency its parts"),
-    "report": Revision(4, "a run recommends a network, and copies it to best/"),
+    "evaluate": Revision(
+        5, "a score has its confidence interval, and a device is scored on the whole split too"
+    ),
+    "report": Revision(5, "a run recommends a network, and says how well a supernet ranks paths"),
 }

@@ -1,4 +1,4 @@
-"""`widths.safetensors`: beside a slimmable network's weights, the norm layers of its narrow widths."""
+"""`widths.safetensors`: beside a slimmable network's weights, the norms and heads of its narrow widths."""
 
 from collections.abc import Mapping
 from pathlib import Path
