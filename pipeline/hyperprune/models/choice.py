@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from hyperprune.config.spaces import OwnSpace
+from hyperprune.config.spaces import NONE, OwnSpace
 from hyperprune.errors import InputError, gist
 from hyperprune.structure.calls import Call
 
@@ -48,8 +48,8 @@ class Choice(nn.ModuleDict):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         mix = _MIX.get() if len(self) > 1 else None
         if not isinstance(mix, Tensor):
-            name = next(iter(self), None) if mix is None else self._operations[mix[self._edge]]
-            return self[name](*args, **kwargs) if name in self else None  # a cell's `none` has no module
+            name = next(iter(self), NONE) if mix is None else self._operations[mix[self._edge]]
+            return self[name](*args, **kwargs) if name in self else None  # as for a cell's `none`
         weights, call = dict(zip(self._operations, mix[self._edge], strict=True)), Call(args, kwargs)
 
         def weighted(*outputs: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def rank_paths(problem: Problem, count: int, alone: Callable[[Choice, int], Scor
             ]
         pairs = [pair for each in all_gather(own, replica) for pair in each]
         halves = [[pair[side] for pair in pairs] for side in (0, 1)]
-        scores = {"supernet": scored(objective, halves[0] + halves[1])}
+        scores: dict[str, Scores] = {"supernet": scored(objective, halves[0] + halves[1])}
         scores |= {"trained": alone(choice, len(ranking.paths))} if alone else {}
         ranking.paths[choice] = {name: metric.value(each) for name, each in scores.items()}
         if all(sum(float(part["examples"]) for part in half) for half in halves):

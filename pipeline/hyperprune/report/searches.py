@@ -63,7 +63,9 @@ def read_search(folder: Path, structure: dict[str, Any], seed: int) -> Search:
     """`structure` is the content of the folder's `structure.json`."""
     history = read_json(path, 1) if (path := folder / "history.json").exists() else {}
     parts = ("edges", "options", "steps", "weights", "candidates", "ceiling", "ranking")
-    cost = {figure: structure[figure] for figure in ("macs", "params", "latency") if figure in structure}
+    cost: dict[str, float] = {
+        figure: structure[figure] for figure in ("macs", "params", "latency") if figure in structure
+    }
     known = {name: history[name] for name in parts if history.get(name)}
     return Search(seed, structure["space"], structure["genotype"], cost, **known)
 

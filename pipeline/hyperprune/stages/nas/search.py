@@ -44,7 +44,7 @@ _TAUS = {
 def search(context: Context, settings: SearchNas) -> None:
     card = in_space(read_card(Path(PREPARE)), space=settings.space)
     costs, budget = Costs(card, context.build), Budget.parse(settings.budget) if settings.budget else None
-    timer = settings.latency and Timer(card, context.build, settings.latency)
+    timer = Timer(card, context.build, settings.latency) if settings.latency else None
     prices = costs.prices | ({"latency": timer.load(Path(PREPARE, TABLE))} if timer else {})
     limit = Limit.of_budget(prices[budget.resource if budget else "macs"], budget, card.name)
     problem = Problem(limit, context.images, context.engine, partial(context.batches, "val"))
@@ -104,7 +104,8 @@ def _ranking(
     """For the history."""
     if not ((count := getattr(settings.config, "ranked_paths", 0)) and context.data.info.counts["val"]):
         return {}
-    ranking = rank_paths(problem, count, settings.alone and partial(_alone, context, settings.alone, card))
+    alone = partial(_alone, context, settings.alone, card) if settings.alone else None
+    ranking = rank_paths(problem, count, alone)
     context.record({f"ranking/{name}_tau": tau for name, tau in ranking.taus.items()})
     told = ", ".join(f"{tau:.2f} {_TAUS[name]}" for name, tau in ranking.taus.items())
     told = f"has a Kendall's τ of {told}" if told else "is all ties"
