@@ -167,6 +167,16 @@ def test_a_fine_tune_that_harms_is_undone(run, tmp_path):
 
 
 @pytest.mark.slow
+def test_without_validation_devices_are_fine_tuned_only_when_asked(run, tmp_path):
+    settings = (run.parent.parent / "own.yaml", "data.validation=0", "search.methods=[]")
+    printed = unmanaged(*settings, cwd=tmp_path, until="evaluate")
+    assert "at strength" in printed and "fine-tuning" not in printed
+    assert "fine-tuning is" in unmanaged(
+        *settings, "federated.personalise.epochs=1", cwd=tmp_path, until="personalise"
+    )
+
+
+@pytest.mark.slow
 def test_two_processes_give_the_same_devices_and_scores(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "own")
     for name in ("seed0/dense/personalise", "seed0/dense/evaluate"):

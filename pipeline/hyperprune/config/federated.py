@@ -45,15 +45,21 @@ class RoundConfig:
 @dataclass
 class PersonalConfig:
     prior: bool = setting(True, "Add to each device's logits what its client's label mix says.")
-    epochs: int = setting(1, "Of fine-tuning each device on its client's data. 0 for none.", least=0)
+    epochs: int | None = setting(
+        None, "Of fine-tuning each device on its client's data. Default: 1, or 0 without validation.", least=0
+    )
     batch_size: int = setting(32, "Of one client, in that fine-tuning.", least=1)
     lr: float | None = setting(
         None, "Its peak rate, with AdamW. Default: 0.2% of the weights' size.", above=0
     )
 
-    def training(self, size: float) -> TrainConfig:
+    def epochs_for(self, counts: Mapping[str, int]) -> int:
+        """Fine-tuning harms clients that are alike, and only a validation split shows that."""
+        return int(counts["val"] > 0) if self.epochs is None else self.epochs
+
+    def training(self, epochs: int, size: float) -> TrainConfig:
         """For weights of this typical size."""
-        config = TrainConfig(self.epochs, self.batch_size, "adamw", self.lr or 0.002 * size)
+        config = TrainConfig(epochs, self.batch_size, "adamw", self.lr or 0.002 * size)
         return config.resolved(self.batch_size)
 
 

@@ -72,9 +72,9 @@ class _Channels(Planner):
     def _personalised(self, folder: str, seed: int, jobs: list[str]) -> list[str]:
         """`jobs`, and after them the one that every variant of a federated run ends with."""
         personal = self.config.federated.personalise if self.config.federated else None
-        if personal is None or not (personal.prior or personal.epochs):
+        if personal is None or (not personal.prior and personal.epochs == 0):
             return jobs
-        read = personal if personal.epochs else PersonalConfig(epochs=0)
+        read = PersonalConfig(epochs=0) if personal.epochs == 0 else personal
         own = settings.Personalise(seed=seed, engine=self.fitting, personal=read)
         return [*jobs, self._add(folder, "channels:personalise", {"model": jobs[-1]}, own)]
 

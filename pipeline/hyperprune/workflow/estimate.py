@@ -156,9 +156,9 @@ class Estimate:
 
     def _personalise(self, own: Any, share: float) -> Work:
         pace, personal = self._pace, own.personal
-        examples = personal.epochs * self._counts["train"]
+        examples = personal.epochs_for(self._counts) * self._counts["train"]
         loop = self._trained(examples, personal.batch_size * pace.clients, share)
-        passes = 1 + 2 * personal.prior + bool(personal.epochs)
+        passes = 1 + 2 * personal.prior + bool(examples)
         scoring = self._scored(passes * self._counts["val"], share)
         return Work(scoring, loop, 2 * pace.clients * pace.export, self._networks * 2 * self._size(share))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from hyperprune.config.federated import PersonalConfig, member_name
+from hyperprune.config.federated import member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.federation import over_clients
 from hyperprune.engine.loop import Engine
@@ -44,8 +44,11 @@ def personalise(context: Context, settings: Personalise) -> None:
     if settings.personal.prior:
         networks = partial(_corrected, networks, _offsets(context))
         scores = _scores(context, networks, "corrected")
-    if settings.personal.epochs:
-        tuned = _fine_tuned(context, settings.personal, networks)
+    epochs = settings.personal.epochs_for(context.data.info.counts)
+    context.note({"resolved": {"epochs": epochs}})
+    if epochs:
+        config = settings.personal.training(epochs, typical_size(context.model("model")))
+        tuned = _fine_tuned(context, config, networks)
         if _gains(context, _scores(context, tuned, "fine_tuned"), scores):
             networks = tuned
     for client in context.hosted:
@@ -97,9 +100,8 @@ def _corrected(networks: Networks, offsets: Tensor, client: int) -> Classifier:
     return model
 
 
-def _fine_tuned(context: Context, personal: PersonalConfig, networks: Networks) -> Networks:
+def _fine_tuned(context: Context, config: TrainConfig, networks: Networks) -> Networks:
     """A client that has finished leaves only its weights, from which a stopped job goes on."""
-    config = personal.training(typical_size(context.model("model")))
     context.note({"resolved": {"lr": config.lr}})
 
     def file(client: int) -> Path:
@@ -142,8 +144,10 @@ def _engine(context: Context, client: int) -> Engine:
 
 
 def _gains(context: Context, tuned: dict[str, float], given: dict[str, float]) -> bool:
+    """On few examples the metric often ties, and then the loss decides."""
     metric = context.objective().metric
-    worse = metric.is_worse(tuned, given, strictly=True)
+    after, before = ((metric.merit(scores), -scores.get("loss", 0)) for scores in (tuned, given))
+    worse = after < before
     log.info(
         "fine-tuning is %s: on %s, the devices have %s with it, and %s without",
         *("undone" if worse else "kept", split_name(context), *map(metric.described, (tuned, given))),
