@@ -122,7 +122,8 @@ class Run:
         return {}
 
     def weights(self):
-        files = [*self.folder.glob("seed0/**/*.safetensors"), *self.folder.glob("seed0/**/structure.json")]
+        kinds = ("*.safetensors", "*.onnx", "structure.json")
+        files = [path for kind in kinds for path in self.folder.glob(f"seed0/**/{kind}")]
         assert files
         return {str(path.relative_to(self.folder)): path.read_bytes() for path in files}
 

@@ -22,15 +22,28 @@ search: {methods: [hypernet], steps: 30, recalibrate: 2}
 retrain: {epochs: 8}
 engine: {checkpoint_seconds: 0, device: cpu}
 """
-DENSE, PRUNED = "seed0/dense", "seed0/hypernet-macs50"
-PHASES = {
+QUANTISED = SMALL.replace("budgets: [macs=50%]", "budgets: [size=40kB], levers: [width, int8]")
+DENSE, HALVED, SIZED = "seed0/dense", "seed0/hypernet-macs50", "seed0/hypernet-size40kB"
+QUANTISED_PHASES = {
     "prepare": ["working"],
-    f"{DENSE}/pretrain": ["training"] * 4 + ["publishing"],
+    f"{DENSE}/pretrain": ["training"] * 3 + ["publishing"],
+    "seed0/int8/quantise": ["working"],
+    f"{SIZED}/search": ["training"] * 3 + ["publishing"],
+    f"{SIZED}/export": ["working", "publishing"],
+    f"{SIZED}/retrain": ["training"] * 3 + ["publishing"],
+    f"{SIZED}/quantise": ["working", "publishing"],
+    f"{SIZED}/evaluate": ["publishing"],
+    "report": ["working"],
+}
+FEDERATED_PHASES = {
+    "prepare": ["working"],
+    f"{DENSE}/pretrain": ["training"] * 3 + ["publishing"],
     f"{DENSE}/evaluate": ["working"],
-    f"{PRUNED}/search": ["training"] * 3 + ["publishing"],
-    f"{PRUNED}/export": ["working", "publishing"],
-    f"{PRUNED}/retrain": ["training"] * 4 + ["publishing"],
-    f"{PRUNED}/evaluate": ["publishing"],
+    f"{HALVED}/search": ["training"] * 3 + ["publishing"],
+    f"{HALVED}/export": ["working", "publishing"],
+    f"{HALVED}/retrain": ["training"] * 3 + ["publishing"],
+    f"{HALVED}/personalise": ["working", "publishing"],
+    f"{HALVED}/evaluate": ["publishing"],
     "report": ["working"],
 }
 
@@ -67,12 +80,12 @@ class Moment:
         return len(events) > starts[0] + 1  # its parameters follow the imports
 
 
-def draw_moments(seed, undisturbed):
+def draw_moments(seed, jobs, undisturbed):
     """For each job, its moments in order. Those in training fall one into each part of it."""
     draw = random.Random(seed)
     victims = draw.sample(["command", "tree", "worker"] * 7, 21)
     moments = {}
-    for job, phases in PHASES.items():
+    for job, phases in jobs.items():
         steps = max((event.get("step", 0) for event in events_in(undisturbed.folder / job)), default=0)
         part = 0.8 * steps / max(1, phases.count("training"))
         moments[job] = [
@@ -115,11 +128,15 @@ def kill_once(run, moments):
     print(moments[moment.job].pop(0), flush=True)
 
 
-@pytest.mark.parametrize(("config", "seed"), [(SMALL, 0), (FEDERATED, 1)], ids=["pooled", "federated"])
-def test_twenty_kills_change_no_bit_and_double_no_point(tmp_path, config, seed):
+@pytest.mark.parametrize(
+    ("config", "phases", "seed"),
+    [(QUANTISED, QUANTISED_PHASES, 0), (FEDERATED, FEDERATED_PHASES, 1)],
+    ids=["pooled", "federated"],
+)
+def test_twenty_kills_change_no_bit_and_double_no_point(tmp_path, config, phases, seed):
     with Run(tmp_path / "undisturbed", config=config) as undisturbed:
         undisturbed.complete()
-    moments = draw_moments(seed, undisturbed)
+    moments = draw_moments(seed, phases, undisturbed)
     with Run(tmp_path / "killed", config=config) as run:
         while any(moments.values()):
             kill_once(run, moments)
@@ -132,7 +149,8 @@ def test_twenty_kills_change_no_bit_and_double_no_point(tmp_path, config, seed):
     assert run.differences(undisturbed) == []
     tracked = run.tracked()
     assert tracked == undisturbed.tracked()
-    assert len(tracked) == 2 + 6 + 2 * (config is FEDERATED)  # the variants and their stages
+    assert len(tracked) == (2 + 8 if config is FEDERATED else 3 + 9)  # the variants and their stages
+    assert (run.folder / SIZED / "quantise/model.int8.onnx").exists() == (config is QUANTISED)
     assert all(status == "FINISHED" and set(points.values()) <= {1} for _, status, points in tracked)
 
 

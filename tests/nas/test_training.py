@@ -28,7 +28,8 @@ from hyperprune.objectives.regularised import Regularised, cutout
 from hyperprune.objectives.teacher import Teacher
 from hyperprune.protocols import Batch
 from hyperprune.runtimes.onnx_file import to_onnx
-from hyperprune.store.folder import ONNX, save_model
+from hyperprune.store.folder import save_model
+from hyperprune.store.onnx_data import ONNX
 from hyperprune.structure.recalibration import frozen, untracked
 from nas import jobs
 from toys import Blobs, seeded

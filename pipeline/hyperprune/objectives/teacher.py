@@ -12,7 +12,8 @@ from hyperprune.errors import InputError
 from hyperprune.models.heads import rows_for
 from hyperprune.models.zoo import Build
 from hyperprune.runtimes.onnx_file import INPUT, session
-from hyperprune.store.folder import ONNX, load_classifier, read_card
+from hyperprune.store.folder import load_classifier, read_card
+from hyperprune.store.onnx_data import ONNX
 
 
 class Teacher(nn.Module):
@@ -36,7 +37,7 @@ class Teacher(nn.Module):
         if "space" in card.options and "genotype" not in card.options:
             raise InputError(f"{folder} is a supernet. Use a folder that summary.json lists as `model`.")
         own_class = split_function(card.name) and (folder / ONNX).exists()
-        self.runtime = session((folder / ONNX).read_bytes(), torch.get_num_threads()) if own_class else None
+        self.runtime = session(folder / ONNX, torch.get_num_threads()) if own_class else None
         self.model = None if own_class else load_classifier(folder).place(device)
         if own_class and build is not None:
             with suppress(InputError), torch.no_grad():  # the function may make another network by now

@@ -14,7 +14,8 @@ from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.runtimes.onnx_file import call_to_onnx, feeds_for
 from hyperprune.runtimes.quantisation import Quantisation, tune
-from hyperprune.store.folder import INT8_ONNX, ONNX, save_bare
+from hyperprune.store.folder import save_bare
+from hyperprune.store.onnx_data import INT8_ONNX, ONNX, Onnx, size_of
 from hyperprune.structure import Cost, Cut, Structure, count_cost
 from hyperprune.structure.calls import Call, Example
 
@@ -60,7 +61,7 @@ class Result:
             raise InputError("example_input: export needs a batch that the whole model takes. Give one.")
         save_bare(self.model, self._cut, Path(folder), partial(self._files, call))
 
-    def _files(self, call: Call) -> dict[str, bytes]:
+    def _files(self, call: Call) -> dict[str, Onnx]:
         (model, call), goal = as_batch(self.model, call), self._shipping
         files = {ONNX: (onnx := call_to_onnx(model, call, model is self.model))}
         if goal.how:
@@ -71,7 +72,7 @@ class Result:
                     "some of these inputs. Give only those that it passed."
                 )
             files[INT8_ONNX] = tune(onnx, feeds, goal.latency, goal.how, goal.speedup, goal.size).file
-        if goal.size is not None and (size := len(files.get(INT8_ONNX, onnx))) > goal.size:
+        if goal.size is not None and (size := size_of(files.get(INT8_ONNX, onnx))) > goal.size:
             raise HyperpruneError(
                 f"Nothing was written, as the file would have {size:,} bytes, over the goal's {goal.size:,}. "
                 "Export the model as it was pruned, on the same inputs, or prune to a smaller size."

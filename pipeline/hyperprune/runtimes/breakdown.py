@@ -37,7 +37,7 @@ def breakdown(
         _name_products(model, read_model(float_file))
     order = [BEFORE_LAYERS, *(layer_name(node) for node in model.graph.node if _is_layer(node))]
     owners = _mark(model)
-    kernels = _kernels(model, example[:1].repeat(config.batch_size, 0), config.threads)
+    kernels = _kernels(model, file.parent, example[:1].repeat(config.batch_size, 0), config.threads)
     layers, operators = dict.fromkeys(order, 0.0), defaultdict[str, float](float)
     owner, total = BEFORE_LAYERS, sum(kernels.values())
     for (name, operator), taken in kernels.items():
@@ -91,10 +91,12 @@ def _mark(model: "ModelProto") -> list[str]:
     return owners
 
 
-def _kernels(model: "ModelProto", batch: np.ndarray, threads: int) -> dict[tuple[str, str], float]:
+def _kernels(
+    model: "ModelProto", folder: Path, batch: np.ndarray, threads: int
+) -> dict[tuple[str, str], float]:
     """The microseconds of each, by its name and operator, in the order in which they run."""
     with TemporaryDirectory() as scratch:
-        runtime = session(model.SerializeToString(), threads, profile=Path(scratch, "profile"))
+        runtime = session(model.SerializeToString(), threads, Path(scratch, "profile"), folder)
         end = time.perf_counter() + _SECONDS
         for done in range(1, _MOST_RUNS + 1):
             runtime.run(None, {INPUT: batch})

@@ -12,6 +12,7 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.runtimes.clock import Call, in_turns
 from hyperprune.runtimes.onnx_file import call_to_onnx, feed_of, runner, to_onnx
 from hyperprune.runtimes.quantisation import Quantisation, quantise
+from hyperprune.store.onnx_data import Onnx, size_of
 from hyperprune.structure import calls
 from hyperprune.structure.copying import duplicate
 
@@ -19,7 +20,7 @@ _SLACK = 64  # bytes; the exporter's numbering of tensors may change with the we
 
 
 def timed_call(
-    model: nn.Module, example: Tensor | calls.Call, config: LatencyConfig, onnx: bytes | None = None
+    model: nn.Module, example: Tensor | calls.Call, config: LatencyConfig, onnx: Onnx | None = None
 ) -> Call:
     """One forward pass on the CPU in the chosen runtime, on a batch of examples like `example`'s first."""
     call = calls.Call.of(model, example)
@@ -33,7 +34,7 @@ def timed_call(
     return lambda: batch.on(plain)
 
 
-def _exported(model: nn.Module, example: Tensor | calls.Call, checked: bool) -> bytes:
+def _exported(model: nn.Module, example: Tensor | calls.Call, checked: bool) -> Onnx:
     return to_onnx(model, example, checked) if isinstance(example, Tensor) else call_to_onnx(model, example)
 
 
@@ -77,7 +78,7 @@ class Bench:
         for tensor in (*net.parameters(), *net.buffers()):  # equal ones are stored once, until trained
             if tensor.is_floating_point():
                 tensor.data = tensor.data + 1e-4 * torch.rand(tensor.shape, generator=generator).to(tensor)
-        return len(self._file(self._wrap(net), int8, checked=True)) + _SLACK
+        return size_of(self._file(self._wrap(net), int8, checked=True)) + _SLACK
 
     @cached_property
     def _dense_call(self) -> Call:
@@ -88,7 +89,7 @@ class Bench:
         file = self._file(model, int8, checked=False) if int8 else None
         return timed_call(model, self._example, self.config, file)
 
-    def _file(self, model: nn.Module, int8: Quantisation | None, checked: bool) -> bytes:
+    def _file(self, model: nn.Module, int8: Quantisation | None, checked: bool) -> Onnx:
         file = _exported(model, self._example, checked)
         return quantise(file, None, int8) if int8 else file
 

@@ -1,4 +1,4 @@
-"""ONNX files: one file, a free batch dimension, and checked against PyTorch."""
+"""Exporting to ONNX, with a free batch dimension and checked against PyTorch, and running the result."""
 
 import contextlib
 import io
@@ -7,6 +7,7 @@ from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,13 @@ from torch import Tensor, nn
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.store import onnx_data
+from hyperprune.store.onnx_data import ONNX, Onnx, Spilled, packed
 from hyperprune.structure.calls import Call, parameters_of, tensors_in
 from hyperprune.structure.copying import duplicate
 
 INPUT, OUTPUT = "input", "logits"
+OPSET = 20  # the first with Gelu, and the last that the tracing exporter knows
 TOLERANCE = 1e-3  # of an output's scale; the runtime folds norms and orders its sums differently
 
 
@@ -31,7 +35,8 @@ class _Ports(NamedTuple):
 _CLASSIFIER = _Ports()
 
 
-def session(onnx: bytes, threads: int = 1, profile: Path | None = None) -> Any:
+def session(onnx: Onnx, threads: int = 1, profile: Path | None = None, weights: Path | None = None) -> Any:
+    """`weights` is the folder in which a graph that is given as bytes has its weights, if it holds none."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -40,7 +45,10 @@ def session(onnx: bytes, threads: int = 1, profile: Path | None = None) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    return onnxruntime.InferenceSession(onnx, options, providers=["CPUExecutionProvider"])
+    if weights is not None:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
+    source = onnx.path if isinstance(onnx, Spilled) else onnx
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
 def optimise(onnx: bytes, path: Path, portable: bool) -> None:
@@ -57,7 +65,7 @@ def optimise(onnx: bytes, path: Path, portable: bool) -> None:
     onnxruntime.InferenceSession(onnx, options, ["CPUExecutionProvider"], disabled_optimizers=left_out)
 
 
-def runner(onnx: bytes, feed: Mapping[str, np.ndarray], config: LatencyConfig) -> Callable[[], object]:
+def runner(onnx: Onnx, feed: Mapping[str, np.ndarray], config: LatencyConfig) -> Callable[[], object]:
     """One call of the file, to be timed, on a batch of examples like `feed`'s first."""
     runtime, batch = session(onnx, config.threads), {}
     for port in runtime.get_inputs():
@@ -77,7 +85,7 @@ def feed_of(model: nn.Module, call: Call) -> dict[str, np.ndarray]:
 
 
 def feeds_for(
-    onnx: bytes, model: nn.Module, call: Call, others: Sequence[Call]
+    onnx: Onnx, model: nn.Module, call: Call, others: Sequence[Call]
 ) -> list[dict[str, np.ndarray]]:
     """For the file that was exported on `call`, the tensors of those `others` that have all its inputs.
 
@@ -97,14 +105,14 @@ def feeds_for(
     return feeds
 
 
-def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> bytes:
+def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> Onnx:
     """For a model of one input and one output."""
     x = example.cpu().contiguous()
     trials = [[x[:1]], [torch.cat([x[:2], 1 - x[:1]])]] if checked else []
     return _export(duplicate(model).cpu().eval(), [x[:1].repeat_interleave(2, 0)], trials, _CLASSIFIER)
 
 
-def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> bytes:
+def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> Onnx:
     """For any model. Each tensor in `call` is an input, its other arguments are fixed, and each tensor that
     the model returns is an output. The file is checked on other examples of `call` than it is traced on.
     """
@@ -174,7 +182,7 @@ class _Flat(nn.Module):
         return tuple(tensors_in(call.on(self.model)))
 
 
-def _export(model: nn.Module, example: list[Tensor], trials: list[list[Tensor]], ports: _Ports) -> bytes:
+def _export(model: nn.Module, example: list[Tensor], trials: list[list[Tensor]], ports: _Ports) -> Onnx:
     """With the quick tracing exporter, or with `torch.export` where that fails its check."""
     failures = []
     for exporter in (_by_tracing, _by_export):
@@ -190,20 +198,29 @@ def _export(model: nn.Module, example: list[Tensor], trials: list[list[Tensor]],
     raise HyperpruneError(f"the model cannot be exported to ONNX ({'; '.join(failures)}).")
 
 
-def _by_tracing(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) -> bytes:
-    file: Any = io.BytesIO()
+def _by_tracing(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) -> Onnx:
     axes = {name: {0: "batch"} for name in ports.batched}
     names: Any = {"input_names": ports.inputs, "output_names": ports.outputs}
-    torch.onnx.export(model, example, file, **names, dynamic_axes=axes, dynamo=False)
-    return file.getvalue()
+    with TemporaryDirectory() as scratch:  # where it gives each tensor of a large model a file
+        file = Path(scratch, ONNX)
+        torch.onnx.export(
+            model, example, str(file), **names, dynamic_axes=axes, opset_version=OPSET, dynamo=False
+        )
+        if sum(path.stat().st_size for path in file.parent.iterdir()) <= onnx_data.LIMIT:
+            return file.read_bytes()
+        import onnx
+
+        return packed(onnx.load(file))
 
 
-def _by_export(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) -> bytes:
+def _by_export(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) -> Onnx:
     batch = torch.export.Dim("batch")
     shapes: Any = tuple({0: batch} if name in ports.batched else None for name in ports.inputs)
     shapes = (shapes,) if isinstance(model, _Flat) else shapes
     names: Any = {"input_names": ports.inputs, "output_names": ports.outputs}
-    program = torch.onnx.export(model, example, **names, dynamic_shapes=shapes, verbose=False)
+    program = torch.onnx.export(
+        model, example, **names, dynamic_shapes=shapes, opset_version=OPSET, verbose=False
+    )
     assert program is not None
     proto = program.model_proto
     for node in proto.graph.node:
@@ -211,11 +228,11 @@ def _by_export(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) 
         modules = literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
         node.name = "/".join(["", *modules[-1:], node.name])  # by its module, as the other exporter does
         del node.metadata_props[:]  # they hold local source paths
-    return proto.SerializeToString()
+    return packed(proto)
 
 
 @torch.no_grad()
-def _check(onnx: bytes, model: nn.Module, trials: list[list[Tensor]], ports: _Ports) -> None:
+def _check(onnx: Onnx, model: nn.Module, trials: list[list[Tensor]], ports: _Ports) -> None:
     runtime = session(onnx)
     read = {each.name for each in runtime.get_inputs()}  # an unused one is left out
     for inputs in trials:

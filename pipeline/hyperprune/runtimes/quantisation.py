@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from hyperprune.config.schema import LatencyConfig
-from hyperprune.errors import InputError, gist
+from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import read_json, write_json
+from hyperprune.store.onnx_data import Onnx, is_whole, parts_of
 
 Feed = Mapping[str, np.ndarray]  # a batch, by the names of a file's inputs
 QUANTISATION = "quantisation.json"
@@ -51,15 +52,15 @@ class Quantised:
             ) from None
 
 
-def quantise(onnx: bytes, feeds: Sequence[Feed] | None, how: Quantisation) -> bytes:
+def quantise(onnx: Onnx, feeds: Sequence[Feed] | None, how: Quantisation) -> bytes:
     """The INT8 file, calibrated on `feeds` of training examples. With None, only its time and size hold."""
     from hyperprune.runtimes.quantiser import Quantiser
 
-    return Quantiser(onnx, feeds)(how)
+    return Quantiser(_in_memory(onnx), feeds)(how)
 
 
 def tune(
-    onnx: bytes,
+    onnx: Onnx,
     feeds: Sequence[Feed],
     latency: LatencyConfig,
     start: Quantisation | None = None,
@@ -75,9 +76,17 @@ def tune(
     """
     from hyperprune.runtimes.tuning import Tuner
 
-    tuner, how = Tuner(onnx, feeds, latency), start or Quantisation()
+    tuner, how = Tuner(_in_memory(onnx), feeds, latency), start or Quantisation()
     how = replace(how, packed=how.packed or for_size or size is not None)
     how = how if start else tuner.static_or_dynamic(how)
     how = tuner.calibrated(tuner.accurate(tuner.calibrated(how), speedup, size))
     how = how if start or how.packed else tuner.packable(tuner.quickest(how))
     return tuner.result(how)
+
+
+def _in_memory(onnx: Onnx) -> bytes:
+    if not is_whole(onnx):
+        raise HyperpruneError(
+            "A network of over 2 GB in float32 cannot be quantised. Leave int8 out of the levers."
+        )
+    return onnx if isinstance(onnx, bytes) else parts_of(onnx)[0].read_bytes()

@@ -19,7 +19,7 @@ from hyperprune.runtimes.clock import Call
 from hyperprune.runtimes.measure import timed_call
 from hyperprune.stages.context import Context
 from hyperprune.stages.shipping import shipped
-from hyperprune.store.folder import ONNX
+from hyperprune.store.onnx_data import ONNX
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.removal import Removal
@@ -58,7 +58,7 @@ def in_between(context: Context, config: LatencyConfig, levers: list[str]) -> li
     calls = []
     for lever, following in pairwise(levers):
         if following == INT8:
-            model, file = final, (context.input("model") / ONNX).read_bytes()
+            model, file = final, context.input("model") / ONNX
         else:
             model, file = Classifier(cuts[lever].apply(duplicate(dense.net)), dense.card), None
         calls.append(timed_call(model, model.example(), config, file))

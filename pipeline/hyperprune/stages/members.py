@@ -15,14 +15,14 @@ from hyperprune.config.federated import device_budgets, member_name
 from hyperprune.data import DataInfo
 from hyperprune.engine.replicas import all_gather
 from hyperprune.errors import HyperpruneError
-from hyperprune.files import replacing
 from hyperprune.models.classifier import Classifier
 from hyperprune.plan.settings import Search
 from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.stages.checks import nonfinite
 from hyperprune.stages.context import Context
-from hyperprune.store.folder import ONNX, apply_cuts, save_model
+from hyperprune.store.folder import apply_cuts, save_model
 from hyperprune.store.members import Member, save_members
+from hyperprune.store.onnx_data import ONNX, write_onnx
 from hyperprune.store.structures import Chosen
 from hyperprune.structure import ChannelSpace
 from hyperprune.structure.copying import duplicate
@@ -127,5 +127,4 @@ def save_folder(model: Classifier, folder: Path, onnx: bool) -> None:
     except HyperpruneError as error:  # no reason to lose the training
         log.warning("%s The folder has no %s; time it with latency.runtime=pytorch.", error, ONNX)
         return
-    with replacing(folder / ONNX) as scratch:
-        scratch.write_bytes(content)
+    write_onnx(content, folder)

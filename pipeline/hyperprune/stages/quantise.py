@@ -7,7 +7,6 @@ from typing import Any
 
 from hyperprune.config.budget import Budget, amount
 from hyperprune.errors import HyperpruneError
-from hyperprune.files import replacing
 from hyperprune.plan.settings import Quantise
 from hyperprune.runtimes.measure import interleaved
 from hyperprune.runtimes.onnx_file import INPUT
@@ -16,7 +15,8 @@ from hyperprune.stages.context import Context
 from hyperprune.stages.shipping import require_size
 from hyperprune.stages.timing import call_of
 from hyperprune.store.cards import CARD
-from hyperprune.store.folder import INT8_ONNX, ONNX, WEIGHTS
+from hyperprune.store.folder import WEIGHTS
+from hyperprune.store.onnx_data import INT8_ONNX, ONNX, write_onnx
 from hyperprune.store.structures import read_structures
 
 log = logging.getLogger("hyperprune")
@@ -27,8 +27,9 @@ def quantise(context: Context, settings: Quantise) -> None:
     source = context.input("model")
     if not (source / ONNX).exists():
         raise HyperpruneError(f"{source} has no {ONNX} to quantise. Leave int8 out of search.levers.")
-    for name in (CARD, WEIGHTS, ONNX):
+    for name in (CARD, WEIGHTS):
         shutil.copyfile(source / name, context.output / name)
+    write_onnx(source / ONNX, context.output)
     if "search" not in context.job.inputs:
         try:
             _add_file(context, settings)
@@ -44,9 +45,8 @@ def quantise(context: Context, settings: Quantise) -> None:
 
 
 def _add_file(context: Context, settings: Quantise, **limits: Any) -> None:
-    made = tune((context.output / ONNX).read_bytes(), _calibration(context), settings.latency, **limits)
-    with replacing(context.output / INT8_ONNX) as scratch:
-        scratch.write_bytes(made.file)
+    made = tune(context.output / ONNX, _calibration(context), settings.latency, **limits)
+    write_onnx(made.file, context.output, INT8_ONNX)
     made.save(context.output / QUANTISATION)
     floats = len(made.how.float_layers)
     context.record({"int8_error": made.error, "int8_speedup": made.speedup, "float_layers": floats})

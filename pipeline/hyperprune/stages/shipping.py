@@ -9,7 +9,7 @@ from torch import Tensor
 from hyperprune.config.budget import Budget
 from hyperprune.errors import HyperpruneError
 from hyperprune.runtimes.onnx_file import INPUT, session
-from hyperprune.store.folder import INT8_ONNX, ONNX
+from hyperprune.store.onnx_data import INT8_ONNX, ONNX, size_of
 
 
 def shipped(folder: Path) -> Path | None:
@@ -22,14 +22,14 @@ def described(folder: Path) -> dict[str, str | int | None]:
     file = shipped(folder)
     return {
         "precision": "int8" if file and file.name == INT8_ONNX else "fp32",
-        "size_bytes": file.stat().st_size if file else None,
+        "size_bytes": size_of(file) if file else None,
         "onnx": str(file) if file else None,
     }
 
 
 def forward_of(file: Path, batch_size: int) -> Callable[[Tensor], Tensor]:
     """An INT8 file runs on `batch_size` examples at a time, as it may take its ranges from each batch."""
-    runtime = session(file.read_bytes(), torch.get_num_threads())
+    runtime = session(file, torch.get_num_threads())
 
     def forward(inputs: Tensor) -> Tensor:
         parts = inputs.cpu().contiguous().split(batch_size if file.name == INT8_ONNX else len(inputs))
@@ -44,7 +44,7 @@ def require_size(folder: Path, budget: Budget) -> None:
         return
     if (file := shipped(folder)) is None:
         raise HyperpruneError(f"{budget} cannot be met, as the network has no ONNX file. Use params=.")
-    if (size := file.stat().st_size) > budget.ceiling(0):
+    if (size := size_of(file)) > budget.ceiling(0):
         raise HyperpruneError(
             f"{file.name} would have {size:,} bytes, which is over {budget}, so it was not published. "
             "Ask for a slightly smaller size, which makes the search cut more."

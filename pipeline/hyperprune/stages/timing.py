@@ -15,7 +15,7 @@ from hyperprune.stages.shipping import shipped
 
 def call_of(context: Context, folder: Path, config: LatencyConfig) -> Call:
     model, file = context.load(folder), shipped(folder)
-    return timed_call(model, model.example(), config, file.read_bytes() if file else None)
+    return timed_call(model, model.example(), config, file)
 
 
 class Baseline:

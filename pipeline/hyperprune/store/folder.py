@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from hashlib import sha256
+from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,20 @@ from torch import nn
 
 from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError, gist, some
-from hyperprune.files import replacing, write_json
+from hyperprune.files import write_json
 from hyperprune.models.assembly import around
 from hyperprune.models.choice import arranged
 from hyperprune.models.classifier import Card, Classifier, load_state
 from hyperprune.models.zoo import Build, build_network, call_builder
 from hyperprune.store.cards import CARD, card_content, damaged, read_card, save_card
+from hyperprune.store.onnx_data import INT8_ONNX, ONNX, ONNX_DATA, Onnx, contents, write_onnx
 from hyperprune.store.tensors import extra_state, notes_of, save_weights, stored_weights
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.soundness import unsound_weights
 from hyperprune.structure.tracing import copy_of
 
-WEIGHTS, ONNX, INT8_ONNX = "model.safetensors", "model.onnx", "model.int8.onnx"
+WEIGHTS = "model.safetensors"
 _SIGNATURE = {"saved_by": "hyperprune.prune"}
 _COMPANIONS = ("model*.onnx*", "widths.safetensors", "members.json")  # they hold or follow from the weights
 
@@ -34,7 +35,7 @@ def save_model(model: Classifier, folder: Path) -> None:
 
 
 def save_bare(
-    net: nn.Module, cut: Cut, folder: Path, export: Callable[[], dict[str, bytes]] | None = None
+    net: nn.Module, cut: Cut, folder: Path, export: Callable[[], dict[str, Onnx]] | None = None
 ) -> None:
     """A folder for a network that need not be a classifier: its JSON holds only the cut.
 
@@ -50,21 +51,22 @@ def save_bare(
             raise InputError(f"{folder}: {problem} Nothing was written. Save to another folder.")
         weights, files = net.state_dict(), export() if export else {}
         extra_state(weights)  # it may be refused, and must be before a file goes
-        for name in (ONNX, INT8_ONNX):
+        for name in (ONNX, ONNX_DATA, INT8_ONNX):
             (folder / name).unlink(missing_ok=True)
-        save_weights(
-            weights, folder / WEIGHTS, _SIGNATURE | {name: _hash(file) for name, file in files.items()}
-        )
+        parts = {own: part for name, file in files.items() for own, part in contents(file, name).items()}
+        save_weights(weights, folder / WEIGHTS, _SIGNATURE | {name: _hash(parts[name]) for name in parts})
         write_json(folder / CARD, {"cuts": [cut.to_json()], **_SIGNATURE}, 1)
         for name, file in files.items():
-            with replacing(folder / name) as scratch:
-                scratch.write_bytes(file)
+            write_onnx(file, folder, name)
     except OSError as error:
         raise InputError(f"{folder}: cannot be written ({error.strerror}). Save to another folder.") from None
 
 
-def _hash(content: bytes) -> str:
-    return sha256(content).hexdigest()
+def _hash(content: bytes | Path) -> str:
+    if isinstance(content, bytes):
+        return sha256(content).hexdigest()
+    with content.open("rb") as file:
+        return file_digest(file, sha256).hexdigest()
 
 
 def _obstacle(folder: Path, exporting: bool) -> str | None:
@@ -84,7 +86,7 @@ def _obstacle(folder: Path, exporting: bool) -> str | None:
         return f"holds a {' and a '.join(foreign)} that `save` did not write."
     stale = sorted(path.name for pattern in _COMPANIONS for path in folder.glob(pattern))
     notes = notes_of(folder / WEIGHTS)
-    if stale and all(name in notes and notes[name] == _hash((folder / name).read_bytes()) for name in stale):
+    if stale and all(name in notes and notes[name] == _hash(folder / name) for name in stale):
         return (
             None
             if exporting

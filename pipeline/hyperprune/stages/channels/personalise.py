@@ -31,8 +31,9 @@ from hyperprune.stages.checks import split_name
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import save_folder
 from hyperprune.store.cards import CARD
-from hyperprune.store.folder import ONNX, WEIGHTS, restore_weights, save_weights
+from hyperprune.store.folder import WEIGHTS, restore_weights, save_weights
 from hyperprune.store.members import MEMBERS
+from hyperprune.store.onnx_data import ONNX, ONNX_DATA
 
 log = logging.getLogger("hyperprune")
 Networks = Callable[[int], Classifier]  # opens a client's; there may be too many to hold
@@ -53,7 +54,7 @@ def personalise(context: Context, settings: Personalise) -> None:
             networks = tuned
     for client in context.hosted:
         save_folder(networks(client), context.output / member_name(client), onnx=True)
-    for name in (CARD, WEIGHTS, ONNX, MEMBERS) if context.leads else ():
+    for name in (CARD, WEIGHTS, ONNX, ONNX_DATA, MEMBERS) if context.leads else ():
         if (file := context.input("model") / name).exists():
             shutil.copyfile(file, context.output / name)
 
