@@ -55,7 +55,8 @@ def test_training_takes_time_by_its_examples_and_a_deeper_cut_takes_less():
 @pytest.mark.parametrize("recipe", [name for name in recipes() if name.startswith("demo")])
 def test_every_family_has_an_estimate_that_follows_the_pace(recipe):
     plan = plan_of(recipe)
-    quick, slow = (Estimate(plan, replace(PACE, trained=each), 1) for each in (0.01, 0.1))
+    clients = 4 * ("federated" in recipe)
+    quick, slow = (Estimate(plan, replace(PACE, trained=each, clients=clients), 1) for each in (0.01, 0.1))
     trained = [job for job in plan.jobs.values() if job.stage == "pretrain"]
     assert all(0 < 5 * quick.of(job).loop < slow.of(job).loop for job in trained)
     assert all(0 <= quick.of(job).seconds < 1e5 for job in plan.jobs.values())

@@ -6,6 +6,7 @@ another network.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,20 +16,29 @@ from torch.utils import checkpoint
 from hyperprune.errors import InputError
 from hyperprune.structure.hooks import watching
 
+_NOT_REENTRANT = "_checkpoint_without_reentrant_generator"  # later releases add a suffix
+
 
 @contextmanager
 def no_checkpointing() -> Iterator[None]:
     """`torch.utils.checkpoint` just calls its function. That costs memory, and changes no value."""
 
-    def call(function: Callable[..., Any], args: Any, kwargs: Any, **_: Any) -> Any:
-        return function(*args, **kwargs)
+    def call(function: Callable[..., Any], _: bool, *args: Any) -> Any:
+        return function(*args)
 
-    # Models hold the public function under names of their own, and it looks this one up at each call.
-    before, checkpoint._checkpoint_impl = checkpoint._checkpoint_impl, call
+    def nothing_around(*_: Any, **__: Any) -> Iterator[None]:
+        yield
+
+    # Models hold the public function under names of their own, and it looks these up at each call.
+    names = vars(checkpoint)
+    plain: dict[str, Any] = {name: nothing_around for name in names if name.startswith(_NOT_REENTRANT)}
+    plain["CheckpointFunction"] = SimpleNamespace(apply=call)
+    before = {name: names[name] for name in plain}
+    names.update(plain)
     try:
         yield
     finally:
-        checkpoint._checkpoint_impl = before
+        names.update(before)
 
 
 @contextmanager
