@@ -39,7 +39,7 @@ def seconds(data: Data, name: str, cached: bool) -> float:
     course = steps_of(train, info.counts)
 
     start, encoded = time.process_time(), Encoded(data.unaugmented(), backbones)
-    source = Cached(encoded, Replica(), 128) if cached else encoded
+    source = Cached(encoded, info.counts, Replica(), 128) if cached else encoded
     columns, sample = [*map(widths.columns, range(4))], next(source.feed(256, 0)).inputs
     Engine(0).fit(
         Probe(backbones, widths.widths, columns, sample, train, ProbeConfig(), course), source, course

@@ -49,11 +49,14 @@ def pretrain(method, engine):
     return task.module.state_dict()
 
 
+COUNTS = {"train": 88, "val": 88}
+
+
 def everything(replica):
     results = {method: pretrain(method, engine(replica=replica)) for method in OBJECTIVES}
     backbones, data = Backbones([classifier()]), Blobs(replica=replica)
     solve_heads(backbones, data, 4, replica, 7)
-    cached = Cached(Encoded(data, backbones), replica, 7)
+    cached = Cached(Encoded(data, backbones), COUNTS, replica, 7)
     return results | {"solved": backbones.models[0].state_dict(), "cached": cached._splits}
 
 

@@ -49,7 +49,7 @@ def probe(optimizer="sgd", **settings):
 def test_the_installed_heads_score_as_their_best_epochs_did(optimizer, head):
     (task, course), curves, passes = probe(optimizer, head=head), [], []
     task.backbones.models[0].register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
-    cached = Cached(Encoded(DATA, task.backbones), Replica(), 30)
+    cached = Cached(Encoded(DATA, task.backbones), jobs.COUNTS, Replica(), 30)
     jobs.engine(record=lambda values, _: curves.append(values)).fit(task, cached, course)
     assert sum(passes) == 2 * 88 and len(task.heads.layers) == (2 if head == "switchable" else 1)
 
@@ -90,7 +90,7 @@ def test_the_published_protocol_equals_a_plain_loop():
 
 
 def test_cached_features_are_shuffled_whole_and_resume_in_place():
-    cached = Cached(DATA, Replica(), 30)
+    cached = Cached(Encoded(DATA, Backbones([jobs.classifier()])), jobs.COUNTS, Replica(), 30)
     feed = cached.feed(22, 0)
     batches = [next(feed).inputs for _ in range(7)]
     assert len(torch.cat(batches[:4]).unique(dim=0)) == 88 and not torch.equal(batches[0], batches[4])

@@ -6,6 +6,7 @@ After Guo et al., Single Path One-Shot NAS, ECCV 2020, and Chu et al., FairNAS, 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,13 @@ from hyperprune.models.choice import Mix, choices_in, common_parameters, mixing
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.supernets import space_of
 from hyperprune.nas.samplers import SAMPLERS, Sampler
+from hyperprune.objectives.together import measure_together
 from hyperprune.objectives.training import Train
 from hyperprune.protocols import Batch, Metrics, Objective, Step
 from hyperprune.structure.recalibration import frozen, recalibrate, untracked
 
 _MONITORED, _MONITOR_BATCHES = 2, 4
+_GUIDING_BATCHES = 32  # of the validation split, which reward the paths of single steps in turn
 
 
 class Supernet:
@@ -57,17 +60,44 @@ class Supernet:
     @contextmanager
     def calibrated(self, choice: Choice, batches: int | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
         """The path in eval mode, with statistics of its own. The supernet gets its own back afterwards."""
-        path, buffers = self.under(self.space.route(choice)), list(self.net.buffers())
+        path = self.under(self.space.route(choice))
+        with self._keeping_buffers():
+            recalibrate(self.net, self.calibration()[:batches], lambda batch: path(batch.inputs))
+            with frozen(self.net, batch_statistics=False):
+                yield path
+
+    @contextmanager
+    def _keeping_buffers(self) -> Iterator[None]:
+        buffers = list(self.net.buffers())
         saved = [buffer.clone() for buffer in buffers]
-        recalibrate(self.net, self.calibration()[:batches], lambda batch: path(batch.inputs))
-        with frozen(self.net, batch_statistics=False):
-            yield path
-        for buffer, value in zip(buffers, saved, strict=True):
-            buffer.copy_(value)
+        yield
+        _copy(buffers, saved)
 
     def score(self, choice: Choice, batches: Iterable[Batch], calibration: int | None = None) -> Metrics:
         with self.calibrated(choice, calibration) as path:
             return measure(self.objective, path, batches)
+
+    def score_together(
+        self, choices: Iterable[Choice], batches: Iterable[Batch], calibration: int | None = None
+    ) -> list[Metrics]:
+        """Each one's `score`, from one pass over the `batches`."""
+        buffers, paths = list(self.net.buffers()), []
+        for choice in choices:
+            with self.calibrated(choice, calibration) as path:
+                paths.append((path, [buffer.clone() for buffer in buffers]))
+
+        def outputs(inputs: Tensor) -> Iterator[Tensor]:
+            for path, statistics in paths:
+                _copy(buffers, statistics)
+                yield path(inputs)
+
+        with self._keeping_buffers(), frozen(self.net, batch_statistics=False):
+            return measure_together(self.objective, outputs, len(paths), batches)
+
+
+def _copy(buffers: list[Tensor], values: list[Tensor]) -> None:
+    for buffer, value in zip(buffers, values, strict=True):
+        buffer.copy_(value)
 
 
 class Remembering(nn.Module):
@@ -117,7 +147,7 @@ class TrainPaths(Train):
         self.validation, self.hold = validation, step_range.period if config.guide_every == "epoch" else 1
         self.guide = Remembering(SAMPLERS[config.sampler](self.space.slots, seed))
         self.module = nn.ModuleList([supernet.model, self.guide])
-        self._checked: list[Batch] | None = None
+        self._guiding: tuple[int, Iterator[Batch]] | None = None  # a step, and the batches from its own on
 
     def _uniform(self, key: int) -> Choice:
         sampler = Sampler(self.space.slots, self.seed + key)
@@ -150,15 +180,22 @@ class TrainPaths(Train):
 
     def _quickly(self, choice: Choice, index: int) -> Metrics:
         """On one validation batch, normalised by itself."""
-        if self._checked is None:
-            batches = zip(range(32), self.validation(), strict=False)
-            self._checked = [batch for _, batch in batches if batch.size > 1]
-        batch = self._checked[index % len(self._checked) :][:1] if self._checked else []
+        batches = self._guiding[1] if self._guiding and self._guiding[0] == index else self._in_turn(index)
+        self._guiding, path = (index + 1, batches), self.supernet.under(self.space.route(choice))
         with untracked(self.supernet.net):
-            return measure(self.objective, self.supernet.under(self.space.route(choice)), batch)
+            return measure(self.objective, path, islice(batches, 1))
+
+    def _in_turn(self, start: int) -> Iterator[Batch]:
+        """The first validation batches, over and over. They are read anew, so as not to be held."""
+
+        def once() -> Iterator[Batch]:
+            return (batch for batch in islice(self.validation(), _GUIDING_BATCHES) if batch.size > 1)
+
+        if not (count := sum(1 for _ in once())):
+            return iter(())
+        return islice(chain.from_iterable(once() for _ in repeat(None)), start % count, None)
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         """The same few paths every time, so that the curve shows the weights' progress."""
-        batches = list(batches)
         choices = map(self._uniform, range(_MONITORED))
-        return added(self.supernet.score(choice, batches, _MONITOR_BATCHES) for choice in choices)
+        return added(self.supernet.score_together(choices, batches, _MONITOR_BATCHES))

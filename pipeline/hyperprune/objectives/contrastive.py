@@ -15,11 +15,11 @@ from hyperprune.config.slimmable import MeasuresConfig
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.engine.scores import measure
 from hyperprune.models.widths import Widths
 from hyperprune.objectives.classification import hits
 from hyperprune.objectives.distillation import distillation
 from hyperprune.objectives.similarities import Heads, SimClr
+from hyperprune.objectives.together import measure_together
 from hyperprune.objectives.widths import SlimmableTask, by_width
 from hyperprune.protocols import Batch, Metrics, Step
 from hyperprune.structure import trace
@@ -130,16 +130,23 @@ class Contrast(SlimmableTask):
         momentum = self.method.momentum(self.index / self.step_range.total)
         return super().figures() | ({"key_momentum": momentum} if self.method.keyed else {})
 
+    @torch.no_grad()
     def validate(self, batches: Iterable[Batch]) -> Metrics:
-        """The k-NN monitor, for the widths that are being trained."""
-        widths, each = self.widths, []
-        batches, bank = list(batches), list(self.bank())
-        labels, classes = torch.cat([batch.labels for batch in bank]), len(widths.model.card.classes)
+        """The k-NN monitor, for the widths that are being trained. Of the voters, only features are kept."""
+        widths, classes = self.widths, len(self.widths.model.card.classes)
+        count = len(widths) if self.index >= self.joined else 1
+
+        def features(images: Tensor) -> list[Tensor]:
+            return [widths.features(number, images) for number in range(count)]
+
+        def votes(images: Tensor) -> list[Tensor]:
+            return [
+                vote(own, bank, labels, classes) for own, bank in zip(features(images), known, strict=True)
+            ]
+
         with in_mode(widths, False):
-            for number in range(len(widths) if self.index >= self.joined else 1):
-                known = torch.cat([widths.features(number, batch.inputs) for batch in bank])
-                votes = partial(vote, bank=known, labels=labels, classes=classes)
-                found = (batch._replace(inputs=widths.features(number, batch.inputs)) for batch in batches)
-                sums = measure(self.objective, votes, found)
-                each.append({k: v for k, v in sums.items() if k not in ("loss", "top5")})
+            rows = ([batch.labels, *features(batch.inputs)] for batch in self.bank())
+            labels, *known = map(torch.cat, zip(*rows, strict=True))
+            each = measure_together(self.objective, votes, count, batches)
+        each = [{k: v for k, v in sums.items() if k not in ("loss", "top5")} for sums in each]
         return each[0] | by_width(widths.widths, each)

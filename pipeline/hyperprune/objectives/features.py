@@ -1,14 +1,13 @@
 """A frozen backbone's features: caching them, solving for a head, and proving that it stood still."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperprune.engine.replicas import all_gather
 from hyperprune.engine.step import seed_of
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.classifier import Classifier
@@ -17,6 +16,7 @@ from hyperprune.protocols import Batch, Replica, Source
 
 _RIDGE = 0.01
 _SCALE_EXAMPLES = 5000
+_EXCHANGED_ROWS = 4096
 
 
 class Backbones:
@@ -63,7 +63,7 @@ class Encoded:
     """A `Source` whose images are turned into features as they are drawn."""
 
     def __init__(self, source: Source, backbones: Backbones) -> None:
-        self._source, self._backbones = source, backbones
+        self._source, self._backbones, self.size = source, backbones, sum(backbones.sizes)
 
     def _encoded(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         return (batch._replace(inputs=self._backbones(batch.inputs)) for batch in batches)
@@ -76,16 +76,24 @@ class Encoded:
 
 
 class Cached:
-    """A `Source` that has computed the training and validation features once, with all processes' help."""
+    """A `Source` that has computed the training and validation features once, with all processes' help.
 
-    def __init__(self, source: Source, replica: Replica, batch_size: int) -> None:
-        self._replica, self._splits = replica, {}
+    `counts` are the splits' examples. The features are written in place, so they are never held twice.
+    """
+
+    def __init__(self, source: Encoded, counts: Mapping[str, int], replica: Replica, batch_size: int) -> None:
+        self._replica, self._splits, (rank, count, device) = replica, {}, replica
         for split in ("train", "val"):
-            own = [(batch.inputs.cpu(), batch.labels.cpu()) for batch in source.batches(split, batch_size)]
-            # The processes took batches in turn.
-            turns = itertools.chain.from_iterable(itertools.zip_longest(*all_gather(own, replica)))
-            columns = zip(*filter(None, turns), strict=True)
-            self._splits[split] = [torch.cat(column).to(replica.device) for column in columns]
+            features = torch.zeros(counts[split], source.size, device=device)
+            labels = torch.zeros(counts[split], dtype=torch.int64, device=device)
+            starts = range(0, counts[split], batch_size)[rank::count]  # the processes take batches in turn
+            for start, batch in zip(starts, source.batches(split, batch_size), strict=True):
+                rows = slice(start, start + batch.size)
+                features[rows], labels[rows] = batch.inputs, batch.labels
+            if count > 1 and counts[split]:
+                for part in (*features.split(_EXCHANGED_ROWS), labels):
+                    dist.all_reduce(part)
+            self._splits[split] = [features, labels]
 
     def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
         features, labels = self._splits["train"]
@@ -99,8 +107,10 @@ class Cached:
                 yield Batch(features[own], labels[own], batch_size)
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
-        parts = list(zip(*(column.split(batch_size) for column in self._splits[split]), strict=True))
-        return (Batch(x, y, len(y)) for x, y in parts[self._replica.rank :: self._replica.count])
+        (features, labels), (rank, count, _) = self._splits[split], self._replica
+        for start in range(0, len(labels), batch_size)[rank::count]:
+            rows = slice(start, start + batch_size)
+            yield Batch.of(features[rows], labels[rows])
 
 
 def closed_form(

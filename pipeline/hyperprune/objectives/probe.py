@@ -10,9 +10,9 @@ from hyperprune.config.slimmable import ProbeConfig, member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.engine.scores import measure
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.features import Backbones
+from hyperprune.objectives.together import measure_together
 from hyperprune.objectives.widths import mean_of_widths, of_width, soft_share, widths_loss
 from hyperprune.protocols import Batch, Metrics, Step, Task
 
@@ -108,9 +108,7 @@ class Probe(Task):
         return {"gradient_norm": self._norm}
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
-        logits = [(self.heads(batch.inputs), batch) for batch in batches]
-        own = [[batch._replace(inputs=each[n]) for each, batch in logits] for n in range(len(self.widths))]
-        sums = [measure(self.objective, lambda given: given, each) for each in own]
+        sums = measure_together(self.objective, self.heads, len(self.widths), batches)
         return mean_of_widths(self.widths, sums)
 
     def validated(self, scores: dict[str, float]) -> None:

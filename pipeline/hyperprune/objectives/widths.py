@@ -1,7 +1,6 @@
 """Learning from labels at several widths, and what every slimmable task logs."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +10,10 @@ from hyperprune.config.slimmable import InPlaceConfig, member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.engine.scores import measure
 from hyperprune.models.widths import Widths
 from hyperprune.objectives.accuracy import CLASS_EXAMPLES
 from hyperprune.objectives.classification import Classification, supervised
+from hyperprune.objectives.together import measure_together
 from hyperprune.protocols import Batch, Metrics, Scores, Step, Task
 from hyperprune.structure.copying import in_mode
 
@@ -92,14 +91,15 @@ class ClassifyWidths(SlimmableTask):
         self.index = step.index
         step.update("train", self.loss)
 
+    def _logits(self, images: Tensor) -> list[Tensor]:
+        return [self.widths.logits(number, images) for number in range(len(self.widths))]
+
     def loss(self, batch: Batch) -> Metrics:
-        logits = [self.widths.logits(number, batch.inputs) for number in range(len(self.widths))]
+        logits = self._logits(batch.inputs)
         soft = soft_share(self.config, self.index // self.step_range.period)
         return widths_loss(self.widths.widths, logits, batch.labels, soft, self.train.label_smoothing)
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
-        batches = list(batches)
         with in_mode(self.widths, False):
-            forwards = (partial(self.widths.logits, number) for number in range(len(self.widths)))
-            each = [measure(self.objective, forward, batches) for forward in forwards]
+            each = measure_together(self.objective, self._logits, len(self.widths), batches)
         return mean_of_widths(self.widths.widths, each)

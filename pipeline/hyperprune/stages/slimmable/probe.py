@@ -71,12 +71,11 @@ def _fit_heads(context: Context, settings: ProbeWidths, backbones: Backbones, wi
         assert usual.batch_size and usual.optimizer
         rate = (config.base_lr or _PROBE_RATES[usual.optimizer]) * usual.batch_size / 256
         train = context.training(settings.train, None, weight_decay=0.0, lr=rate)
-        data: Source = Encoded(context.data if config.augment else context.images.unaugmented(), backbones)
-        fits = (
-            4 * sum(backbones.sizes) * (info.counts["train"] + info.counts["val"]) <= config.cache_mb * 2**20
-        )
+        encoded = Encoded(context.data if config.augment else context.images.unaugmented(), backbones)
+        data: Source = encoded
+        fits = 4 * encoded.size * (info.counts["train"] + info.counts["val"]) <= config.cache_mb * 2**20
         if fits and not config.augment:
-            data = Cached(data, context.replica, size)
+            data = Cached(encoded, info.counts, context.replica, size)
         elif not config.augment:
             log.warning("the features are larger than probe.cache_mb, so every epoch computes them again")
         feed = data.feed(min(size, info.counts["train"]), context.seed, "scale")
