@@ -14,12 +14,12 @@ from hyperprune.errors import InputError
 from hyperprune.protocols import Replica
 
 
-@pytest.fixture(params=["arrays", "resized", "photos"])
+@pytest.fixture(params=["arrays", "resized", "photos", "photos in place"])
 def source(request, tmp_path):
     """A source and settings for each way of making a batch."""
-    if request.param == "photos":
+    if request.param.startswith("photos"):
         class_folders(tmp_path, each=15, size=(90, 120))
-        return {"source": tmp_path, "image_size": 72}
+        return {"source": tmp_path, "image_size": 72, "store_mb": 0 if "place" in request.param else 4096}
     return {"source": save_npz(tmp_path, arrays()), "image_size": 16 if request.param == "resized" else None}
 
 
@@ -73,7 +73,7 @@ def test_evaluation_batches_are_the_same_at_any_world_size(prepare, tmp_path, co
         assert same(alone[rank::count], Data(data.folder, Replica(rank, count)).batches("test", 5))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, 1, 3])
 def test_streamed_batches_equal_cached_ones(prepare, source, workers):
     cached, streamed = prepare(**source), prepare(**source, cache_mb=0, workers=workers)
     state = torch.get_rng_state()

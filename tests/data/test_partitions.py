@@ -153,15 +153,14 @@ def test_a_client_reads_and_yields_only_its_own_rows(divided, monkeypatch, cache
     data = divided("dirichlet", cache_mb=cache_mb)
     owned = held(data, "train")
     first, read = len(owned[0] + owned[1]), set()
-    pick, everything = RowFile.__getitem__, RowFile.whole
+    pick, everything = RowFile.read, RowFile.whole
 
     def noted(rows):
         read.update(numbers_of(torch.tensor(rows) / 255))
         return rows
 
-    monkeypatch.setattr(RowFile, "__getitem__", lambda file, indices: noted(pick(file, indices)))
+    monkeypatch.setattr(RowFile, "read", lambda file, indices, rows: pick(file, indices, rows) or noted(rows))
     monkeypatch.setattr(RowFile, "whole", lambda file: noted(everything(file)))
-    monkeypatch.setattr("hyperprune.data.stores.DataLoader", None)
     stored = np.fromfile(images_path(data.folder, "train"), np.uint8).reshape(-1, 2)
     assert numbers_of(torch.tensor(stored[first : first + len(owned[2])]) / 255) == owned[2]
 

@@ -58,7 +58,7 @@ def write(tmp_path):
     ],
 )
 def test_tables_as_people_save_them(write, tmp_path, text, encoding):
-    assert list_table(write(text, encoding)).splits == {
+    assert {split: list(own) for split, own in list_table(write(text, encoding)).splits.items()} == {
         "train": [(f"{tmp_path}/img/a.png", "cat"), (f"{tmp_path}/img/b.png", "café")],
         "test": [(f"{tmp_path}/img/é f.png", "cat")],
     }

@@ -100,7 +100,18 @@ class DataConfig:
         "For video, the most decoded frames that are kept on disk.",
         least=0,
     )
-    workers: int = setting(2, "Processes that read ahead when a set streams.", least=0, most=64)
+    store_mb: int = setting(
+        4096,
+        "Picture files are copied, uncompressed, if that takes no more than this. A larger set is decoded "
+        "from its own files while training.",
+        least=0,
+    )
+    workers: int | None = setting(
+        None,
+        "Threads of each process that read ahead when a set streams. Default: its own threads, from 2 to 16.",
+        least=0,
+        most=64,
+    )
 
     def __post_init__(self) -> None:
         if (span := self.value_range) is not None and not (len(span) == 2 and span[0] < span[1]):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
@@ -67,10 +67,10 @@ class _UnreadError(Exception):
 
 
 @contextmanager
-def opened(path: str | Path) -> Iterator[Image.Image]:
-    """The file, with only its header read. A failure to decode it in the block names the file."""
+def opened(path: str | Path, file: IO[bytes] | None = None) -> Iterator[Image.Image]:
+    """The picture, with only its header read, from `file` if given. A failure in the block names `path`."""
     try:
-        with Image.open(path, formats=_formats()) as image:
+        with Image.open(file or path, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image

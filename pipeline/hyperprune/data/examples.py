@@ -2,11 +2,19 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from hyperprune.data.tones import Tones
+from hyperprune.datasets.entries import Paths
+
+
+class Originals(NamedTuple):
+    """The files that alone decide a split's pixels."""
+
+    paths: Paths
+    checksums: np.ndarray
 
 
 @dataclass
@@ -20,7 +28,8 @@ class Examples:
     # Indices, channels, tones and a shorter side → each image's bytes. Arrays of one size keep it.
     read: Callable[[np.ndarray, int, Tones, int], Iterable[np.ndarray]]
     clients: np.ndarray | None = None  # each image's client by name, where the data's own are used
-    files: list[str] | None = None  # each image's path, for folders and tables
+    files: Paths | None = None  # each image's path, for folders and tables
+    originals: Originals | None = None  # likewise, and for a function that gives paths
     name: str = ""  # what the source calls the split
 
     @property
@@ -39,5 +48,9 @@ class Collection:
     flip: bool = False  # a mirror image is known to keep its class
     labelled: bool = True  # if not, there is only "train", of one class
     fixed: bool = False  # a published set, to which no image is ever added
-    files: list[Path] = field(default_factory=list)  # the pictures, where they alone decide the pixels
+    listed: bool = False  # it is a folder or a table, so runs can share what is made of its files
     reading: list[str] = field(default_factory=list)  # for the user: what was understood, or left out
+
+    @property
+    def has_originals(self) -> bool:
+        return all(split.originals for split in self.splits.values())

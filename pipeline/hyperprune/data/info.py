@@ -1,12 +1,15 @@
-"""What a prepared data folder holds: `data.json`, and an image file and a label file for each split."""
+"""What a prepared data folder holds: `data.json`, and each split's labels and images, or their names."""
 
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from hyperprune.config.paths import split_function
+from hyperprune.datasets.table import TABLE_SUFFIXES
 from hyperprune.files import read_json, write_json
 
 FORMAT = 1
+_IN_PLACE_FORMAT = 2  # of a `data.json` whose pictures stay in their own files
 SPLITS = ("train", "val", "test")
 UNLABELLED = "unlabelled"  # the name under which the images of `data.unlabelled` are stored
 SURVEY = "survey.npz"  # if the source is picture files: what a look at each told
@@ -30,6 +33,16 @@ class Client:
 
 
 @dataclass(frozen=True)
+class InPlace:
+    """Where pictures lie that are not copied, and how their files give the bytes that a copy would hold."""
+
+    root: str
+    side: int
+    range: list[float] | None
+    alpha: str | None
+
+
+@dataclass(frozen=True)
 class DataInfo:
     classes: list[str]
     shape: Any  # of one input: C×H×W, or frames×C×H×W for video
@@ -41,7 +54,7 @@ class DataInfo:
     preprocess: dict[str, Any]
     augmentation: Augmentation
     cache_mb: int
-    workers: int
+    workers: int | None
     # Empty for pooled data. Each split holds its clients' rows one after another, in this order.
     clients: list[Client] = field(default_factory=list)
     unlabelled: int = 0  # images stored beside the splits, which only two-view feeds draw from
@@ -50,17 +63,37 @@ class DataInfo:
         default_factory=list
     )  # the splits that were held out of the source's training split
     reading: list[str] = field(default_factory=list, compare=False)  # what was understood, as lines to print
+    in_place: dict[str, InPlace] = field(default_factory=dict)  # by `setting_of` their splits
 
     def save(self, folder: Path) -> None:
-        write_json(folder / "data.json", asdict(self), FORMAT)
+        write_json(folder / "data.json", asdict(self), _IN_PLACE_FORMAT if self.in_place else FORMAT)
 
     @classmethod
     def load(cls, folder: Path) -> "DataInfo":
-        content = read_json(folder / "data.json", FORMAT)
+        content = read_json(folder / "data.json", _IN_PLACE_FORMAT)
         content["shape"] = tuple(content["shape"])
         content["augmentation"] = Augmentation(**content["augmentation"])
         content["clients"] = [Client(**client) for client in content.get("clients", [])]
+        content["in_place"] = {key: InPlace(**how) for key, how in content.get("in_place", {}).items()}
         return cls(**{entry.name: content[entry.name] for entry in fields(cls) if entry.name in content})
+
+
+def setting_of(split: str) -> str:
+    """The key of `data` that names the split's pictures."""
+    return UNLABELLED if split == UNLABELLED else "source"
+
+
+def root_of(value: str) -> str:
+    """The folder at which the names begin of the files that such a key gives."""
+    function = split_function(value)
+    path = Path(function[0] if function else value).absolute()
+    is_file = function or (path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir())
+    return str(path.parent if is_file else path)
+
+
+def files_path(folder: Path, split: str) -> Path:
+    """For pictures that stay in place: each one's name, and the checksum of its file."""
+    return folder / f"{split}-files.npy"
 
 
 def images_path(folder: Path, split: str) -> Path:

@@ -73,8 +73,8 @@ def number_classes(source: Collection) -> tuple[list[str], dict[str, np.ndarray]
     place = source.splits["train"].place
     if len({values.dtype.kind for values in labels.values()}) > 1:
         raise InputError(f"{place}: some splits have names as labels and some numbers. Use one kind in all.")
-    values = np.unique(np.concatenate(list(labels.values())))
-    trained = np.unique(labels["train"])
+    distinct = {name: np.unique(own) for name, own in labels.items()}
+    values, trained = np.unique(np.concatenate(list(distinct.values()))), distinct["train"]
     if len(trained) < 2 and source.labelled:
         raise InputError(f"{place}: has only the class {str(trained[0])!r}. Give at least two classes.")
     if len(values) > MAX_CLASSES:
@@ -89,7 +89,7 @@ def number_classes(source: Collection) -> tuple[list[str], dict[str, np.ndarray]
             return [str(index) for index in range(values[-1] + 1)], labels
         source.reading.append(f"The labels are not 0 to {len(values) - 1}, so are numbered in rising order.")
     for name, split in source.splits.items():
-        if len(unseen := np.setdiff1d(split.labels, trained)):
+        if len(unseen := np.setdiff1d(distinct[name], trained)):
             raise InputError(
                 f"{split.place}: these classes of the {name} split have no training images:\n"
                 f"{some(repr(str(value)) for value in unseen)}\nCorrect their names, or add images of them."

@@ -4,22 +4,23 @@ import copy
 import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hyperprune.data.framing import Framing
-from hyperprune.data.info import UNLABELLED, Augmentation, DataInfo, images_path, labels_path, sizes_path
+from hyperprune.data.info import UNLABELLED, Augmentation, DataInfo, labels_path
+from hyperprune.data.prepared import Prepared
 from hyperprune.data.rows import RowFile
-from hyperprune.data.stores import Cached, Direct, Joined, Store, Streamed, to_device
+from hyperprune.data.stores import Cached, Joined, Store, Streamed, to_device
 from hyperprune.data.transforms import DRAWS, augmented, plain
 from hyperprune.data.views import VIEW_DRAWS, Views, two_views
-from hyperprune.data.whole import Pictures, Resized, covering, framed, stretched, typical_size
+from hyperprune.data.whole import Resized
 from hyperprune.protocols import Batch, Replica, Source
 
 _ORDER, _AUGMENTATION = 0, 1
@@ -39,13 +40,13 @@ class _Rows:
 
     def __init__(
         self,
-        folder: Path,
+        prepared: Prepared,
         info: DataInfo,
         replica: Replica,
         rows: dict[str, range],
         client: int | None = None,
     ) -> None:
-        self.folder, self.info, self.replica = folder, info, replica
+        self._prepared, self.folder, self.info, self.replica = prepared, prepared.folder, info, replica
         self._rows, self._client = rows, client
         self._among: dict[str, np.ndarray] = {}  # the training rows of streams that do not draw from all
         self._opened: dict[tuple[str, str], _Held] = {}
@@ -67,7 +68,13 @@ class _Rows:
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
         """Each example once over all processes, which take whole batches in turn."""
-        if not (wanted := turns(len(self._rows[split]), batch_size, self.replica)):
+        return self._plain(split, self._turns(split, batch_size))
+
+    def _turns(self, split: str, batch_size: int) -> list[np.ndarray]:
+        return turns(len(self._rows[split]), batch_size, self.replica)
+
+    def _plain(self, split: str, wanted: list[np.ndarray]) -> Iterator[Batch]:
+        if not wanted:
             return
         store, labels, _ = self._open(split)
         for indices, images in zip(wanted, store.fetch(wanted), strict=True):
@@ -94,10 +101,9 @@ class _Rows:
         return rows if count == 1 else np.array_split(rows, count)[rank]
 
     def _open(self, split: str, form: str = "framed") -> _Held:
-        if not sizes_path(self.folder, split).exists():
-            form = "arrays"
+        form = form if self._prepared.has_pictures(split) else "arrays"
         if (split, form) not in self._opened:
-            (file, sizes), labels = self._file(split, form), self._labels(split)
+            (file, sizes), labels = self._prepared.rows(split, form), self._labels(split)
             first = self._rows[split].start if split in self._rows else 0
             total = sum(self.info.counts.values()) + (split == UNLABELLED) * len(labels)
             store = self._store(file.part(first, len(labels)), total)
@@ -110,37 +116,12 @@ class _Rows:
         rows = self._rows[split]
         return np.array(np.load(labels_path(self.folder, split), mmap_mode="r")[rows.start : rows.stop])
 
-    def _file(self, split: str, form: str) -> tuple[RowFile | Resized, np.ndarray]:
-        """The split as rows of one size. `form` names the function that makes those of whole pictures."""
-        preprocess = self.info.preprocess
-        if not sizes_path(self.folder, split).exists():
-            file = RowFile(images_path(self.folder, split), (self.info.counts[split], *preprocess["stored"]))
-            file.check()
-            return file, np.broadcast_to(file.shape[1:3], (len(file), 2))
-        pictures, framing = Pictures.open(self.folder, split), Framing.of(preprocess)
-        if form == "stretched":
-            size = framing.resize  # beside arrays
-            if "framing" in preprocess:
-                size = typical_size(Pictures.open(self.folder, "train"), framing)
-            rows = stretched(pictures, size)
-        elif form == "covering" and framing.mode == "center" and framing.resize >= framing.crop:
-            rows = covering(pictures, framing)
-        else:
-            rows = framed(pictures, framing)
-        as_stored = (pictures.own == rows.shape[1:3]).all() and (pictures.shapes == rows.shape[1:]).all()
-        if as_stored and (form == "stretched" or framing.resize == framing.crop):
-            return RowFile(pictures.path, rows.shape), rows.sizes
-        if (written := RowFile(images_path(self.folder, f"{split}-{form}"), rows.shape)).path.exists():
-            written.check()
-            return written, rows.sizes
-        return rows, rows.sizes
-
     def _store(self, file: RowFile | Resized, total: int) -> Store:
-        """The file is kept on the device if `total` images would fit in the cache."""
+        """It is kept on the device if `total` images would fit in the cache, and none needs decoding."""
         info, device = self.info, self.replica.device
-        if total * math.prod(file.shape[1:]) <= info.cache_mb * 2**20:
+        if total * math.prod(file.shape[1:]) <= info.cache_mb * 2**20 and not _decodes(file):
             return Cached(file, device)
-        return Streamed(file, device, info.workers) if self._client is None else Direct(file, device)
+        return Streamed(file, device, info.workers)
 
 
 class _TwoViews(_Rows):
@@ -149,7 +130,7 @@ class _TwoViews(_Rows):
     _draws = (2, VIEW_DRAWS)
 
     def __init__(self, data: _Rows, views: Views) -> None:
-        super().__init__(data.folder, data.info, data.replica, data._rows)
+        super().__init__(data._prepared, data.info, data.replica, data._rows)
         self._opened, self._views = data._opened, views
 
     def _pool(self) -> _Held:
@@ -168,33 +149,44 @@ class _TwoViews(_Rows):
 
 
 class Data(_Rows):
-    """One process's view of the data. `feed` and `batches` pool the clients, if there are any."""
+    """One process's view of the data. `feed` and `batches` pool the clients, if there are any.
 
-    def __init__(self, folder: Path, replica: Replica = _ALONE) -> None:
+    `settings` is the `data` section of today, which says where pictures lie that were not copied.
+    """
+
+    def __init__(
+        self, folder: Path, replica: Replica = _ALONE, settings: Mapping[str, Any] | None = None
+    ) -> None:
         info = DataInfo.load(folder)
-        super().__init__(folder, info, replica, {split: range(count) for split, count in info.counts.items()})
+        rows = {split: range(count) for split, count in info.counts.items()}
+        super().__init__(Prepared(folder, info, settings or {}), info, replica, rows)
         self._edges = {
             split: [0, *itertools.accumulate(client.counts[split] for client in info.clients)]
             for split in info.counts
         }
-        self._clients: dict[int, Source] = {}
+        self._clients: dict[int, _Rows] = {}
 
-    def write_rows(self, views: bool) -> None:
+    def write_rows(self, views: bool, store_mb: int) -> None:
         """Resize a large set of pictures now, so that no job or batch waits for that. `views` will be fed."""
-        counts, room = (
-            self.info.counts | {UNLABELLED: self.info.unlabelled * views},
-            self.info.cache_mb * 2**20,
-        )
         forms = {("train", self._fed_form()), ("val", "framed"), ("test", "framed")}
         forms |= {("train", "stretched"), (UNLABELLED, "stretched")} if views else set()
-        stored = sum(images_path(self.folder, split).stat().st_size for split in counts if counts[split])
-        for split, form in forms:
-            rows = self._file(split, form)[0] if counts[split] else None
-            if (
-                isinstance(rows, Resized)
-                and max(stored, sum(counts.values()) * math.prod(rows.shape[1:])) > room
-            ):
-                rows.write(images_path(self.folder, f"{split}-{form}"))
+        self._prepared.write_rows(forms, store_mb)
+
+    def decoding(self, count: int) -> Callable[[], None] | None:
+        """What a reader does for `count` examples of a feed, if it has to decode them."""
+        file = self._prepared.rows("train", self._fed_form())[0]
+        if not _decodes(file):
+            return None
+        indices = np.linspace(0, file.shape[0] - 1, count, dtype=np.int64)
+        return partial(file.read, indices, np.empty((count, *file.shape[1:]), np.uint8))
+
+    def spaced(self, split: str, batch_size: int, every: int) -> Iterator[Batch]:
+        """One in `every` of this process's batches, or of its clients' in turn. The others are not read."""
+        clients, skipped = len(self.info.clients), 0
+        for source in map(self.client, self.replica.hosted(clients)) if clients else [self]:
+            wanted = source._turns(split, batch_size)
+            yield from source._plain(split, wanted[skipped::every])
+            skipped = (skipped - len(wanted)) % every
 
     def halves(self) -> Source:
         """The streams "train" and "search" each get a fixed half of the training split, alike in classes."""
@@ -214,15 +206,19 @@ class Data(_Rows):
         unchanged.info, unchanged._clients = replace(self.info, augmentation=Augmentation()), {}
         return unchanged
 
-    def client(self, index: int) -> Source:
+    def client(self, index: int) -> _Rows:
         """One client's examples, whole and in the same order on whichever process asks."""
         if index not in self._clients:
             if not 0 <= index < len(self.info.clients):
                 raise IndexError(f"{self.folder} has {len(self.info.clients)} clients, so no client {index}.")
             rows = {split: range(edges[index], edges[index + 1]) for split, edges in self._edges.items()}
             alone = Replica(device=self.replica.device)
-            self._clients[index] = _Rows(self.folder, self.info, alone, rows, index)
+            self._clients[index] = _Rows(self._prepared, self.info, alone, rows, index)
         return self._clients[index]
+
+
+def _decodes(file: RowFile | Resized) -> bool:
+    return isinstance(file, Resized) and file.pictures.copy is None
 
 
 def _random(seed: int, stream: str, purpose: int, number: int) -> np.random.Generator:

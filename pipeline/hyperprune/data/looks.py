@@ -28,14 +28,14 @@ class Look(NamedTuple):
     shade: float = np.nan  # if it is cut out, the mean value of what shows
 
 
-_FIELDS = np.dtype(
+FIELDS = np.dtype(
     [(name, {int: "u8", bool: "?", float: "f8"}[kind]) for name, kind in Look.__annotations__.items()]
 )
 
 
 def gathered(looks: Iterable[Look]) -> np.ndarray:
     """An array with the fields of `Look`."""
-    return np.fromiter(looks, _FIELDS)
+    return np.fromiter(looks, FIELDS)
 
 
 def opaque(values: np.ndarray) -> float:

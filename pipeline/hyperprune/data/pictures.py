@@ -1,30 +1,34 @@
 """Sources whose examples are image files: class folders and tables."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import numpy as np
-import torch
 from PIL import Image
 from tqdm import tqdm
 
 from hyperprune.data.decoding import BrokenImageError, LargeImageError, decoded, opened, size_of, undeclared
-from hyperprune.data.examples import Collection, Examples
+from hyperprune.data.examples import Collection, Examples, Originals
 from hyperprune.data.images import drafted, scaled_down
 from hyperprune.data.info import Shape
-from hyperprune.data.looks import Look, gathered, look
+from hyperprune.data.looks import FIELDS, Look, look
+from hyperprune.data.originals import checksum, verified_picture
 from hyperprune.data.shared import shared
+from hyperprune.data.threads import in_order
 from hyperprune.data.tones import Tones
+from hyperprune.datasets.entries import Paths
 from hyperprune.datasets.listing import Listing
 from hyperprune.errors import InputError, some
+from hyperprune.plan.contents import of_files
 
 T = TypeVar("T")
-_AT_ONCE = 256
+_SURVEYED = np.dtype([("sizes", np.int64, 3), ("looks", FIELDS), ("checksums", np.uint64)])
 _MOST_NAMED = 1000
+_TIMED = 2000  # pictures, after which a long pass says how long it will take
 log = logging.getLogger("hyperprune")
 
 
@@ -37,31 +41,32 @@ def read_listing(
     """
     for notice in listing.notices:
         log.warning("%s", notice)
-    entries = [entry for _, split in sorted(listing.splits.items()) for entry in split]
-    numbers = numbers and all(label.isdecimal() for _, label in entries)
-    everything = [Path(path) for path, _ in entries]
-
-    def read(
-        paths: list[str], indices: np.ndarray, depth: int, tones: Tones, side: int
-    ) -> Iterator[np.ndarray]:
-        pixels = partial(stored_picture, depth=depth, tones=tones, side=side)
-        return _each(pixels, [paths[index] for index in indices])
-
-    shared(output, everything, survey.name, [survey], lambda: _survey(place, [*map(str, everything)], survey))
-    files = {name: [path for path, _ in split] for name, split in listing.splits.items()}
-    names = sorted(files)
+    numbers = numbers and all(all(map(str.isdecimal, split.labels)) for split in listing.splits.values())
+    _have_survey(place, listing.paths(), survey, output)
+    names = sorted(listing.splits)
     with np.load(survey) as seen:
-        ends = np.cumsum([len(files[name]) for name in names])[:-1]
-        sizes, looks = (
-            dict(zip(names, np.split(seen[key], ends), strict=True)) for key in ("sizes", "looks")
+        ends = np.cumsum([len(listing.splits[name]) for name in names])[:-1]
+        sizes, looks, checksums = (
+            dict(zip(names, np.split(seen[key], ends), strict=True))
+            for key in ("sizes", "looks", "checksums")
         )
     splits = {}
-    for name, paths in files.items():
-        labels = np.array([int(label) if numbers else label for _, label in listing.splits[name]])
+    for name, entries in listing.splits.items():
+        paths, originals = entries.paths, Originals(entries.paths, checksums[name])
+        labels = np.array([*map(int, entries.labels)] if numbers else entries.labels)
         clients = np.array([listing.clients[path] for path in paths]) if listing.clients else None
-        splits[name] = Examples(place, labels, sizes[name], looks[name], partial(read, paths), clients, paths)
+        read = partial(_read, originals)
+        splits[name] = Examples(place, labels, sizes[name], looks[name], read, clients, paths, originals)
     reading = [listing.reading] if listing.reading else []
-    return Collection(splits, arrays=False, labelled=listing.labelled, files=everything, reading=reading)
+    return Collection(splits, arrays=False, labelled=listing.labelled, listed=True, reading=reading)
+
+
+def _read(files: Originals, indices: np.ndarray, depth: int, tones: Tones, side: int) -> Iterator[np.ndarray]:
+    def pixels(number: int) -> np.ndarray:
+        row = indices[number]
+        return verified_picture(files.paths[row], int(files.checksums[row]), depth, tones, side)
+
+    return in_order(pixels, len(indices))
 
 
 def stored_picture(path: str | Path, depth: int, tones: Tones, side: int) -> np.ndarray:
@@ -74,19 +79,44 @@ def surveyed(image: Image.Image) -> tuple[Shape, Look]:
     return (values.shape[0], values.shape[1], channels), look(values, undeclared(image))
 
 
-def _survey(place: str, paths: list[str], survey: Path) -> None:
-    def seen(function: Callable[[Image.Image], T], path: str) -> T:
-        with opened(path) as image:
-            return function(image)
+def surveyed_file(path: str | Path) -> tuple[Shape, Look, int]:
+    """With the checksum of the file."""
+    try:
+        with Path(path).open("rb") as file, opened(path, file) as image:
+            return *surveyed(image), checksum(file)
+    except OSError as error:
+        raise BrokenImageError(path, f"cannot be read ({error.strerror})") from None
 
+
+def _have_survey(place: str, paths: Paths, survey: Path, output: Path | None) -> None:
+    make = partial(_survey, place, paths, survey)
+    if output is None:
+        return make()
+    contents = of_files(paths)
+    shared(
+        output, [contents, survey.name, _SURVEYED.names], [survey], make, lambda: of_files(paths) == contents
+    )
+
+
+def _survey(place: str, paths: Paths, survey: Path) -> None:
+    def header(index: int) -> Shape:
+        with opened(paths[index]) as image:
+            return size_of(image)
+
+    found, done = np.zeros(len(paths), _SURVEYED), 0
     try:  # all headers come first, so that an image over the limit is refused at once
-        list(_each(partial(seen, size_of), paths))
-        found = list(_shown(_each(partial(seen, surveyed), paths), len(paths), "reading"))
+        for _ in in_order(header, len(paths)):
+            pass
+        for seen in _shown(
+            in_order(lambda row: surveyed_file(paths[row]), len(paths)), len(paths), "reading"
+        ):
+            found[done] = seen
+            done += 1
     except LargeImageError:
         raise
     except BrokenImageError as error:
-        _refuse(place, paths, error)
-    np.savez(survey, sizes=[size for size, _ in found], looks=gathered(each for _, each in found))
+        _refuse(place, paths, done, error)
+    np.savez(survey, sizes=found["sizes"], looks=found["looks"], checksums=found["checksums"])
 
 
 def _problem(path: str) -> str | None:
@@ -97,21 +127,25 @@ def _problem(path: str) -> str | None:
     return None
 
 
-def _refuse(place: str, paths: list[str], first: BrokenImageError) -> NoReturn:
-    """One image is broken, so try them all, and the user can mend them in one go."""
-    problems = list(filter(None, _shown(_each(_problem, paths), len(paths), "checking"))) or [first.summary]
+def _refuse(place: str, paths: Paths, sound: int, first: BrokenImageError) -> NoReturn:
+    """One image is broken, so try all after the `sound` ones, and the user can mend them in one go."""
+    rest = len(paths) - sound
+    tried = _shown(in_order(lambda number: _problem(paths[sound + number]), rest), rest, "checking")
+    problems = list(filter(None, tried)) or [first.summary]
     raise InputError(
         f"{place}: {len(problems):,} of {len(paths):,} images cannot be used:\n"
         f"{some(problems, _MOST_NAMED)}\nReplace or remove them."
     ) from None
 
 
-def _each(function: Callable[[str], T], paths: Sequence[str]) -> Iterator[T]:
-    """`map`, on the job's threads. Pillow lets go of the interpreter while it decodes."""
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, len(paths), _AT_ONCE):
-            yield from pool.map(function, paths[start : start + _AT_ONCE])
-
-
 def _shown(items: Iterator[T], total: int, doing: str) -> Iterator[T]:
-    return iter(tqdm(items, total=total, desc=doing, unit="image", leave=False, disable=None))
+    """A bar on a terminal, and for a long wait a line that a job's log shows too."""
+    start = time.monotonic()
+    for number, item in enumerate(
+        tqdm(items, total=total, desc=doing, unit="image", leave=False, disable=None)
+    ):
+        if number == _TIMED and (minutes := (time.monotonic() - start) / 60 * total / number) > 2:
+            log.info(
+                "%s %s pictures, which will take about %.0f min.", doing.capitalize(), f"{total:,}", minutes
+            )
+        yield item

@@ -2,44 +2,39 @@
 
 import logging
 import os
-import shutil
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from tqdm import tqdm
 
 from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.data.clients import Division, divide
 from hyperprune.data.copies import usable
 from hyperprune.data.examples import Collection
-from hyperprune.data.framing import stored_sizes
-from hyperprune.data.geometry import Geometry, Intake, choose_augmentation, choose_geometry
+from hyperprune.data.geometry import Intake, choose_augmentation, choose_geometry
 from hyperprune.data.info import (
     FORMAT,
     NAMES,
     SPLITS,
     UNLABELLED,
     DataInfo,
-    images_path,
+    InPlace,
     labels_path,
-    sizes_path,
+    root_of,
+    setting_of,
 )
 from hyperprune.data.labels import number_classes
 from hyperprune.data.loading import Data
 from hyperprune.data.reading import class_lines, preprocessing_line, split_line, value_line
-from hyperprune.data.shared import shared
 from hyperprune.data.sources import read_source
 from hyperprune.data.splits import Labels, Part, limited, make_splits
+from hyperprune.data.storing import Split, levels_path
 from hyperprune.data.tones import Tones, choose_tones
 from hyperprune.data.unlabelled import read_unlabelled
-from hyperprune.errors import InputError
 from hyperprune.files import write_json
 
-_CHUNK_BYTES = 2**23
 log = logging.getLogger("hyperprune")
 
 
@@ -51,7 +46,7 @@ def prepare_data(
     labels_optional: bool = False,
     output: Path | None = None,
 ) -> DataInfo:
-    """Check the source, fix its splits, and store them in `folder` as bytes.
+    """Check the source, fix its splits, and keep them in `folder`: as bytes, or as their files' names.
 
     `intake` may be just the side that the model was made for.
     With a `partition`, the examples are divided among clients, and stored client by client.
@@ -71,22 +66,24 @@ def prepare_data(
         counts = {split: sum(len(part.indices) for part in parts[split]) for split in SPLITS}
         extra = read_unlabelled(config, source, parts["val"] + parts["test"], geometry.depth, folder, output)
         unlabelled = len(extra[1].indices) if extra else 0
-        store = partial(_store, folder=folder, geometry=geometry, output=output)
         values = {}
         for split in SPLITS:
             values[split] = np.concatenate([labels[origin][indices] for origin, indices in parts[split]])
             np.save(labels_path(folder, split), values[split].astype(np.int64))
         write_json(folder / NAMES, {"names": _names(source, parts["test"], Path(config.source))}, FORMAT)
-        kept = [store(split, source, parts[split], tones) for split in SPLITS]
+        splits = [Split(split, source, parts[split], tones, geometry) for split in SPLITS]
         if extra:
             own = choose_tones([extra[0].splits["train"].looks], str(config.unlabelled), config, False, tones)
-            kept.append(store(UNLABELLED, extra[0], [extra[1]], own))
-    mean, std = moments(np.load(_levels_path(folder, "train")), geometry.shape[0])
+            splits.append(Split(UNLABELLED, extra[0], [extra[1]], own, geometry))
+        in_place, keeping = _in_place(splits, config)
+        roots = {key: how.root for key, how in in_place.items()}
+        kept = [split.keep(folder, output, roots.get(setting_of(split.name))) for split in splits]
+    mean, std = moments(np.load(levels_path(folder)), geometry.shape[0])
     preprocess = geometry.framing.saved(geometry.depth)
     if source.arrays:
         del preprocess["framing"]
     elif all(kept):
-        log.info("The pictures are those that an earlier run stored, so none was decoded.")
+        log.info("The pictures are those that an earlier run read, so none was decoded.")
     info = DataInfo(
         classes,
         geometry.shape,
@@ -112,12 +109,13 @@ def prepare_data(
         split_line(info, source, parts, config.limit),
         value_line(source, tones),
         preprocessing_line(info, source.splits["train"].sizes),
+        *keeping,
     ]
     for line in reading:
         log.info("%s", line)
-    info = replace(info, reading=reading)
+    info = replace(info, reading=reading, in_place=in_place)
     info.save(folder)
-    Data(folder).write_rows(views=labels_optional)
+    Data(folder).write_rows(labels_optional, config.store_mb)
     return info
 
 
@@ -149,64 +147,20 @@ def _names(source: Collection, parts: list[Part], given: Path) -> list[str]:
     return names
 
 
-def _check_room(folder: Path, shapes: np.ndarray) -> None:
-    needed, free = shapes.prod(1).sum(), shutil.disk_usage(folder).free
-    if needed > free:
-        raise InputError(
-            f"data.source: {len(shapes):,} images need {needed / 1e9:.1f} GB, and the "
-            f"disk of {folder.parent} has {free / 1e9:.1f} GB free. "
-            "Put `output` on a larger disk, or lower data.image_size or data.limit."
-        )
-
-
-def _store(
-    name: str,
-    source: Collection,
-    parts: list[Part],
-    tones: Tones,
-    *,
-    folder: Path,
-    geometry: Geometry,
-    output: Path | None,
-) -> bool:
-    """Write a split's images, and how often each channel has each value. True if another run had done so."""
-    own = np.concatenate([source.splits[origin].sizes[indices, :2] for origin, indices in parts])
-    depth, side = geometry.depth, geometry.framing.side
-    shapes = np.column_stack([stored_sizes(own, side), np.full(len(own), depth)])
-    files = [images_path(folder, name), _levels_path(folder, name)]
-    if not source.arrays:
-        np.save(sizes_path(folder, name), np.hstack([own, shapes]))
-
-    def write() -> None:
-        _check_room(folder, shapes)
-        histogram = np.zeros((depth, 256), np.int64)
-        step = max(_CHUNK_BYTES // int(shapes.prod(1).max(initial=1)), 1)
-        bar = tqdm(total=len(own), desc=f"storing {name}", unit="image", leave=False, disable=None)
-        with files[0].open("wb") as file, bar:
-            for origin, indices in parts:
-                for start in range(0, len(indices), step):
-                    images = list(
-                        source.splits[origin].read(indices[start : start + step], depth, tones, side)
-                    )
-                    pixels = np.concatenate([image.reshape(-1, depth) for image in images])
-                    file.write(np.ascontiguousarray(pixels).data)
-                    histogram += [np.bincount(channel, minlength=256) for channel in pixels.T]
-                    bar.update(len(images))
-        np.save(files[1], histogram)
-        if files[0].stat().st_size != shapes.prod(1).sum():
-            raise InputError(
-                "data.source: an image had another size when it was read again. Run the same command again, "
-                "and have a function give a fixed example for each [i]."
-            )
-
-    # The side counts only where it shrinks a picture, so that any model shares a set of small ones.
-    digests = [source.splits[origin].digests[indices].tolist() for origin, indices in parts]
-    settings = [name, digests, depth, tones.range, tones.alpha, min(side, int(own.min(1).max(initial=0)))]
-    return shared(output, source.files, settings, files, write)
-
-
-def _levels_path(folder: Path, split: str) -> Path:
-    return folder / f"{split}-levels.npy"
+def _in_place(splits: list[Split], config: DataConfig) -> tuple[dict[str, InPlace], list[str]]:
+    """The picture files that are too many to copy, by setting, and what the user is told of that."""
+    files = [split for split in splits if split.source.has_originals]
+    if (size := sum(int(split.lengths.sum()) for split in files)) <= config.store_mb * 2**20:
+        return {}, []
+    in_place = {}
+    for split in files:
+        key, (span, alpha, _) = setting_of(split.name), split.tones
+        root = root_of(getattr(config, key))
+        in_place[key] = InPlace(root, split.geometry.framing.side, list(span) if span else None, alpha)
+    return in_place, [
+        f"Storage: a copy would take {size / 2**20:,.0f} MB, over data.store_mb, so jobs read the pictures' "
+        "own files. Leave those as they are until the run ends."
+    ]
 
 
 def moments(histogram: np.ndarray, channels: int) -> tuple[list[float], list[float]]:

@@ -24,13 +24,17 @@ class RowFile:
         return self.shape[0]
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        rows = np.empty((len(indices), *self.shape[1:]), self.dtype)
+        self.read(indices, rows)
+        return rows
+
+    def read(self, indices: np.ndarray, rows: np.ndarray) -> None:
         size = math.prod(self.shape[1:]) * self.dtype.itemsize
-        rows = np.empty((len(indices), size), np.uint8)
         with self.path.open("rb", buffering=0) as file:
             for row, index in zip(rows, indices.tolist(), strict=True):
                 file.seek((self.first + index) * size)
-                file.readinto(row.data)
-        return rows.view(self.dtype).reshape(len(indices), *self.shape[1:])
+                if file.readinto(row.reshape(-1).view(np.uint8).data) != size:
+                    raise self._damaged()
 
     def whole(self) -> np.ndarray:
         offset = self.first * math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -41,4 +45,7 @@ class RowFile:
 
     def check(self) -> None:
         if not self.path.is_file() or self.path.stat().st_size != math.prod(self.shape) * self.dtype.itemsize:
-            raise InputError(f"{self.path}: is missing or cut short. Delete its folder and run again.")
+            raise self._damaged()
+
+    def _damaged(self) -> InputError:
+        return InputError(f"{self.path}: is missing or cut short. Delete its folder and run again.")

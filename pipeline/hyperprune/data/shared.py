@@ -6,7 +6,7 @@ A run makes its files in its own folder, and the store holds hard links to them.
 import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,15 +25,18 @@ log = logging.getLogger("hyperprune")
 
 
 def shared(
-    output: Path | None, pictures: Sequence[Path], settings: Any, files: list[Path], make: Callable[[], None]
+    output: Path,
+    key: Any,
+    files: list[Path],
+    make: Callable[[], None],
+    holds: Callable[[], bool] = lambda: True,
 ) -> bool:
-    """Have the `files` that `make` writes from these pictures and settings. True if the store had them."""
+    """Have the `files` that `make` writes from what `key` stands for. True if the store had them.
+
+    `holds` tells afterwards whether the key still stands for it.
+    """
     _remove(files)
-    if output is None or not pictures:
-        make()
-        return False
-    contents = of_files(pictures)
-    entry = output / STORE / digest([FORMAT, REVISIONS[PREPARE].number, contents, settings])
+    entry = output / STORE / digest([FORMAT, REVISIONS[PREPARE].number, key])
     with ExitStack() as stack:
         try:
             _claim(output / STORE)
@@ -48,7 +51,7 @@ def shared(
         if usable and _take(entry, files):
             return True
         make()
-        if usable and of_files(pictures) == contents:
+        if usable and holds():
             with suppress(OSError):  # this run has what it needs
                 _give(entry, files)
     return False

@@ -1,21 +1,26 @@
 """Where a split's images wait during a job: on the device, or on disk."""
 
 import itertools
-import os
+from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from concurrent.futures import Future
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from hyperprune.data.rows import RowFile
+from hyperprune.data.threads import reader_count, readers
 from hyperprune.data.whole import Resized
+
+_AHEAD = 2  # batches
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    """Only from pinned memory is a copy sure not to wait for the GPU."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class Cached:
@@ -29,37 +34,59 @@ class Cached:
 
 
 class Rows(Protocol):
-    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of rows, and the shape of each."""
+
+    def read(self, indices: np.ndarray, rows: np.ndarray, /) -> None:
+        """Fill `rows`, which are bytes. Several threads call this at once."""
 
 
 class Streamed:
-    def __init__(self, file: Rows, device: torch.device, workers: int) -> None:
-        self.file, self.device, self.workers = file, device, workers
+    """Threads share out each batch, and read it straight into the buffer from which it goes to the device.
+
+    Every batch has a buffer of its own. Those for CUDA come from torch's pool of pinned memory, which hands a
+    buffer out again only once the copies from it have ended.
+    """
+
+    def __init__(self, file: Rows, device: torch.device, workers: int | None) -> None:
+        self.file, self.device, self.workers = file, device, reader_count(workers)
 
     def fetch(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:
-        """The images at each array of indices. Each worker reads two batches ahead."""
-        loader: DataLoader[np.ndarray] = DataLoader(
-            self.file,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=batches,
-            num_workers=self.workers,
-            collate_fn=_unchanged,
-            worker_init_fn=_leave_group,
-            generator=torch.Generator(),  # or the loader would draw from the global one
-        )
-        for images in loader:
-            yield to_device(images, self.device)
+        """The images at each array of indices."""
+        filled = self._read_ahead(iter(batches)) if self.workers else map(self._read, batches)
+        return (buffer.to(self.device, non_blocking=True) for buffer in filled)
 
+    def _buffer(self, count: int) -> Tensor:
+        shape, pinned = (count, *self.file.shape[1:]), self.device.type == "cuda"
+        return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
-class Direct:
-    """Reads when asked. For feeds so short that starting a worker would take longer than they last."""
+    def _read(self, indices: np.ndarray) -> Tensor:
+        buffer = self._buffer(len(indices))
+        self.file.read(indices, buffer.numpy())
+        return buffer
 
-    def __init__(self, file: Rows, device: torch.device) -> None:
-        self.file, self.device = file, device
+    def _read_ahead(self, batches: Iterator[np.ndarray]) -> Iterator[Tensor]:
+        """It begins to read ahead at the second batch, as many callers take only one."""
+        pending: deque[tuple[Tensor, list[Future[None]]]] = deque()
 
-    def fetch(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:
-        for indices in batches:
-            yield to_device(self.file[indices], self.device)
+        def finished() -> Tensor:
+            buffer, tasks = pending.popleft()
+            for task in tasks:
+                task.result()
+            return buffer
+
+        with readers(self.workers, wait=False) as pool:
+            for number, indices in enumerate(batches):
+                buffer, count = self._buffer(len(indices)), max(min(len(indices), self.workers), 1)
+                parts = zip(
+                    np.array_split(indices, count), np.array_split(buffer.numpy(), count), strict=True
+                )
+                pending.append((buffer, [pool.submit(self.file.read, *part) for part in parts]))
+                if not number or len(pending) > max(_AHEAD, self.workers // count):
+                    yield finished()
+            while pending:
+                yield finished()
 
 
 class Joined:
@@ -77,14 +104,4 @@ class Joined:
             yield torch.cat([first, second]).index_select(0, to_device(places, first.device))
 
 
-Store = Cached | Streamed | Direct | Joined
-
-
-def _unchanged(images: Any) -> Any:
-    """Arrays travel by pipe. Tensors would need shared memory, of which containers have little."""
-    return images
-
-
-def _leave_group(worker: int) -> None:
-    """torchrun signals a whole process group. A reader that died of it would stop the job before it saves."""
-    os.setpgid(0, 0)
+Store = Cached | Streamed | Joined

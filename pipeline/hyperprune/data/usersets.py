@@ -8,6 +8,7 @@ import os
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,16 @@ from tqdm import tqdm
 
 from hyperprune.config.data import DataConfig
 from hyperprune.data.arrays import axes_of, check_values
-from hyperprune.data.decoding import decoded, opened
-from hyperprune.data.examples import Collection, Examples
+from hyperprune.data.decoding import decoded
+from hyperprune.data.examples import Collection, Examples, Originals
 from hyperprune.data.images import scaled_down
 from hyperprune.data.info import Shape
 from hyperprune.data.labels import checked_labels
-from hyperprune.data.looks import Look, gathered, look
-from hyperprune.data.pictures import stored_picture, surveyed
+from hyperprune.data.looks import FIELDS, Look, look
+from hyperprune.data.pictures import stored_picture, surveyed, surveyed_file
 from hyperprune.data.returned import class_names, datasets_of
 from hyperprune.data.tones import Tones, eight_bits
+from hyperprune.datasets.entries import Paths
 from hyperprune.datasets.listing import MAX_IMAGES
 from hyperprune.errors import InputError
 from hyperprune.plan.usercode import blame, load_function
@@ -75,11 +77,17 @@ class _Reader:
         self.dataset, self.config, self.place = dataset, config, f"{config.source}: {split}"
         if len(dataset) > MAX_IMAGES:
             raise InputError(f"{self.place}: has over {MAX_IMAGES:,} images, the limit. Use a part of them.")
-        labels, surveys, given = [], [], []
+        labels, given, paths = [], [], Paths()
+        sizes, looks = np.zeros((len(dataset), 3), np.int64), np.zeros(len(dataset), FIELDS)
+        checksums = np.zeros(len(dataset), np.uint64)
         for index in tqdm(range(len(dataset)), desc=f"reading {split}", leave=False, disable=None):
             image, label = self._fetch(index, seed=index)
             labels.append(label)
-            surveys.append(_survey(image))
+            if isinstance(image, str | os.PathLike):
+                sizes[index], looks[index], checksums[index] = surveyed_file(Path(image))
+                paths.append(str(Path(image).absolute()))
+            else:
+                sizes[index], looks[index] = _survey(image)
             given.append(isinstance(image, np.ndarray))
         if len({(label.shape, label.dtype.kind == "U") for label in labels}) > 1:
             odd = next(
@@ -92,11 +100,11 @@ class _Reader:
                 f"{labels[odd].tolist()!r}. Give one class for each image, and leave unlabelled images out."
             )
         self.arrays, self.labels = all(given), np.array(labels)
-        sizes, looks = np.array([size for size, _ in surveys]), gathered(seen for _, seen in surveys)
         if any(given):
             check_values(looks, self.place, config)
         classes = checked_labels(labels, self.place)
-        self.examples = Examples(self.place, classes, sizes, looks, self._read)
+        originals = Originals(paths, checksums) if len(paths) == len(dataset) else None
+        self.examples = Examples(self.place, classes, sizes, looks, self._read, originals=originals)
         self._warn_if_random()
 
     def _fetch(self, index: int, seed: int) -> tuple[Any, np.ndarray]:
@@ -147,10 +155,7 @@ class _Reader:
 def _survey(image: Any) -> tuple[Shape, Look]:
     if isinstance(image, np.ndarray):
         return (image.shape[0], image.shape[1], image.shape[2]), look(image)
-    if isinstance(image, Image.Image):
-        return surveyed(image)
-    with opened(image) as file:
-        return _survey(file)
+    return surveyed(image) if isinstance(image, Image.Image) else surveyed_file(image)[:2]
 
 
 def _channels_last(image: Any, layout: str | None, place: str) -> np.ndarray:

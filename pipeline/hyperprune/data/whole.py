@@ -1,7 +1,6 @@
 """Whole pictures on disk, each of its own size, and the rows of one size that a model makes of them."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,29 +11,38 @@ import torch
 from torch.nn import functional
 
 from hyperprune.data.framing import Framing, Size
-from hyperprune.data.info import Shape, images_path, sizes_path
+from hyperprune.data.info import InPlace, Shape, files_path, images_path, sizes_path
 from hyperprune.data.rows import RowFile
+from hyperprune.data.threads import in_order
 
 
 @dataclass(frozen=True)
 class Pictures:
-    """All that batches need of a split is `own` and `[index]`, so another class may decode files instead."""
-
-    path: Path
     own: np.ndarray  # each one's height and width in its file
     shapes: np.ndarray  # H, W and C as stored
-    starts: np.ndarray
+    read: Callable[[int], np.ndarray]
+    copy: Path | None  # the file of their bytes, unless they are decoded from their own
 
     @classmethod
-    def open(cls, folder: Path, split: str) -> Self:
+    def stored(cls, folder: Path, split: str) -> Self:
         sizes, path = np.load(sizes_path(folder, split)), images_path(folder, split)
-        lengths = sizes[:, 2:].prod(1)
-        RowFile(path, (int(lengths.sum()),)).check()
-        return cls(path, sizes[:, :2], sizes[:, 2:], lengths.cumsum() - lengths)
+        shapes, ends = sizes[:, 2:], sizes[:, 2:].prod(1).cumsum()
+        RowFile(path, (int(ends.max(initial=0)),)).check()
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        shape = self.shapes[index]
-        return np.fromfile(self.path, np.uint8, shape.prod(), offset=self.starts[index]).reshape(shape)
+        def read(index: int) -> np.ndarray:
+            length = int(shapes[index].prod())
+            return np.fromfile(path, np.uint8, length, offset=ends[index] - length).reshape(shapes[index])
+
+        return cls(sizes[:, :2], shapes, read, path)
+
+    @classmethod
+    def in_place(cls, folder: Path, split: str, how: InPlace, root: str) -> Self:
+        from hyperprune.data.originals import OwnFiles  # jobs on arrays start sooner without Pillow
+
+        sizes = np.load(sizes_path(folder, split))
+        return cls(
+            sizes[:, :2], sizes[:, 2:], OwnFiles(files_path(folder, split), how, int(sizes[0, 4]), root), None
+        )
 
 
 @dataclass(frozen=True)
@@ -47,20 +55,24 @@ class Resized:
     sizes: np.ndarray
     first: int = 0
 
-    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
-        rows = np.zeros((len(indices), *self.shape[1:]), np.uint8)
+    def read(self, indices: np.ndarray, rows: np.ndarray) -> None:
         for row, index in zip(rows, (indices + self.first).tolist(), strict=True):
-            changed = self.change(self.pictures[index], self.pictures.own[index].tolist())
+            changed = self.change(self.pictures.read(index), self.pictures.own[index].tolist())
+            if changed.shape != row.shape:
+                row.fill(0)
             row[: changed.shape[0], : changed.shape[1]] = changed
-        return rows
+
+    def _row(self, index: int) -> np.ndarray:
+        self.read(np.array([index]), rows := np.empty((1, *self.shape[1:]), np.uint8))
+        return rows[0]
 
     def whole(self) -> np.ndarray:
-        return self[np.arange(self.shape[0])]
+        count, kind = self.shape[0], np.dtype((np.uint8, self.shape[1:]))
+        return np.fromiter(in_order(self._row, count), kind, count)
 
     def write(self, path: Path) -> None:
-        with path.open("wb") as file, ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
-            for chunk in np.array_split(np.arange(self.shape[0]), self.shape[0] // (32 * threads) + 1):
-                file.writelines(rows.data for rows in pool.map(self.__getitem__, chunk[:, None]))
+        with path.open("wb") as file:
+            file.writelines(row.data for row in in_order(self._row, self.shape[0]))
 
     def part(self, first: int, count: int) -> Self:
         return replace(self, shape=(count, *self.shape[1:]), first=self.first + first)
@@ -68,17 +80,14 @@ class Resized:
 
 def framed(pictures: Pictures, framing: Framing) -> Resized:
     """What evaluation sees."""
-    return Resized(
-        pictures,
-        _shape(pictures, framing.crop),
-        framing.applied,
-        np.tile(framing.crop, (len(pictures.own), 1)),
-    )
+    sizes = np.broadcast_to(framing.crop, pictures.own.shape)
+    return Resized(pictures, _shape(pictures, framing.crop), framing.applied, sizes)
 
 
 def covering(pictures: Pictures, framing: Framing) -> Resized:
     """Uncut at evaluation's scale, each in the top left corner of its row, for shifts by whole pixels."""
-    sizes = np.array([_uncut(framing, own) for own in pictures.own.tolist()])
+    distinct, kinds = np.unique(pictures.own, axis=0, return_inverse=True)
+    sizes = np.array([_uncut(framing, own) for own in distinct.tolist()])[kinds.ravel()]
     return Resized(pictures, _shape(pictures, sizes.max(0).tolist()), partial(_cover, framing), sizes)
 
 

@@ -31,17 +31,23 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
 def contents(folder: Path) -> tuple[list[Path], list[str]]:
     """The visible subfolders and files. A run's folder is left out, since its plots are images too."""
     try:
+        folders, files, links = [], [], []
         with os.scandir(folder) as found:
-            entries = sorted((entry for entry in found if entry.name[0] != "."), key=lambda entry: entry.name)
-        folders = [Path(entry) for entry in entries if entry.is_dir() and entry.name not in _SYSTEM_FOLDERS]
-        files = [entry.path for entry in entries if not entry.is_dir()]
-        for link in (Path(entry) for entry in entries if entry.is_symlink() and _may_be_folder(entry.name)):
+            for entry in (entry for entry in found if entry.name[0] != "."):
+                if not entry.is_dir():
+                    files.append(entry.path)
+                elif entry.name not in _SYSTEM_FOLDERS:
+                    folders.append(entry.path)
+                if entry.is_symlink() and _may_be_folder(entry.name):
+                    links.append(entry.path)
+        for link in map(Path, sorted(links)):
             if not link.exists():
                 raise InputError(
                     f"{link}: is a link to {link.readlink()}, which does not exist. "
                     "Mount or restore that, or remove the link."
                 )
-        return [inner for inner in folders if not os.path.lexists(inner / STATE)], files
+        inside = map(Path, sorted(folders))
+        return [inner for inner in inside if not os.path.lexists(inner / STATE)], sorted(files)
     except OSError as error:
         place = error.filename or folder
         raise InputError(f"{place}: cannot be read ({error.strerror}). Check the path.") from None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.paths import STATE
+from hyperprune.datasets.entries import Entries, Paths
 from hyperprune.datasets.folders import contents, is_image, walk
 from hyperprune.datasets.splits import SPLIT_NAMES, find_splits, said, splits_of
 from hyperprune.errors import InputError, some
@@ -38,11 +39,15 @@ class NoLabelsError(InputError):
 class Listing:
     """Each split's image files, with their labels as written."""
 
-    splits: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    splits: dict[str, Entries] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     clients: dict[str, str] = field(default_factory=dict)  # by file, where the data's own are used
     reading: str = ""  # for the log: what was taken for the classes, splits and clients
     labelled: bool = True
+
+    def paths(self) -> Paths:
+        """Of all splits, in the order of the splits' names."""
+        return Paths(path for split in sorted(self.splits) for path in self.splits[split].paths)
 
 
 def images_in(folder: Path) -> list[Path]:
@@ -71,7 +76,7 @@ def list_folder(
         if entries := _classes(folder, listing.notices):
             listing.splits[split] = entries
         check_count(sum(map(len, listing.splits.values())), root)
-    labels = {label for _, label in listing.splits.get("train", [])}
+    labels = set(listing.splits.get("train", Entries()).labels)
     if len(labels) < 2:
         found = f"only the class folder {min(labels)}/" if labels else "no class folder with images"
         advice = (
@@ -105,7 +110,7 @@ def list_unlabelled(root: Path, key: str) -> Listing:
     if not root.is_dir():
         problem = "is not a folder" if root.exists() else "does not exist"
         raise InputError(f"{key}: {root} {problem}. Name a folder of images.")
-    entries, unread = _images_under(root, UNLABELLED, root)
+    unread = _add_images(entries := Entries(), root, UNLABELLED, root)
     notices = [_unread(unread)] if unread else []
     if not entries:
         raise InputError("\n".join([f"{key}: {root} has no images. Name a folder of images.", *notices]))
@@ -120,7 +125,7 @@ def check_count(count: int, place: Path) -> None:
 def check_clients(listing: Listing, partition: PartitionConfig, place: Path) -> None:
     """The data's own clients must all have something to train on, and be as many as the settings say."""
     names = set(listing.clients.values())
-    if idle := names - {listing.clients[file] for file, _ in listing.splits.get("train", [])}:
+    if idle := names - {listing.clients[file] for file in listing.splits.get("train", Entries()).paths}:
         raise InputError(
             f"{place}: these clients have no training images:\n{some(map(repr, sorted(idle)))}\n"
             "Add some, correct the names, or remove these clients."
@@ -190,8 +195,10 @@ def _list_clients(
         name = unicodedata.normalize("NFC", client.name)
         for split, folder in sorted(splits.items()):
             if entries := _classes(folder, notices):
-                listing.splits.setdefault(split, []).extend(entries)
-                listing.clients.update((file, name) for file, _ in entries)
+                own_split = listing.splits.setdefault(split, Entries())
+                for file, label in entries:
+                    own_split.append(file, label)
+                    listing.clients[file] = name
             check_count(len(listing.clients), root)
         if not any(client.glob(f"*/{STATE}")):
             empty[name] = client
@@ -225,17 +232,16 @@ def _outer_splits(root: Path, named: list[str] | None, notices: list[str]) -> di
     return {} if splits["train"] == root else splits
 
 
-def _classes(parent: Path, notices: list[str]) -> list[tuple[str, str]]:
+def _classes(parent: Path, notices: list[str]) -> Entries:
     folders, files = contents(parent)
     if loose := [Path(path).name for path in files if is_image(path)]:
         notices.append(f"{parent}: these images are in no class folder, so are left out:\n{some(loose, 3)}")
-    entries: list[tuple[str, str]] = []
-    unread = []
+    entries, unread = Entries(), []
     for folder in folders:
-        found, others = _images_under(folder, unicodedata.normalize("NFC", folder.name), parent)
-        entries += found
+        before = len(entries)
+        others = _add_images(entries, folder, unicodedata.normalize("NFC", folder.name), parent)
+        found = len(entries) > before
         unread += others
-        check_count(len(entries), parent)
         if others and not found:
             raise InputError(f"{folder}: has no image that can be read. {_unread(others)}")
         if not found and not any(folder.glob(f"*/{STATE}")):
@@ -245,16 +251,16 @@ def _classes(parent: Path, notices: list[str]) -> list[tuple[str, str]]:
     return entries
 
 
-def _images_under(folder: Path, label: str, place: Path) -> tuple[list[tuple[str, str]], list[str]]:
-    """The images, each with `label`, and those in formats that are not read."""
-    entries, unread = [], []
+def _add_images(entries: Entries, folder: Path, label: str, place: Path) -> list[str]:
+    """Add the images, each with `label`. Returns those in formats that are not read."""
+    unread = []
     for path in walk(folder):
         if is_image(path):
-            entries.append((path, label))
+            entries.append(path, label)
             check_count(len(entries), place)
         elif path.lower().endswith(_UNREAD_SUFFIXES):
             unread.append(path)
-    return entries, unread
+    return unread
 
 
 def _unread(paths: list[str]) -> str:

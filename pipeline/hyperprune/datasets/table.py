@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from hyperprune.config.data import UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.datasets.columns import Layout, check_classes, find_columns
+from hyperprune.datasets.entries import Entries
 from hyperprune.datasets.folders import is_image
 from hyperprune.datasets.listing import Listing, check_clients, check_count, no_clients
 from hyperprune.datasets.sheet import Row, Sheet
@@ -57,7 +59,9 @@ def list_table(table: Path, partition: PartitionConfig | None = None, columns: C
     read = read_table(table, files, columns, clients=own)
     listing = Listing(notices=read.notices, reading=read.reading)
     for record in read.records.values():
-        listing.splits.setdefault(record.split or "train", []).append((record.path, record.label))
+        if (split := record.split or "train") not in listing.splits:
+            listing.splits[split] = Entries()
+        listing.splits[split].append(record.path, record.label)
     if partition and read.layout.client is not None:
         listing.clients = {record.path: record.client for record in read.records.values()}
         check_clients(listing, partition, table)
@@ -90,7 +94,7 @@ def read_table(
             continue
         folder, name = os.path.split(record.path)
         file = os.path.realpath(record.path) if os.path.islink(record.path) else f"{real(folder)}/{name}"  # noqa: PTH114
-        earlier = records.setdefault(file, record)
+        earlier = records.setdefault(record.path if file == record.path else file, record)  # held once
         if differs := [key for key in Record._fields[2:] if getattr(earlier, key) != getattr(record, key)]:
             other = differs[0].replace("frames", "frame count")
             problems.append(
@@ -140,7 +144,7 @@ def _record(row: Row, layout: Layout, files: Files) -> Record:
     if layout.frames is not None and not (frames := _whole(cells[layout.frames])):
         raise ValueError(f"the frame count is {cells[layout.frames][:60]!r}, not a whole number from 1")
     client = "" if layout.client is None else _client(cells[layout.client])
-    return Record(row.line, path, _label(cells[layout.label]), split, frames, client)
+    return Record(row.line, path, sys.intern(_label(cells[layout.label])), split, frames, sys.intern(client))
 
 
 def _locate(base: Path, written: str) -> str | None:

@@ -1,15 +1,18 @@
 """Digests of files' contents. A run folder remembers them, so that a file is read again only once touched."""
 
 import hashlib
+import os
 import stat
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from hyperprune.config.paths import STATE
+from hyperprune.datasets.entries import Paths
 from hyperprune.errors import InputError
 from hyperprune.files import read_json, write_json
 from hyperprune.plan.jobs import FORMAT
@@ -32,13 +35,13 @@ def remember(run: Path) -> None:
         write_json(run / _MEMORY, {"digests": _used}, FORMAT)
 
 
-def of_files(paths: Sequence[Path]) -> str:
+def of_files(paths: Sequence[Path] | Paths) -> str:
     """Depends on the contents and their order alone. What is no readable file counts as a gap."""
     outside, size, newest = hashlib.sha256(), 0, 0
     for path in paths:
         outside.update(ascii(str(path)).encode())
         with suppress(OSError):
-            status = path.stat()
+            status = os.stat(path)  # noqa: PTH116 (a Path for each of millions takes longer)
             outside.update(ascii((status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
             size, newest = size + status.st_size, max(newest, status.st_ctime_ns)
     signature, settled = outside.hexdigest()[:32], time.time_ns() - newest > _SETTLED_NS
@@ -48,18 +51,21 @@ def of_files(paths: Sequence[Path]) -> str:
     return found
 
 
-def _read(paths: Sequence[Path], size: int) -> str:
+def _read(paths: Sequence[Path] | Paths, size: int) -> str:
     if size > _ANNOUNCED_BYTES:
         print(f"Reading {size / 1e9:.0f} GB once, to tell later whether it has changed.", file=sys.stderr)
     if len(paths) < 256:
         return hashlib.sha256(b"".join(map(_of_file, paths))).hexdigest()[:16]
+    total, rest = hashlib.sha256(), iter(paths)
     with ThreadPool(8) as pool:
-        return hashlib.sha256(b"".join(pool.imap(_of_file, paths, chunksize=32))).hexdigest()[:16]
+        while some := list(islice(rest, 4096)):
+            total.update(b"".join(pool.map(_of_file, some, chunksize=32)))
+    return total.hexdigest()[:16]
 
 
-def _of_file(path: Path) -> bytes:
+def _of_file(name: Path | str) -> bytes:
     with suppress(OSError):
-        if stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
+        if stat.S_ISREG((path := Path(name)).stat().st_mode):  # a pipe or a device may never end
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").digest()
     return b"gap"

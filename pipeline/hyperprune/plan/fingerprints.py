@@ -69,13 +69,12 @@ def _of_file(path: Path) -> str:
 
 
 def _of_listing(listing: Listing, base: Path) -> str:
-    total, files = hashlib.sha256(), []
+    total = hashlib.sha256()
     for split, entries in sorted(listing.splits.items()):
         for file, label in entries:
             client = listing.clients[file] if listing.clients else None
             total.update(ascii((split, label, file.removeprefix(f"{base}/"), client)).encode())
-            files.append(Path(file))
-    return digest([total.hexdigest(), of_files(files)])
+    return digest([total.hexdigest(), of_files(listing.paths())])
 
 
 def _of_videos(listing: VideoListing) -> str:

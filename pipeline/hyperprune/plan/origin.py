@@ -16,7 +16,7 @@ from hyperprune.plan.fingerprints import fingerprint
 from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.revisions import REVISIONS
 
-_HOLDING = ("cache_mb", "workers")
+_HOLDING = ("cache_mb", "store_mb", "workers")
 
 
 def origin_of(config: Config) -> dict[str, Any]:

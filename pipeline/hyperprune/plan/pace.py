@@ -22,6 +22,7 @@ class Pace:
     int8_gain: float  # 1 where it is not known
     counts: dict[str, int]  # examples by split, and those of a "trial" and of a batch for "inference"
     clients: int
+    decoded: float = 0.0  # seconds of one thread for each picture, where jobs read the pictures' own files
 
     def save(self, folder: Path) -> None:
         write_json(folder / PACE, vars(self), _FORMAT)

@@ -85,7 +85,7 @@ class Context:
     @cached_property
     def data(self) -> "Data | VideoData":
         if "video" not in DataInfo.load(Path(PREPARE, "data")).preprocess:
-            return Data(Path(PREPARE, "data"), self.replica)
+            return Data(Path(PREPARE, "data"), self.replica, self.plan.config["data"])
         from hyperprune.data.video import VideoData
 
         return VideoData(Path(PREPARE, "data"), self.replica)
@@ -100,7 +100,9 @@ class Context:
     def alone(self) -> Data:
         """Gives every process the same whole batches."""
         one = Replica(device=self.replica.device)
-        return self.images if self.replica.count == 1 else Data(self.data.folder, one)
+        return (
+            self.images if self.replica.count == 1 else Data(self.data.folder, one, self.plan.config["data"])
+        )
 
     @cached_property
     def engine(self) -> Engine:

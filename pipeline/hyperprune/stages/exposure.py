@@ -1,7 +1,6 @@
 """Whether given weights may have been trained on the validation or the test split."""
 
 import logging
-from itertools import islice
 
 from hyperprune.stages.checks import scores_on
 from hyperprune.stages.context import Context
@@ -25,7 +24,7 @@ def seen_splits(context: Context) -> list[str]:
     if any(name not in weights for name, _ in model.net.named_parameters()):
         return []  # the head is new
     stride = max(1, info.counts["train"] // _SAMPLE)
-    train = scores_on(context, model.eval(), islice(context.batches("train"), 0, None, stride))
+    train = scores_on(context, model.eval(), context.data.spaced("train", context.inference_batch, stride))
     if not metric.has_learnt(train):
         return []
     scores = {split: scores_on(context, model, context.batches(split)) for split in held_out}

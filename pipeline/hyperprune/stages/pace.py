@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from hyperprune.data import DataInfo
+from hyperprune.data import Data, DataInfo
 from hyperprune.engine.hardware import compute_dtype
 from hyperprune.engine.kernels import sound_kernels
 from hyperprune.errors import gist
@@ -25,6 +25,7 @@ from hyperprune.structure.copying import duplicate
 log = logging.getLogger("hyperprune")
 _SOURCE, _IMPORTS = "x = [1, 2.0, 'three']\n" * 1000, 200  # a job's imports take so many compilations of it
 _ENOUGH = 0.8  # seconds of a step, beyond which no larger batch is tried
+_DECODED = 32  # pictures that are timed
 
 
 def record_pace(model: Classifier, folder: Path, settings: Prepare) -> None:
@@ -72,7 +73,13 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
         table.dense_ms / table.int8.dense_ms if table and table.int8 else 1.0,
         {**info.counts, "unlabelled": info.unlabelled, **counts},
         len(info.clients),
+        _decoding(folder / "data") if info.in_place else 0.0,
     )
+
+
+def _decoding(folder: Path) -> float:
+    decode = Data(folder).decoding(_DECODED)
+    return min(_seconds(decode) for _ in range(2)) / _DECODED if decode else 0.0
 
 
 def _start() -> float:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hyperprune.config.data import DataConfig
 from hyperprune.config.fields import SettingError, restore
 from hyperprune.config.paths import split_function
 from hyperprune.config.video import ClipConfig, FilesConfig, NetworkConfig
 from hyperprune.data import DataInfo
 from hyperprune.data.geometry import Intake, fallback_sizes
-from hyperprune.data.info import SURVEY
+from hyperprune.data.info import SURVEY, root_of
 from hyperprune.data.prepare import prepare_data
 from hyperprune.data.shared import link
 from hyperprune.errors import HyperpruneError, InputError
@@ -125,7 +126,7 @@ def _data_and_model(
         with chdir(Path(function[0]).parent if function else "."):
             return prepare_data(data, folder, intake, partition, optional, output)
 
-    info = _earlier_data(job, folder) or stored(intake)
+    info = _earlier_data(job, data, folder) or stored(intake)
     for size in [] if data.image_size or intake.fixed else fallback_sizes(info.shape[-2:], intake.size):
         with suppress(InputSizeError):
             return source.fit(info, data)
@@ -134,12 +135,14 @@ def _data_and_model(
     return source.fit(info, data)
 
 
-def _earlier_data(job: Job, folder: Path) -> DataInfo | None:
+def _earlier_data(job: Job, data: DataConfig, folder: Path) -> DataInfo | None:
     """Take over data that `output` does not share from the last run, if only budgets and the like differ."""
     if Path(PREPARE, "data", SURVEY).exists() or not unchanged(job, "holding", "labels_optional"):
         return None
+    info = DataInfo.load(Path(PREPARE, "data"))
+    if any(how.root != root_of(getattr(data, key)) for key, how in info.in_place.items()):
+        return None  # its pictures have moved
     shutil.copytree(Path(PREPARE, "data"), folder, copy_function=link)
-    info = DataInfo.load(folder)
     for line in info.reading:
         log.info("%s", line)
     return info

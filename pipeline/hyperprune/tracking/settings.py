@@ -111,7 +111,8 @@ def _data(config: Values, data: Values, card: Values) -> Values:
         split_seed=drawn or given["limit"] or data.get("clients"),
         padding=how["padding"],
         min_area=how["min_area"],
-        workers=streams or config.get("video"),
+        workers=streams or config.get("video") or data.get("in_place"),
+        store_mb=framing or data.get("in_place"),
     )
 
 

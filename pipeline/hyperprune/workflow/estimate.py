@@ -42,6 +42,9 @@ class Estimate:
         launch = plan.config["launch"]
         more = launch["nodes"] * (launch["processes"] if pace.device == "cuda" else threads / pace.threads)
         self._quicker = more**0.7
+        workers = plan.config["data"]["workers"] if pace.device == "cuda" else None
+        each_node = threads if workers is None else min(threads, max(workers, 1) * launch["processes"])
+        self._readers = launch["nodes"] * each_node
         self._budgets = {folder: each.budget for each in plan.variants for folder in each.jobs}
         self._start = 2.6 * pace.start  # torchrun and its worker both import torch
         self._networks = 1 + pace.clients + len((plan.config["slimmable"] or {}).get("widths", [1])[1:])
@@ -81,6 +84,15 @@ class Estimate:
         pace, calls = self._pace, examples / (batch or self._counts["inference"])
         return calls * pace.call + examples * pace.scored * share**_THINNER / self._quicker
 
+    def _fed(self, seconds: float, examples: float) -> float:
+        """With the decoding of so many pictures, which a GPU waits for, and which takes a CPU's own cores."""
+        decoding = examples * self._pace.decoded / self._readers
+        return max(seconds, decoding) if self._pace.device == "cuda" else seconds + decoding
+
+    def _read(self, train: TrainConfig, epochs: float) -> float:
+        """The pictures of so many epochs."""
+        return epochs * (self._counts["train"] + self._counts["val"] / train.validate_every)
+
     def _epochs(self, train: TrainConfig, epochs: float, share: float = 1.0, taught: bool = False) -> float:
         examples = self._counts["train"]
         batch = train.resolved(examples, clients=self._pace.clients).batch_size or 1
@@ -99,14 +111,17 @@ class Estimate:
             passes += sum(width**_THINNER for width in own.slimmable.narrow()) if own.slimmable else 0
             passes *= 2 * (1 + self._counts["unlabelled"] / self._counts["train"]) if own.contrastive else 1
         epochs = own.train.epochs if own.stop_epoch is None else own.stop_epoch
-        return self._delivered(passes * self._epochs(own.train, epochs), share)
+        read = self._read(own.train, epochs) + epochs * self._counts["unlabelled"]
+        return self._delivered(self._fed(passes * self._epochs(own.train, epochs), read), share)
 
     def _retrain(self, own: Any, share: float) -> Work:
         widths = 1 + sum(width**_THINNER for width in getattr(own, "widths", None) or ())
         if isinstance(own, settings.ProbeWidths):
-            return self._delivered(widths * self._scored(self._counts["train"]), share)
+            examples = self._counts["train"]
+            return self._delivered(self._fed(widths * self._scored(examples), examples), share)
         taught = own.train.distill.alpha > 0 and own.train.mode != "scratch"
-        return self._delivered(widths * self._epochs(own.train, own.train.epochs, share, taught), share)
+        loop = widths * self._epochs(own.train, own.train.epochs, share, taught)
+        return self._delivered(self._fed(loop, self._read(own.train, own.train.epochs)), share)
 
     def _search(self, own: Any, share: float) -> Work:
         if isinstance(own, settings.Narrow):
@@ -120,12 +135,17 @@ class Estimate:
             )
         if own.train:  # co-training, or DARTS
             passes = 1.3 if isinstance(config, CotrainConfig) else _MIXED
-            loop += passes * self._epochs(own.train, config.epochs - config.start_epoch)
+            epochs = config.epochs - config.start_epoch
+            loop += self._fed(passes * self._epochs(own.train, epochs), self._read(own.train, epochs))
         scored = self._counts["val"] + own.recalibrate * self._counts["inference"]
         ranked = getattr(config, "ranked_paths", 0)
-        loop += (ranked + getattr(config, "queries", 0)) * self._scored(scored, share)
+        loop += (ranked + getattr(config, "queries", 0)) * self._fed(
+            self._scored(scored, share), self._counts["val"]
+        )
         if alone := getattr(own, "alone", None):
-            loop += ranked * self._epochs(alone, alone.epochs, share)
+            loop += ranked * self._fed(
+                self._epochs(alone, alone.epochs, share), self._read(alone, alone.epochs)
+            )
         return Work(
             2 * self._pace.export, loop, self._choosing(own, share) if isinstance(own, settings.Search) else 0
         )
@@ -151,7 +171,8 @@ class Estimate:
         batches = 3 * own.recalibrate + 40 * getattr(own, "compensate", False)
         examples = batches * min(self._counts["inference"], self._counts["train"]) + 3 * self._counts["val"]
         return Work(
-            2 * self._pace.export + self._scored(examples, share), disk=self._networks * self._size(share)
+            2 * self._pace.export + self._fed(self._scored(examples, share), examples),
+            disk=self._networks * self._size(share),
         )
 
     def _personalise(self, own: Any, share: float) -> Work:
@@ -167,7 +188,7 @@ class Estimate:
 
     def _evaluate(self, own: Any, share: float) -> Work:
         examples = (self._counts["val"] + self._counts["test"]) * self._networks
-        return Work(1 + 2 * self._pace.export + self._scored(examples, share) / 2)
+        return Work(1 + 2 * self._pace.export + self._fed(self._scored(examples, share) / 2, examples))
 
 
 def duration(

@@ -13,7 +13,7 @@ from torch import Tensor
 from hyperprune.config.video import ViewsConfig
 from hyperprune.data.info import DataInfo
 from hyperprune.data.loading import batch_draws, shuffled, turns
-from hyperprune.data.stores import Direct, Rows, Streamed, to_device
+from hyperprune.data.stores import Rows, Streamed, to_device
 from hyperprune.data.video.crops import CROP_DRAWS, Framing, cut, evaluation_boxes, training_box
 from hyperprune.data.video.decoding import VideoFile
 from hyperprune.data.video.frame_cache import FrameCache, Video, decoded
@@ -30,16 +30,18 @@ class _Augmented:
     frame_cache: FrameCache
     framing: Framing
 
-    def __getitem__(self, requests: np.ndarray) -> np.ndarray:
-        """Each row is a video's index, the draws for its crop, and those for its segments."""
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.frame_cache.videos), *self.framing.shape
+
+    def read(self, requests: np.ndarray, clips: np.ndarray) -> None:
+        """Each request is a video's index, the draws for its crop, and those for its segments."""
         framing = self.framing
-        clips = np.empty((len(requests), *framing.shape), np.uint8)
         for clip, row in zip(clips, requests, strict=True):
             video = self.frame_cache.videos[int(row[0])]
             indices = training_frames(video.source.frames, framing, row[1 + CROP_DRAWS :])
             box = training_box(video.source.scaled(framing.short), framing, row[1:])
             clip[:] = cut(self.frame_cache.frames(video, indices, framing.short), box, framing.size)
-        return clips
 
 
 @dataclass
@@ -48,9 +50,18 @@ class _Viewed:
     framing: Framing
     views: ViewsConfig
 
-    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
-        """The views of these videos, one after another."""
-        return np.stack([view for index in indices for view in self._views(self.frame_cache.videos[index])])
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A row holds the views of a video, whose number and size do not depend on its aspect."""
+        framing = self.framing
+        boxes = evaluation_boxes((framing.short, framing.short), framing, self.views)
+        views, side = len(evaluation_frames(1, framing, self.views.clips)) * len(boxes), boxes[0].height
+        return len(self.frame_cache.videos), views, *framing.shape[:2], side, side
+
+    def read(self, indices: np.ndarray, rows: np.ndarray) -> None:
+        for row, index in zip(rows, indices, strict=True):
+            for place, view in zip(row, self._views(self.frame_cache.videos[index]), strict=True):
+                place[:] = view
 
     def _views(self, video: Video) -> Iterator[np.ndarray]:
         framing, source = self.framing, video.source
@@ -88,13 +99,15 @@ class VideoData:
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
         """One view of each video, once over all processes, which take whole batches in turn."""
-        frame_cache, wanted = (
-            self._frame_cache(split),
-            turns(self.info.counts[split], batch_size, self.replica),
-        )
+        return self.spaced(split, batch_size, 1)
+
+    def spaced(self, split: str, batch_size: int, every: int) -> Iterator[Batch]:
+        """One in `every` of this process's batches. The others are not read."""
+        frame_cache, device = self._frame_cache(split), self.replica.device
+        wanted = turns(self.info.counts[split], batch_size, self.replica)[::every]
         clips = self._fetch(_Viewed(frame_cache, self._framing, ViewsConfig()), wanted, frame_cache.cached)
-        for indices, inputs in zip(wanted, clips, strict=True):
-            yield Batch(inputs, to_device(frame_cache.labels[indices], self.replica.device), len(indices))
+        for indices, views in zip(wanted, clips, strict=True):
+            yield Batch(views.flatten(0, 1), to_device(frame_cache.labels[indices], device), len(indices))
 
     def unaugmented(self) -> "VideoData":
         """The same data, whose `feed` shuffles and draws the frames, but crops as evaluation does."""
@@ -117,7 +130,7 @@ class VideoData:
             frame_cache, cached = self._other_kind(split, framing), False
         clips = self._fetch(_Viewed(frame_cache, framing, views), wanted, cached)
         for (index,), inputs in zip(wanted, clips, strict=True):
-            yield int(index), int(frame_cache.labels[index]), inputs
+            yield int(index), int(frame_cache.labels[index]), inputs[0]
 
     def _other_kind(self, split: str, framing: Framing) -> FrameCache:
         """Flow where the data was prepared as frames, or the reverse. They must share their folders."""
@@ -138,10 +151,9 @@ class VideoData:
         return self._frame_caches[split]
 
     def _fetch(self, clips: Rows, requests: Iterable[np.ndarray], cached: bool) -> Iterator[Tensor]:
-        """Workers read ahead, unless the frames are cached and the network waits for the same cores."""
+        """Threads read ahead, unless the frames are cached and the network waits for the same cores."""
         device = self.replica.device
-        direct = cached and device.type == "cpu"
-        store = Direct(clips, device) if direct else Streamed(clips, device, self.info.workers)
+        store = Streamed(clips, device, 0 if cached and device.type == "cpu" else self.info.workers)
         return (pixels.float().div_(255) for pixels in store.fetch(requests))
 
 
