@@ -149,4 +149,8 @@ class EngineConfig:
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     sync_bn: bool = setting(False, "Take BatchNorm statistics over all processes.")
+    deterministic: bool = setting(
+        False,
+        "On a GPU, use slower kernels that repeat their bits, where PyTorch has them. A CPU's always do.",
+    )
     checkpoint_seconds: float = setting(60.0, "Time between saves of the resume state.", least=0)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hyperprune.accelerators import synchronise
 from hyperprune.config.federated import RoundConfig
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.packing import Packed
@@ -220,8 +221,10 @@ class Rounds(Stepper):
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
+        synchronise(self._replica.device)
         start = time.perf_counter()
         yield
+        synchronise(self._replica.device)
         self._seconds += time.perf_counter() - start
 
     def take_means(self, seconds: float) -> dict[str, float]:

@@ -1,7 +1,10 @@
-"""A way round a faulty CPU kernel.
+"""Ways round two faulty kernels.
 
 With AVX2, oneDNN (as of torch 2.14) corrupts memory in the backward pass of a strided 1×1 convolution of
 fewer than 8 channels in the channels-last layout. Pruning makes such layers out of a ResNet's shortcuts.
+
+Before torch 2.14, CUDA's average pooling has wrong gradients if it is padded and channels-last, and gives no
+error: https://github.com/pytorch/pytorch/issues/188344. DARTS's cells and Inception have such layers.
 """
 
 from collections.abc import Callable
@@ -9,9 +12,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
+from torch.torch_version import TorchVersion
 
 _AFFECTED = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_POOLING_AFFECTED = TorchVersion(torch.__version__) < "2.14"
 _LANES = 8
 
 
@@ -29,8 +35,33 @@ class _Subsampling(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _PlainPooling(TorchFunctionMode):
+    """Pools in the plain layout. The 1-D pooling runs on the 2-D kernel."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.avg_pool2d and func is not F.avg_pool1d:
+            return func(*args, **kwargs)
+        named = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
+        x, padding = named["input"], named.get("padding", 0)
+        if not any(padding if isinstance(padding, tuple | list) else [padding]):
+            return func(*args, **kwargs)
+        plain = x.clone(memory_format=torch.contiguous_format)  # `contiguous` leaves one channel's strides
+        pooled = func(plain, *args[1:], **kwargs) if args else func(**kwargs | {"input": plain})
+        return pooled.contiguous(memory_format=torch.channels_last) if _is_channels_last(x) else pooled
+
+
+def _is_channels_last(x: torch.Tensor) -> bool:
+    return x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
+
+
 def sound_kernels(device: torch.device) -> AbstractContextManager[Any]:
     """For a forward pass that may be differentiated."""
-    exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()
-    needed = _AFFECTED and device.type == "cpu" and torch.is_grad_enabled() and not exporting
-    return _Subsampling() if needed else nullcontext()
+    if torch.is_grad_enabled() and not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
+        if _AFFECTED and device.type == "cpu":
+            return _Subsampling()
+        if _POOLING_AFFECTED and device.type == "cuda":
+            return _PlainPooling()
+    return nullcontext()

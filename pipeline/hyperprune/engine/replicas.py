@@ -33,9 +33,9 @@ def add_up(sums: Metrics, replica: Replica) -> dict[str, float]:
     if not sums:
         return {}
     names = sorted(sums)
-    flat = torch.stack([sums[name].to(replica.device, torch.float64) for name in names])
+    flat = torch.stack([sums[name].cpu().double() for name in names])
     if replica.count > 1:
-        dist.all_reduce(flat)
+        dist.all_reduce(flat := flat.to(replica.device))
     return dict(zip(names, flat.tolist(), strict=True))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from hyperprune.accelerators import double, no_tf32
 from hyperprune.protocols import Batch, Forward, Metrics, Objective
 
 
@@ -11,11 +12,12 @@ def added(parts: Iterable[Metrics]) -> Metrics:
     """In double precision, on the CPU. A part without examples may lack any name."""
     totals = {"examples": torch.zeros((), dtype=torch.float64)}
     for part in parts:
-        totals |= {name: totals.get(name, 0) + value.detach().double() for name, value in part.items()}
+        totals |= {name: totals.get(name, 0) + double(value.detach()) for name, value in part.items()}
     return {name: total.cpu() for name, total in totals.items()}
 
 
 @torch.no_grad()
+@no_tf32()
 def measure(objective: Objective, forward: Forward, batches: Iterable[Batch]) -> Metrics:
     return added(objective.statistics(forward, b) | {"examples": torch.tensor(b.size)} for b in batches)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from hyperprune.accelerators import double, seed_generators
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.hardware import PRECISIONS, compute_dtype
 from hyperprune.engine.kernels import sound_kernels
@@ -82,10 +83,7 @@ class Stepper:
 
     def _reseed(self, *keys: object) -> None:
         """Dropout is seeded anew at each step, so there is no random state to save."""
-        seed = seed_of(self._seed, *keys)
-        torch.default_generator.manual_seed(seed)
-        if self._replica.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        seed_generators(seed_of(self._seed, *keys), self._replica.device)
 
     def generator(self, purpose: str) -> torch.Generator:
         keys = (purpose,) if self.client is None else (purpose, self.client)
@@ -224,7 +222,7 @@ class Stepper:
     def _record(self, name: str, metrics: Metrics, examples: int) -> None:
         sums = self._sums[name]
         for key, value in (metrics | {"examples": torch.ones(())}).items():
-            sums[key] = sums.get(key, 0) + value.detach().double() * examples
+            sums[key] = sums.get(key, 0) + double(value.detach()) * examples
 
     def running_loss(self) -> float:
         """This process's mean loss since `take_means`. It waits for the device."""

@@ -96,8 +96,9 @@ class Plan:
     jobs: dict[str, Job]  # by folder, each after its inputs
     variants: list[Variant]
     functions: dict[str, str] = field(default_factory=dict)  # the settings that name the user's own code
-    device: str = "auto"  # like the next, it is no part of a key
+    device: str = "auto"  # like the next two, it is no part of a key
     checkpoint_seconds: float = 60
+    deterministic: bool = False
 
     def device_of(self, job: Job) -> str:
         return self.device if STAGES[job.stage].on_device else "cpu"

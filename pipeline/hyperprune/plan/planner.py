@@ -57,9 +57,8 @@ class Planner(ABC):
         )
         shown = {name: value for name, value in asdict(config).items() if name != "tracking"}
         engine = config.engine
-        return Plan(
-            shown, self.jobs, self.variants, functions_of(config), engine.device, engine.checkpoint_seconds
-        )
+        unkeyed = engine.device, engine.checkpoint_seconds, engine.deterministic
+        return Plan(shown, self.jobs, self.variants, functions_of(config), *unkeyed)
 
     @abstractmethod
     def _prepare(self, methods: list[MethodEntry], common: dict[str, Any]) -> tuple[str, settings.Prepare]:

@@ -12,8 +12,9 @@ from hyperprune.files import lock
 from hyperprune.plan.jobs import EVENTS, PREPARE, Job, Plan
 from hyperprune.processes import collect_less, die_with_parent
 from hyperprune.stages.inputs import recording, unchanging
-from hyperprune.stages.job import publish, reporting_failure, start_logging
+from hyperprune.stages.job import log, publish, reporting_failure, start_logging
 from hyperprune.stages.lineage import lineage
+from hyperprune.stages.usage import Usage
 from hyperprune.tracking.events import EventLog
 
 
@@ -25,19 +26,25 @@ def entry_of(job: Job) -> Callable[..., None]:
 def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
     import torch.distributed as dist
 
-    from hyperprune.engine.hardware import join, tune
+    from hyperprune.engine.hardware import be_deterministic, join, name_of, tune
     from hyperprune.stages.context import Context
 
     tune(max(1, threads // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     context = Context(plan, job, join(plan.device_of(job)), events)
+    if plan.deterministic and context.replica.device.type == "cuda":
+        be_deterministic()
+    log.debug("starting on %s; processes: %d", name_of(context.replica.device), context.replica.count)
     context.note(
         {k: v for k, v in job.values.items() if v is not None} | {"processes": context.replica.count}
     )
     context.note({"resolved": {"launch": {"threads": threads}}})
-    with unchanging(plan, job):
-        entry_of(job)(context, job.settings)
+    try:
+        with unchanging(plan, job):
+            entry_of(job)(context, job.settings)
+    finally:
+        log.debug("%s", context.usage())
     context.close()
-    if dist.is_initialized():
+    if context.replica.count > 1:
         dist.barrier()
         dist.destroy_process_group()
 
@@ -83,6 +90,16 @@ def check(plan: Plan, job: Job, threads: int) -> None:
             publish(job)
         finally:
             shutil.rmtree(job.work.parent, ignore_errors=True)
+            log.debug("%s", Usage.now("cpu", "fp32"))
+
+
+def work(plan: Plan, job: Job, rank: int, threads: int) -> None:
+    if job.stage == PREPARE:
+        check(plan, job, threads)
+    elif rank == 0:
+        lead(plan, job, threads)
+    else:
+        run(plan, job, None, threads)
 
 
 def main() -> None:
@@ -98,12 +115,7 @@ def main() -> None:
     rank = 0 if job.stage == PREPARE else int(os.environ.get("RANK", 0))
     start_logging(job, args.log, rank)
     with reporting_failure(job, args.log, rank):
-        if job.stage == PREPARE:
-            check(plan, job, args.threads)
-        elif rank == 0:
-            lead(plan, job, args.threads)
-        else:
-            run(plan, job, None, args.threads)
+        work(plan, job, rank, args.threads)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,10 @@ from hyperprune.config.paths import split_function
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.data import Data, DataInfo
 from hyperprune.engine.federation import Federation
+from hyperprune.engine.hardware import name_of, peak_bytes
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.optimisers import typical_size
+from hyperprune.engine.replicas import all_gather
 from hyperprune.engine.step import seed_of
 from hyperprune.files import read_json, write_json
 from hyperprune.models.classifier import Card, Classifier
@@ -29,6 +31,7 @@ from hyperprune.objectives.tasks import TASKS
 from hyperprune.plan.jobs import FORMAT, PREPARE, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Fitting
 from hyperprune.protocols import Batch, Clients, Objective, Replica
+from hyperprune.stages.usage import Usage
 from hyperprune.store.folder import WEIGHTS, fresh_network, load_classifier, read_card
 from hyperprune.tracking.events import EventLog
 from hyperprune.tracking.sharing import without_paths
@@ -57,6 +60,7 @@ class Context:
         self.leads = replica.rank == 0  # only one process writes
         self.seed = seed_of(job.settings.seed, job.stage)
         self._told_at = time.time()
+        self._precision = "fp32"  # until it trains in another
 
     def input(self, role: str) -> Path:
         return Path(self.job.inputs[role])
@@ -108,7 +112,10 @@ class Context:
     def engine(self) -> Engine:
         fitting, federation = self.settings.engine or Fitting("auto", sync_bn=False), None
         config = EngineConfig(
-            self.plan.device, fitting.precision, fitting.sync_bn, self.plan.checkpoint_seconds
+            self.plan.device,
+            fitting.precision,
+            fitting.sync_bn,
+            checkpoint_seconds=self.plan.checkpoint_seconds,
         )
         if clients := self.data.info.clients:
             sizes = [client.counts["train"] for client in clients]
@@ -116,7 +123,15 @@ class Context:
         engine = Engine(
             self.seed, self.job.folder, self.replica, config, self.job.work, self.record, federation
         )
-        return replace(engine, note=lambda values: self.note({"resolved": values}), progress=self._progress)
+        return replace(engine, note=self._resolved, progress=self._progress)
+
+    def _resolved(self, values: dict[str, Any]) -> None:
+        self._precision = values.get("engine", {}).get("precision", self._precision)
+        self.note({"resolved": values})
+
+    def usage(self) -> Usage:
+        device = self.replica.device
+        return Usage.now(name_of(device), self._precision, peak_bytes(device))
 
     def _progress(self, share: float, seconds: float) -> None:
         if self.leads and time.time() > self._told_at + _TELLING:
@@ -137,6 +152,10 @@ class Context:
         return (batch for source in sources for batch in source.batches(split, self.inference_batch))
 
     def close(self) -> None:
+        """Every process calls it. The memory that is recorded is the most that any one took."""
+        every = all_gather(self.usage(), self.replica)
+        self.note({"device": every[0].device, "precision": every[0].precision})
+        self.record({name: max(each.figures()[name] for each in every) for name in every[0].figures()})
         if self.leads and self.settings.engine and self.engine.federation:
             write_json(self.output / TRAFFIC, asdict(self.engine.federation.traffic), FORMAT)
 

@@ -21,6 +21,12 @@ from hyperprune.stages.superseded import supersede
 log = logging.getLogger("hyperprune")
 CHECKPOINTS = "checkpoints"  # in the result of a job that trains weights
 _AGAIN = "Run the same command again to go on."
+_LESS_CACHE = "Lower data.cache_mb, or stop other programs on that GPU."
+_SPARING = {
+    "pretrain": "Raise pretrain.accumulate, or lower pretrain.batch_size or data.cache_mb.",
+    "search": "Lower search.batch_size or data.cache_mb; where it trains weights, raise pretrain.accumulate.",
+    "retrain": "Raise retrain.accumulate, or lower retrain.batch_size or data.cache_mb.",
+}
 _PEER_GONE = re.compile(r"(closed|reset) by (remote )?peer|remote process exited")  # gloo's and NCCL's words
 
 
@@ -86,6 +92,8 @@ def _explain(job: Job, log_path: Path, error: BaseException) -> str:
     log.error(traceback.format_exc())
     if isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)):
         return _killed(job, log_path)
+    if isinstance(error, RuntimeError) and "CUDA out of memory" in str(error):
+        return f"{job.folder}: the GPU ran out of memory. {_SPARING.get(job.stage, _LESS_CACHE)}"
     return f"{job.folder}: {gist(error)}\nThe details are in {log_path.resolve()}"
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from hyperprune.errors import HyperpruneError, InputError, gist
@@ -16,6 +17,7 @@ from hyperprune.report.recommendation import Recommendation, recommend
 from hyperprune.report.results import Entry, read_results
 from hyperprune.report.summary import write_summary
 from hyperprune.stages.job import CHECKPOINTS, publish
+from hyperprune.stages.usage import Usage
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.store import public, tracking_uri
 
@@ -56,6 +58,8 @@ def report(run: Path) -> None:
     if (run / BEST).exists() and not Recommendation.of_run(run):
         print(f"notice: {run / BEST} may be your own, and moves to {SUPERSEDED}/.", file=sys.stderr)
     publish(job, run)
+    with suppress(OSError), (run / job.log).open("a", encoding="utf-8") as log:  # its rule makes the log
+        print(Usage.now(), file=log)
 
 
 def main(arguments: list[str]) -> int:
