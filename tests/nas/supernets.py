@@ -46,6 +46,24 @@ def plain(num_classes):
     return _chain(num_classes)
 
 
+def _with(num_classes, *names):
+    return _chain(
+        num_classes, hyperprune.Choice({name: block(4, 3) for name in names} | {"skip": nn.Identity()})
+    )
+
+
+def named_none(num_classes):
+    return _with(num_classes, "none")
+
+
+def grown(num_classes):
+    return _with(num_classes, "none", "new")
+
+
+def half(num_classes):
+    return _with(num_classes, "half")
+
+
 def unequal(num_classes):
     return _chain(num_classes, hyperprune.Choice({"same": block(4, 3), "wide": nn.Conv2d(4, 8, 1)}))
 

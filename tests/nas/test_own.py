@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperprune
-from commands import ROOT, command, rows_of, unmanaged
+from commands import ROOT, command, quick, rows_of, unmanaged
 from hyperprune.config.load import load_config
 from hyperprune.errors import InputError
 from hyperprune.models.choice import mixing, names_in
@@ -23,6 +23,7 @@ from hyperprune.models.classifier import Card
 from hyperprune.nas.costs import Costs
 from hyperprune.nas.latency import network_of
 from hyperprune.store.folder import fresh_network
+from hyperprune.store.genotypes import read_found
 from nas.supernets import Net, plain
 
 CONFIG = """
@@ -118,6 +119,38 @@ def test_the_manuals_supernet_runs_from_search_to_onnx(tmp_path):
     np.testing.assert_allclose(logits, names["model"](images).detach(), atol=1e-3)
 
 
+def test_an_option_named_none_has_a_price_and_a_new_option_is_not_dropped(tmp_path):
+    brief = [
+        "own.yaml",
+        "data.limit=64",
+        "pretrain.epochs=1",
+        "search.methods=oneshot",
+        "search.budgets=macs=90%",
+    ]
+    unmanaged(*brief, "model.name=net.py:named_none", cwd=files(tmp_path), until="search")
+    found = json.loads(next(tmp_path.glob("results/own/*/*/search/structure.json")).read_text())
+    assert found["costliest"]["macs"] - found["macs"] == 4 * 4 * 9 * 64
+    supernet = "results/own/seed0/supernet/pretrain"
+    again = ["name=again", "model.name=net.py:grown", f"model.weights={supernet}"]
+    assert "has the option 'new'" in unmanaged(*brief, *again, cwd=tmp_path, until="prepare", status=2)
+    assert "is a supernet" in quick("predict", supernet, "any.png", cwd=tmp_path, status=2)
+
+
+def test_a_latency_budget_has_an_estimate(tmp_path):
+    unmanaged("own.yaml", "search.budgets=latency=90%", cwd=files(tmp_path), until="prepare")
+    assert (tmp_path / "results/own/prepare/pace.json").exists()
+
+
+def test_the_last_kept_epoch_of_darts_has_its_result(tmp_path):
+    method = "search.methods=[{name: darts, epochs: 2, start_epoch: 1}]"
+    settings = ["data.limit=128", "pretrain={save_every: 1, keep: last}", method]
+    unmanaged("own.yaml", *settings, cwd=files(tmp_path), until="search")
+    search = tmp_path / "results/own/seed0/darts-macs50/search"
+    kept = search / "checkpoints/epoch2"
+    assert read_found(kept) == read_found(search)
+    assert (kept / "scores.safetensors").read_bytes() == (search / "scores.safetensors").read_bytes()
+
+
 def test_the_path_is_pruned_by_a_second_run(folder):
     weights = "model.weights=results/own/seed0/given/retrain"
     pruning = ["pretrain.epochs=0", "search.methods=magnitude", "search.budgets=macs=70%", "retrain.epochs=0"]
@@ -144,6 +177,8 @@ def test_the_other_methods_on_two_processes_under_a_latency_budget(tmp_path):
         ("model.name=net.py:unequal", "the Choice 1: same returns 2×4×8×8, but wide returns 2×8×8×8"),
         ("model.name=net.py:failing", "the option wrong fails"),
         ("model.name=net.py:nested", "the Choice 1.conv lies inside an option of 1"),
+        ("model.name=net.py:half", "Rename that option"),
+        ("model.name=net.py:plain search.methods=magnitude", "set model.supernet=false"),
         ("model.name=net.py:listed", "needs a dict"),
         ("model.name=net.py:uncalled", "the Choice spare is never called"),
         ("model.supernet=false search.methods=magnitude", "Set model.supernet=true"),

@@ -174,7 +174,10 @@ def altered(node):
         (["federated.clients=4"], "federated: needs one network"),
         (["search.methods=oneshot", "search.supernet_width=8"], "retrain.mode"),
         (["model.space.depth=2"], "Use 3 or more"),
-        (["model.name=resnet20", "retrain.drop_path=0.2"], "retrain.drop_path: needs a network from a space"),
+        (
+            ["model.name=resnet20", "retrain.drop_path=0.2"],
+            "retrain.drop_path: needs a network from a built-in space",
+        ),
     ],
 )
 def test_bad_settings_are_named(overrides, message):

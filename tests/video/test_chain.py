@@ -209,6 +209,12 @@ def test_a_folder_with_its_classes_in_another_order_is_read_by_name(folder):
         assert 80 < 100 * np.mean(hits) == pytest.approx(rows["dense"]["top1"])
 
 
+def test_a_folder_is_scored_only_in_its_own_network(folder):
+    other = ["name=other", "pretrain.epochs=0", "model.weights=results/small/seed0/dense/pretrain"]
+    printed = unmanaged("small.yaml", *other, "video.model=tsn", cwd=folder, until="prepare", status=2)
+    assert "it was trained with video.model=tsm" in printed
+
+
 def test_verdicts_agree_with_scikit_learn():
     generator = torch.Generator().manual_seed(0)
     a, b = (Verdicts(torch.randn(60, 7, generator=generator), torch.arange(60) ** 2 % 6) for _ in range(2))

@@ -79,6 +79,10 @@ def _reader(folder: Path, card: Card) -> tuple[str, Callable[[Path], list[Path]]
 
 def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], Tensor]:
     """The ONNX file where there is one, since it needs none of the user's code."""
+    if "space" in card.options and "genotype" not in card.options:
+        raise InputError(
+            f"{folder}: is a supernet, which has yet to choose its layers. Give a `retrain` folder."
+        )
     if onnx is None:
         return torch.no_grad()(load_classifier(folder))
     try:

@@ -73,8 +73,10 @@ def _method(config: Config, item: dict[str, Any], key: str) -> MethodEntry:
     methods = OPERATION_METHODS if searches_operations(config.model) else METHODS
     if name not in methods:
         if name in METHODS:
+            plain = " If it has no hyperprune.Choice, set model.supernet=false." * bool(config.model.supernet)
             raise SettingError(
-                key, f"{name} prunes channels, and {config.model.name} is a space. {suggest('', methods)}"
+                key,
+                f"{name} prunes channels, and {config.model.name} is a space. {suggest('', methods)}{plain}",
             )
         if name in OPERATION_METHODS:
             spaces = ", ".join(SPACE_NAMES)

@@ -163,7 +163,8 @@ def _check_aids(config: Config) -> None:
             raise SettingError(f"retrain.{name}", "is not offered in a federated run. Remove it.")
         if getattr(config.retrain, name) and name != "cutout" and config.model.name not in SPACE_NAMES:
             raise SettingError(
-                f"retrain.{name}", f"needs a network from a space, not {config.model.name}. Remove it."
+                f"retrain.{name}",
+                f"needs a network from a built-in space, not {config.model.name}. Remove it.",
             )
 
 

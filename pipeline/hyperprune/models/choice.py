@@ -40,6 +40,10 @@ class Choice(nn.ModuleDict):
             raise InputError(f"hyperprune.Choice: needs a dict of one option or more. {usage}")
         if empty := [name for name, option in options.items() if option is None]:
             raise InputError(f"hyperprune.Choice: the option {empty[0]!r} is None. {usage}")
+        if taken := [name for name in options if isinstance(name, str) and hasattr(Choice, name)]:
+            raise InputError(
+                f"hyperprune.Choice: every module has a method {taken[0]!r}. Rename that option."
+            )
         try:
             super().__init__(options)
         except (KeyError, TypeError) as error:
@@ -99,6 +103,11 @@ def arranged(net: nn.Module, options: Mapping[str, Any]) -> nn.Module:
             raise InputError(
                 f"The model has no Choice at {path!r} with {', '.join(needed)}. "
                 "Build the supernet that was searched."
+            )
+        if not chosen and (added := [name for name in found[path] if name not in names]):
+            raise InputError(
+                f"The Choice at {path!r} has the option {added[0]!r}, which the trained supernet lacks. "
+                "Remove the option, or train the supernet anew without model.weights."
             )
         found[path]._edge, found[path]._operations = edge, space.operations
         for name in [name for name in found[path] if name not in needed]:

@@ -37,6 +37,7 @@ class Problem:
     validation: Callable[[], Iterable[Batch]]  # this process's part
     supernet: Supernet | None = None
     train: TrainConfig | None = None  # resolved; for a method that trains the weights
+    keep: Callable[[int, Tensor], None] = lambda *_: None  # given an epoch of that, and its logits
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,9 @@ def darts(problem: Problem, config: DartsConfig) -> Found:
     step_range = replace(step_range, first=(config.start_epoch or 0) * step_range.period)
     torch.manual_seed(problem.engine.seed)
     task = Darts(problem.supernet, problem.limit, problem.train, config, step_range)
-    problem.engine.fit(task, problem.data.halves(), step_range)
+    engine = replace(problem.engine, checkpoint=lambda epoch: problem.keep(epoch, task.logits().detach()))
+    if (kept := engine.fit(task, problem.data.halves(), step_range)) < step_range.total:
+        log.info("keeping epoch %d of %d", kept // step_range.period, problem.train.epochs)
     return _finish(task, problem)
 
 

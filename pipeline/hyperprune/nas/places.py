@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperprune.config.spaces import NONE, Space
+from hyperprune.config.spaces import NONE, OwnSpace, Space
 from hyperprune.models.choice import Choice, choices_in
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.operations import Edge
@@ -30,7 +30,8 @@ class Place:
     def operations(self, space: Space) -> Iterator[tuple[int, nn.Module]]:
         """Each with its column."""
         names = ((i, space.operations[i]) for i in space.offered(self.edge))
-        return ((i, self.make(name).eval()) for i, name in names if name != NONE)
+        absent = None if isinstance(space, OwnSpace) else NONE  # a user's option is a layer, by any name
+        return ((i, self.make(name).eval()) for i, name in names if name != absent)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from hyperprune.engine.kernels import sound_kernels
 from hyperprune.errors import gist
 from hyperprune.models.classifier import Classifier
 from hyperprune.plan.pace import Pace
-from hyperprune.plan.settings import Prepare
+from hyperprune.plan.settings import Prepare, PrepareNas
 from hyperprune.pruning.trials import trial_examples
 from hyperprune.runtimes.clock import Stopwatch
 from hyperprune.runtimes.onnx_file import to_onnx
@@ -59,7 +59,8 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
     def score(batch: int) -> None:
         model.eval()(model.example(batch)).sum().item()
 
-    table = Table.load(folder / TABLE) if (folder / TABLE).exists() else None
+    prunes = not isinstance(settings, PrepareNas)  # whose table is of operations
+    table = Table.load(folder / TABLE) if (folder / TABLE).exists() and prunes else None
     counts = {"trial": trial_examples(info.counts["train"]), "inference": inference_batch(info)}
     largest = counts["inference"] // (4 if device.type == "cpu" else 1)  # `prepare` is given little memory
     return Pace(

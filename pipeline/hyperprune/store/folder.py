@@ -103,7 +103,7 @@ def fresh_network(card: Card, build: Build | None = None) -> nn.Module:
     if split_function(card.name):
         raise InputError(
             f"This model is of your own class ({card.name}), and opening a folder never runs code that it "
-            f"names. Use hyperprune.load(folder, build=function), or its {ONNX}."
+            f"names. Use hyperprune.load(folder, build=function), or an ONNX file of it."
         )
     return around(lambda: build_network(card.name, classes, card.options), classes, card.options)
 

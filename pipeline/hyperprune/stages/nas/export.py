@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from hyperprune.errors import HyperpruneError
+from hyperprune.files import read_json
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.supernets import in_space
 from hyperprune.plan.jobs import PREPARE
@@ -15,8 +16,10 @@ from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver
 from hyperprune.stages.nas.scoring import supernet_of
 from hyperprune.store.folder import read_card
-from hyperprune.store.genotypes import read_found
+from hyperprune.store.genotypes import FORMAT, read_found
 from hyperprune.store.members import Member
+from hyperprune.store.structures import STRUCTURE
+from hyperprune.structure import count_cost
 from hyperprune.structure.space import TOLERANCE
 
 log = logging.getLogger("hyperprune")
@@ -27,6 +30,12 @@ def export(context: Context, settings: Space) -> None:
     card, genotype = read_card(Path(PREPARE)), read_found(context.input("search"))
     card = in_space(card, space=settings.space, genotype=genotype)
     model = Classifier(context.fresh_network(card), card).place(context.replica.device).eval()
+    priced = read_json(context.input("search") / STRUCTURE, FORMAT)["macs"]
+    if (macs := count_cost(model, model.example()).macs) > priced:
+        raise HyperpruneError(
+            f"the network has {macs:,} MACs, and the search counted {priced:,}, so it may break its budget. "
+            "Make each Choice's cost independent of what the others choose."
+        )
     if "model" in context.job.inputs:
         supernet, images = supernet_of(context, context.model("model")), next(context.batches("train")).inputs
         with supernet.calibrated(supernet.space.parse(genotype)) as path, torch.no_grad():

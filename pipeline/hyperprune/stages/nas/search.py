@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hyperprune.config.budget import Budget, short
-from hyperprune.config.spaces import Choice
+from hyperprune.config.spaces import Choice, Space
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.replicas import all_gather
-from hyperprune.models.classifier import Card
+from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.supernets import in_space
 from hyperprune.nas.costs import Costs
 from hyperprune.nas.latency import Timer, network_of
@@ -26,11 +27,14 @@ from hyperprune.protocols import Scores
 from hyperprune.runtimes.table import TABLE
 from hyperprune.stages.checks import assess
 from hyperprune.stages.context import Context
-from hyperprune.stages.epochs import checkpointing
+from hyperprune.stages.epochs import save_epoch
+from hyperprune.stages.members import deliver
 from hyperprune.stages.nas.scoring import supernet_of
 from hyperprune.store.folder import read_card
 from hyperprune.store.genotypes import save_found, save_history
+from hyperprune.store.members import Member
 from hyperprune.store.scores import save_scores
+from hyperprune.structure.copying import duplicate
 
 log = logging.getLogger("hyperprune")
 _TAUS = {
@@ -52,7 +56,9 @@ def search(context: Context, settings: SearchNas) -> None:
         problem = replace(problem, supernet=supernet_of(context, model := context.model("model")))
         if settings.train:
             train = context.training(settings.train, model if context.weights_given else None)
-            problem = replace(problem, train=train, engine=checkpointing(context, model))
+            problem = replace(
+                problem, train=train, keep=partial(_keep, context, settings, model, limit, costs)
+            )
     found = METHODS[settings.method](problem, settings.config)
     ranking = _ranking(context, settings, problem, card, costs)
     choice, timed = _within(context, found, limit, budget, timer)
@@ -67,8 +73,7 @@ def search(context: Context, settings: SearchNas) -> None:
     notes = {**cost, **timed, "budget": settings.budget, "space": card.name, "costliest": costliest}
     save_found(space.genotype(choice), context.output, notes)
     if found.logits is not None:
-        logits = {name: found.logits[i, [*space.offered(i)]] for i, name in enumerate(space.edges)}
-        save_scores(context.output, settings.method, logits, found.generator)
+        save_scores(context.output, settings.method, _by_edge(space, found.logits), found.generator)
     if found.steps:
         key = context.objective().metric.key
         scored = [
@@ -77,6 +82,31 @@ def search(context: Context, settings: SearchNas) -> None:
         ]
         history = {"candidates": scored, "ceiling": {"resource": limit.resource, "amount": limit.ceiling}}
         save_history(space, context.output, found.steps, found.weights, history | ranking)
+
+
+def _by_edge(space: Space, logits: Tensor) -> dict[str, Tensor]:
+    return {name: logits[i, [*space.offered(i)]] for i, name in enumerate(space.edges)}
+
+
+def _keep(
+    context: Context,
+    settings: SearchNas,
+    model: Classifier,
+    limit: Limit,
+    costs: Costs,
+    epoch: int,
+    logits: Tensor,
+) -> None:
+    """The supernet, with its scores and the network that they give. No clock has checked that one."""
+
+    def write(within: Context) -> None:
+        deliver(within, duplicate(model), [Member()], onnx=False)
+        if within.leads:
+            notes = {**costs.of(choice := limit.choose(logits)), "budget": settings.budget}
+            save_found(costs.space.genotype(choice), within.output, notes)
+            save_scores(within.output, settings.method, _by_edge(costs.space, logits), None)
+
+    save_epoch(context, write, epoch)
 
 
 def _within(

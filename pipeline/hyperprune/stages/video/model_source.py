@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from typing import Any
 
 from torch import nn
 
@@ -59,6 +60,8 @@ class VideoModelSource(ModelSource):
         source, config = str(self.config.weights), self.config
         any_head = bool(config.classes) or config.head == "keep"
         weights, self.unlike = video_weights(self.weights, net, source, any_head, config.weights_key)
+        if self.earlier and "head.weight" in weights:
+            self.unlike = _changed(self.earlier.options.get("video", {}), asdict(self.network))
         return weights
 
     def require_own_network(self) -> None:
@@ -68,3 +71,13 @@ class VideoModelSource(ModelSource):
                 f"{self.place}: the head fits, but {self.unlike.cause}, so it would score otherwise here.\n"
                 f"{self.unlike.fix}, or set pretrain.epochs above 0. model.head=keep takes it all the same."
             )
+
+
+def _changed(trained: dict[str, Any], built: dict[str, Any]) -> Unlike | None:
+    """By the `video` settings that decide what a network computes."""
+    names = ("model", "input", "segments", "sampling", "laterals")
+    if before := [
+        f"video.{name}={trained[name]}" for name in names if trained.get(name, built[name]) != built[name]
+    ]:
+        return Unlike(f"it was trained with {' '.join(before)}", "Give those settings")
+    return None
