@@ -35,6 +35,14 @@ def test_what_mlflow_would_take_for_a_folder_is_refused(uri):
         tracking_uri(uri, Path())
 
 
+@pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "databricks-uc"])
+def test_databricks_is_refused_with_the_way_round_it(tmp_path, uri):
+    os.environ |= {"MLFLOW_TRACKING_URI": uri, "MLFLOW_ALLOW_FILE_STORE": "true"}
+    with pytest.raises(InputError, match=r"MLFLOW_TRACKING_URI: Databricks is not .* Set tracking\.uri"):
+        tracking_uri(None, tmp_path)
+    assert tracking_uri("sqlite:////own.db", tmp_path) == "sqlite:////own.db"
+
+
 @pytest.mark.parametrize(
     ("written", "meant"), [("s3cret", "s3cret"), ("a%40b", "a@b"), ("a@/#:?b", "a@/#:?b")]
 )

@@ -1,9 +1,6 @@
 import os
-import signal
 import subprocess
 import sys
-from contextlib import contextmanager
-from urllib.request import urlopen
 
 import pytest
 
@@ -14,6 +11,7 @@ from hyperprune.tracking.store import environment
 from hyperprune.tracking.uploader import LOG, Uploader
 from tracking.fixtures import curve, eventually, free_port, runs
 from tracking.folders import begin, finish_all, plan_run
+from tracking.servers import serving
 
 PRETRAIN = "tags.kind = 'pretrain'"
 
@@ -50,32 +48,6 @@ def test_a_dead_server_reaches_only_its_log(run, dead_server, capfd):
     assert f"MLflow at postgresql://{dead_server}/db is not up to date" in line
     assert "s3cret" not in line
     assert capfd.readouterr() == ("", "")
-
-
-@contextmanager
-def serving(folder, port):
-    def healthy():
-        assert server.poll() is None
-        try:
-            return urlopen(f"http://127.0.0.1:{port}/health", timeout=5).status == 200
-        except OSError:
-            return False
-
-    folder.mkdir(exist_ok=True)
-    command = [sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_TRACKING")}
-    server = subprocess.Popen(
-        [*command, "--backend-store-uri", "sqlite:///server.db"],
-        cwd=folder,
-        env=variables | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-        process_group=0,
-    )
-    try:
-        eventually(healthy)
-        yield
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 @pytest.mark.slow

@@ -71,7 +71,7 @@ def _store_of(run: Path) -> str:
 
 def serve(uri: str, port: int, output: Path = Path(), name: str | None = None) -> int:
     """Serve until interrupted, and return the exit status. `name` is the experiment to open."""
-    if is_server(uri) or uri.startswith("databricks"):
+    if is_server(uri):
         print(f"This store has its own interface. Open {public(uri)}")
         return 0
     if (path := sqlite_path(uri)) and not path.is_file():

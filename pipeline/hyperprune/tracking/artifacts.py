@@ -16,11 +16,15 @@ from hyperprune.plan.jobs import Plan, Variant
 from hyperprune.tracking.receipt import Sizes
 from hyperprune.tracking.sharing import without_paths
 from hyperprune.tracking.sources import file_of
+from hyperprune.tracking.turn import Turn
 
 
-def sizes_in(folder: Path) -> Sizes:
+def upload(folder: Path, repository: ArtifactRepository, turn: Turn) -> Sizes:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+    with turn.uploading(sum(sizes.values())):
+        repository.log_artifacts(str(folder))
+    return sizes
 
 
 def holds(repository: ArtifactRepository, sizes: Sizes) -> bool:
@@ -43,7 +47,10 @@ def gather(run: Path, plan: Plan, variant: Variant, row: dict[str, Any], target:
 
 
 def store_once(of_run: Path, of_model: Path) -> None:
-    """Make one file of two. `runs:/RUN/model` finds a logged model only if that is named `model`."""
+    """Make one file of two. `runs:/RUN/model` finds a logged model only if that is named `model`.
+
+    The weights of a large model stay two files, as ONNX refuses external data with a second hard link.
+    """
     first, second = of_run / "model" / "model.onnx", of_model / "model.onnx"
     with suppress(OSError):  # there may be no such file, and not every file system has hard links
         if not first.samefile(second):
@@ -66,7 +73,7 @@ def save_model(file: Path | None, target: Path, logged: LoggedModel | None = Non
     about = json.loads(file.with_name("model.json").read_bytes())
     floats = np.dtype("float32")
     mlflow.onnx.save_model(
-        onnx.load(file),
+        onnx.load(file, load_external_data=False),
         target,
         mlflow_model=model,
         signature=ModelSignature(
@@ -78,3 +85,7 @@ def save_model(file: Path | None, target: Path, logged: LoggedModel | None = Non
         metadata={"classes": about["classes"]},
         save_as_external_data=False,
     )
+    if (weights := file.with_name(f"{file.name}.data")).exists():  # of a model over 2 GB
+        shutil.copyfile(weights, target / weights.name)
+        model.model_size_bytes = (model.model_size_bytes or 0) + weights.stat().st_size
+        model.save(target / "MLmodel")

@@ -20,6 +20,7 @@ from hyperprune.tracking.store import (
     openable,
     sqlite_path,
 )
+from hyperprune.tracking.turn import TIMEOUT
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -29,7 +30,7 @@ _PATIENCE = 5  # seconds to wait for a database
 _TABLES = {"experiments", "runs", "metrics", "latest_metrics", "params", "tags"}
 _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the next pass is the retry
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    TIMEOUT: "10",  # but for uploads
     "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",  # a pooled connection outlives a deleted file
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -62,8 +63,7 @@ def open_experiment(client: "MlflowClient", uri: str, name: str, output: Path) -
 
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
-        served = is_server(uri) or uri.startswith("databricks")
-        location = None if served else artifact_root(output).as_uri()
+        location = None if is_server(uri) else artifact_root(output).as_uri()
         try:
             return client.get_experiment(client.create_experiment(name, location, KIND))
         except MlflowException:

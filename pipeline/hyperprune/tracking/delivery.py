@@ -1,18 +1,15 @@
 """A delivery to MLflow that takes its turn, ends in time and never raises. Imports MLflow late."""
 
-import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from socket import gaierror
 
-from hyperprune.config.paths import STATE
 from hyperprune.errors import InputError
-from hyperprune.files import lock
 from hyperprune.plan.jobs import Plan, Variant
 from hyperprune.tracking.connection import connect, open_experiment
 from hyperprune.tracking.receipt import Receipt
 from hyperprune.tracking.store import output_of, public, redact
+from hyperprune.tracking.turn import Turn
 from hyperprune.tracking.views import saved_views
 
 
@@ -35,14 +32,14 @@ def deliver(
         from hyperprune.tracking.locations import Locations
         from hyperprune.tracking.mirror import Mirror
 
-        with _turn(run, time.monotonic() + allowance):
+        with Turn(run, allowance) as turn:
             locations = Locations(uri, output)
             locations.follow()
             experiment = open_experiment(client, uri, plan.config["name"], output)
             for name, view in saved_views().items():
                 if name not in experiment.tags:
                     client.set_experiment_tag(experiment.experiment_id, name, view)
-            mirror = Mirror(client, experiment, locations, run, plan, time.monotonic() + allowance)
+            mirror = Mirror(client, experiment, locations, run, plan, turn)
             for variant in plan.variants:
                 mirror.update(variant, plots(variant), abandoned, receipt)
             mirror.close(recommended)
@@ -62,14 +59,3 @@ def cause(error: BaseException, uri: str) -> str:
             break
         inner = inner.__cause__ or inner.__context__
     return f"{type(error).__name__}: {redact(str(error), uri).strip()}".splitlines()[0][:300]
-
-
-def _turn(run: Path, deadline: float) -> AbstractContextManager[object]:
-    """Two passes at once would both create the runs that the store lacks."""
-    while True:
-        try:
-            return lock(run / STATE / "delivery.lock", wait=False)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise TimeoutError("another delivery is still under way") from None
-            time.sleep(0.1)

@@ -9,7 +9,6 @@ A run that the user deleted is neither written to nor made again.
 import hashlib
 import json
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,6 +49,7 @@ from hyperprune.tracking.sources import (
     rows_of,
 )
 from hyperprune.tracking.store import artifacts_of
+from hyperprune.tracking.turn import Turn
 
 _DELIVERED = "hyperprune.delivered"  # how many events have arrived
 _PLOTS = "hyperprune.plots"
@@ -59,7 +59,7 @@ Rows = Sequence[dict[str, Any]]
 
 
 class Mirror:
-    """Raises TimeoutError when `deadline`, on the monotonic clock, passes."""
+    """Raises TimeoutError when its `turn` is up."""
 
     def __init__(
         self,
@@ -68,17 +68,17 @@ class Mirror:
         locations: Locations,
         run: Path,
         plan: Plan,
-        deadline: float,
+        turn: Turn,
     ) -> None:
         self._client, self._experiment, self._locations = client, experiment.experiment_id, locations
-        self._run, self._plan, self._deadline = run, plan, deadline
+        self._run, self._plan, self._turn = run, plan, turn
         self._owner, self._ledger = folder_id(run), Ledger(client, experiment, run)
         found = list(all_runs(client, self._experiment, f"tags.`{ID}` != ''"))
         self._known = [known for known in found if known.info.lifecycle_stage == "active"]
         self._by_id = {known.data.tags[ID]: known for known in self._known}
         self._ever = {known.data.tags[ID]: known.info.run_id for known in found}
         self._deleted = (self._ledger.had | self._ever.keys()) - self._by_id.keys()
-        self._models = Models(client, self._experiment, locations)
+        self._models = Models(client, self._experiment, locations, turn)
         self._current: set[str] = set()  # the results that the run folder holds
 
     def update(self, variant: Variant, plots: Sequence[Path], abandoned: bool, receipt: Receipt) -> None:
@@ -182,16 +182,16 @@ class Mirror:
             self._log(run, points(figures_of(rows), end), self._params(variant), precision)
             with tempfile.TemporaryDirectory() as folder:
                 artifacts.gather(self._run, self._plan, variant, rows[0], Path(folder))
-                repository.log_artifacts(folder)
-                sizes = artifacts.sizes_in(Path(folder))
+                sizes = artifacts.upload(Path(folder), repository, self._turn)
             self._set_status(run, "FINISHED", end)
             self._log(run, tags={FILES: sizes})
         drawn = {f"plots/{plot.name}": plot.stat().st_size for plot in plots}
         contents = hashlib.sha256(b"".join(plot.read_bytes() for plot in plots)).hexdigest()[:16]
         if plots and (tags.get(_PLOTS) != contents or not artifacts.holds(repository, drawn)):
             for plot in plots:
-                self._check_time()
-                repository.log_artifact(str(plot), "plots")
+                self._turn.check()
+                with self._turn.uploading(plot.stat().st_size):
+                    repository.log_artifact(str(plot), "plots")
             self._log(run, tags={_PLOTS: contents})
         here = location == artifacts_of(self._locations.output, run_id).as_uri()
         return json.loads(tags[FILES]) | drawn if here else {}
@@ -201,7 +201,7 @@ class Mirror:
         files: dict[str, Sizes] = {}
         settings = self._params(variant)
         for row in rows:
-            self._check_time()
+            self._turn.check()
             params = settings | ({"member": row["member"]} if row["member"] else {})
             if row is rows[0]:
                 run: Run | None = parent
@@ -233,7 +233,7 @@ class Mirror:
         return {OWNER: self._owner, FOLDER: folder, SUPERSEDED: "false", **SOURCE}
 
     def _create(self, identity: str, name: str, start: int, tags: Mapping[str, str] | None = None) -> Run:
-        self._check_time()
+        self._turn.check()
         run = self._client.create_run(self._experiment, start, {ID: identity, **(tags or {})}, name[:250])
         self._known.append(run)
         return run
@@ -249,7 +249,7 @@ class Mirror:
         new_params = {k: v for k, v in texts(params or {}).items() if k not in run.data.params}
         new_tags = {k: v for k, v in texts(tags or {}).items() if run.data.tags.get(k) != v}
         if metrics or new_params or new_tags:
-            self._check_time()
+            self._turn.check()
             self._client.log_batch(
                 run.info.run_id,
                 metrics,
@@ -266,7 +266,3 @@ class Mirror:
             self._client.update_run(run.info.run_id, status)
         else:
             self._client.set_terminated(run.info.run_id, status, when)
-
-    def _check_time(self) -> None:
-        if time.monotonic() > self._deadline:
-            raise TimeoutError("the store is too slow")

@@ -19,13 +19,14 @@ from hyperprune.tracking.labels import FILES, FOLDER, ID, OWNER, SUPERSEDED, mod
 from hyperprune.tracking.locations import Locations
 from hyperprune.tracking.receipt import Sizes
 from hyperprune.tracking.store import artifacts_of
+from hyperprune.tracking.turn import Turn
 
 _MODEL = "hyperprune.model"  # on a run that has had one; the store hides a deleted model
 
 
 class Models:
-    def __init__(self, client: MlflowClient, experiment: str, locations: Locations) -> None:
-        self._client, self._experiment, self._locations = client, experiment, locations
+    def __init__(self, client: MlflowClient, experiment: str, locations: Locations, turn: Turn) -> None:
+        self._client, self._experiment, self._locations, self._turn = client, experiment, locations, turn
         found = all_models(client, experiment)
         self._offered = found is not None
         self.known = {model.tags[ID]: model for model in found or () if ID in model.tags}
@@ -50,8 +51,7 @@ class Models:
         if FILES not in model.tags or not artifacts.holds(repository, json.loads(model.tags[FILES])):
             with tempfile.TemporaryDirectory() as folder:
                 artifacts.save_model(file, Path(folder), model)
-                repository.log_artifacts(folder)
-                sizes = artifacts.sizes_in(Path(folder))
+                sizes = artifacts.upload(Path(folder), repository, self._turn)
             self._client.finalize_logged_model(model_id, "READY")
             self.tag(model, {FILES: sizes})
         own = artifacts_of(self._locations.output, model_id)

@@ -26,11 +26,17 @@ def tracking_uri(configured: str | None, output: Path) -> str:
         return sqlite_uri(default_path(output))
     if path := sqlite_path(uri):
         return sqlite_uri(path) + _query(uri)
-    is_folder = uri.startswith("file:") or ("://" not in uri and uri != "databricks")
+    source = "tracking.uri" if configured else "MLFLOW_TRACKING_URI"
+    if dialect(uri).lower() in ("databricks", "databricks-uc"):
+        raise InputError(
+            f"{source}: Databricks is not supported, as it names experiments by their workspace path. "
+            "Set tracking.uri to an MLflow server or a database, such as sqlite:///mlflow.db."
+        )
+    is_folder = uri.startswith("file:") or "://" not in uri
     if is_folder and os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() not in ("true", "1"):
         raise InputError(
-            f"{'tracking.uri' if configured else 'MLFLOW_TRACKING_URI'}: names neither a server nor a "
-            "database. Write it like http://host:5000 or sqlite:///mlflow.db, or leave it unset."
+            f"{source}: names neither a server nor a database. "
+            "Write it like http://host:5000 or sqlite:///mlflow.db, or leave it unset."
         )
     return uri
 
