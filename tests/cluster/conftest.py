@@ -1,4 +1,4 @@
-"""A Slurm of our own on this machine: two nodes, each with two CPUs and two pretend GPUs."""
+"""A Slurm of our own on this machine: three nodes with two CPUs, of which two have two pretend GPUs."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ import pytest
 
 from commands import ENVIRONMENT
 
-NODES = ("a", "b")
+NODES = {"a": "a100", "b": "v100-32", "c": None}  # with their GPUs' type
 SEARCHED = f"{os.environ['PATH']}:/usr/sbin"
 
 
@@ -25,12 +25,19 @@ class Cluster:
     def ask(self, *words):
         return subprocess.run(words, env=self.environment, capture_output=True, text=True).stdout
 
-    def wait_until(self, condition, seconds=300):
+    def wait_until(self, condition, seconds=600):
         deadline = time.monotonic() + seconds
         while not (found := condition()):
             assert time.monotonic() < deadline, self.ask("squeue")
             time.sleep(0.3)
         return found
+
+    def preempt(self, job):
+        """Send a job of a higher tier to its nodes."""
+        nodes = f"--nodelist={job['NodeList']}"
+        self.ask(
+            "sbatch", "-p", "urgent", nodes, "--exclusive", "--comment=urgent", "-o/dev/null", "--wrap=true"
+        )
 
     def jobs(self):
         """What Slurm knows of every job, oldest first."""
@@ -41,7 +48,7 @@ class Cluster:
 def _configure(home):
     with ExitStack() as stack:
         ports = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(4)
         ]
     host = socket.gethostname().partition(".")[0]
     settings = {
@@ -61,24 +68,30 @@ def _configure(home):
         "SlurmdParameters": "config_overrides",
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
         "GresTypes": "gpu",
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "CANCEL",
         "MinJobAge": 7200,
         "MailProg": shutil.which("true"),
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
-    for node, port in zip(NODES, ports, strict=True):
+    devices = []
+    for (node, kind), port in zip(NODES.items(), ports, strict=True):
         (home / node).mkdir()
-        for gpu, device in enumerate(("null", "zero")):
-            (home / node / f"gpu{gpu}").symlink_to(f"/dev/{device}")
-        lines.append(f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={port}")
-        lines[-1] += " CPUs=2 RealMemory=16000 Gres=gpu:2"
+        lines.append(
+            f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} CPUs=2 RealMemory=16000"
+        )
+        if kind:
+            lines[-1] += f" Gres=gpu:{kind}:2"
+            devices.append(f"NodeName={node} Name=gpu Type={kind} File={home}/{node}/gpu[0-1]\n")
+            for gpu, device in enumerate(("null", "zero")):
+                (home / node / f"gpu{gpu}").symlink_to(f"/dev/{device}")
     lines += [
         "PartitionName=usual Nodes=ALL Default=YES MaxTime=1-00:00:00",
         "PartitionName=short Nodes=a MaxTime=30",
+        "PartitionName=urgent Nodes=ALL PriorityTier=2",
     ]
     (home / "slurm.conf").write_text("\n".join(lines) + "\n")
-    (home / "gres.conf").write_text(
-        "".join(f"NodeName={n} Name=gpu File={home}/{n}/gpu[0-1]\n" for n in NODES)
-    )
+    (home / "gres.conf").write_text("".join(devices))
     # Inside a job the executor drops SLURM_CONF, so each client sets it.
     (home / "bin").mkdir()
     for name in ("sacct", "sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sshare"):
@@ -112,7 +125,7 @@ def cluster():
         start("slurmctld", "-D")
         for node in NODES:
             start("slurmd", "-D", "-N", node)
-        cluster.wait_until(lambda: cluster.ask("sinfo", "-hp", "usual", "-o", "%D %T") == "2 idle\n", 60)
+        cluster.wait_until(lambda: cluster.ask("sinfo", "-hp", "usual", "-o", "%D %T") == "3 idle\n", 60)
         yield cluster
         cluster.ask("scancel", "--me")
         cluster.wait_until(lambda: not cluster.ask("squeue", "-h"), 60)

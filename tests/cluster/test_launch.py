@@ -1,12 +1,12 @@
+import re
+import subprocess
+import sys
 import threading
 
 import pytest
 
-from commands import command
-from hyperprune.config.load import load_config
-from hyperprune.config.text import read_override
-from hyperprune.errors import InputError
-from hyperprune.workflow import launch, resources, slurm
+from commands import ENVIRONMENT, ROOT, command
+from hyperprune.workflow import launch, machine
 
 
 def test_jobs_on_one_machine_wait_for_gpus_of_their_own(tmp_path, monkeypatch):
@@ -29,47 +29,72 @@ def test_a_slurm_job_that_was_granted_no_gpu_takes_none(monkeypatch):
     assert launch.visible_gpus() == []
 
 
-@pytest.fixture
-def needs(monkeypatch):
-    listed = [
-        "cpu*|10|32|(null)|infinite",
-        "big|2|64|gpu:a100:4(S:0-1)|1-02:30:00",
-        "big|6|12+|gpu:4|1-02:30:00",
-    ]
-    monkeypatch.setattr(slurm, "_ask", lambda *_: listed)
-    slurm.partition.cache_clear()
-    yield lambda *overrides: resources.slurm_needs(load_config(["demo"], map(read_override, overrides)), [])
-    slurm.partition.cache_clear()
-
-
-def test_a_training_job_asks_for_a_gpu_for_each_process_on_each_node(needs):
-    launching = ("launch.nodes=3", "launch.processes=4", "launch.threads=null")
-    found = needs(
-        *launching, "slurm={partition: big, account: lab, gpu_type: a100, extra: [--qos=long, --nice=5]}"
-    )
-    assert found["retrain"] == {
-        **{"nodes": 3, "tasks": 3, "mpi": "srun", "processes": 4, "gres": "gpu:a100:4", "tasks_per_gpu": 0},
-        **{"threads": 12, "cpus_per_task": 12, "mem_mb": 16000, "runtime": 720, "qos": "long"},
-        **{"slurm_partition": "big", "slurm_account": "lab", "slurm_extra": "--signal=TERM@120 --nice=5"},
-    }
-    assert (found["export"]["nodes"], found["export"]["gres"]) == (1, "gpu:a100:1")
-    assert "gres" not in found["prepare"] | needs()["retrain"]
-    assert "--exclusive" in found["search timed"]["slurm_extra"]
-    assert (found["quantise timed"]["processes"], found["quantise timed"].get("gres")) == (1, None)
+def test_variants_spread_over_the_gpus_of_a_machine_but_timings_run_alone(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    variants = ("search.methods=[hypernet]", "search.budgets=[macs=30%,macs=40%,macs=50%,macs=60%,macs=70%]")
+    words = ("run", "demo", *variants, "launch.threads=null", "--cores", 120, "--", "-np")
+    shown = command("hyperprune", *words, cwd=tmp_path)
+    jobs = set(re.findall(r"workflow.launch 1 1 (\w+) 30 \S+/(\w+) (\d+)", shown))
+    shared = {("auto", rule, "30") for rule in ("search", "export", "retrain")}
+    assert jobs == shared | {("auto", "pretrain", "120"), ("cpu", "evaluate", "120")}
+    assert set(re.findall(r" mem_mb=(\d+)", shown)) == {"4000", "16000"}
 
 
 @pytest.mark.parametrize(
-    ("override", "message"),
+    ("group", "files", "cores"),
     [
-        ("slurm.rules.train.minutes=5", "slurm.rules.train: is not a rule"),
-        ("slurm.rules.retrain.minute=5", "slurm.rules.retrain.minute: unknown key. Did you mean 'minutes'"),
-        ("slurm={partition: big, minutes: 1591}", "at most 1590"),
-        ("slurm.minutes=3", "no time before its warning"),
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/pod/task", {"pod/cpu.max": "400000 100000", "pod/task/cpu.max": "max 100000"}, 4),
+        (
+            "3:cpu,cpuacct:/docker/1f",
+            {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"},
+            3,
+        ),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
     ],
 )
-def test_a_bad_request_is_named(needs, override, message):
-    with pytest.raises(InputError, match=message):
-        needs(override)
+def test_a_cpu_quota_is_found_in_either_version_of_cgroups(tmp_path, monkeypatch, group, files, cores):
+    for name, text in {"own": f"4:memory:/other\n{group}", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    assert machine.within_quota(64) == cores
+
+
+def test_all_cores_are_those_of_the_quota(tmp_path):
+    (tmp_path / "own").write_text("0::/\n")
+    (tmp_path / "cpu.max").write_text("300000 100000\n")
+    (tmp_path / "container.py").write_text(
+        "import pathlib, snakemake.utils, hyperprune.workflow.machine as machine\n"
+        "machine._OWN_GROUPS, machine._CGROUPS = pathlib.Path('own').absolute(), pathlib.Path.cwd()\n"
+        "snakemake.utils.available_cpu_count = lambda: 64\n"
+        "import snakemake.cli; snakemake.cli.main()"
+    )
+    (tmp_path / "run.yaml").write_text("{extends: demo, launch: {threads: null}}")
+    words = ("-np", "--cores", "all", "--snakefile", ROOT / "Snakefile", "--configfile", "run.yaml")
+    assert set(re.findall(r"threads: (\d+)", command("container", *words, cwd=tmp_path))) == {"3"}
+
+
+def test_torchrun_gives_a_worker_the_time_to_save_that_it_is_told_to(tmp_path):
+    """One second, so that the worker's last word is missing. With torchrun's own 30 it would be there."""
+    (tmp_path / "worker.sh").write_text(
+        "if [ $RANK = 1 ]; then until [ -e ready ]; do sleep 0.1; done; exit 1; fi\n"
+        "trap 'echo saving; sleep 20; echo saved; exit' TERM\n"
+        "touch ready; for _ in $(seq 600); do sleep 0.1; done\n"
+    )
+    meeting = (
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "--no-python",
+        "sh",
+        "worker.sh",
+    )
+    words = [sys.executable, "-m", "hyperprune.workflow.torchrun", "1", *meeting]
+    assert subprocess.run(words, cwd=tmp_path, capture_output=True, text=True).stdout == "saving\n"
 
 
 def test_several_nodes_need_slurm(tmp_path):

@@ -1,13 +1,17 @@
 """The chain through real `sbatch` jobs."""
 
+import re
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from cluster.submissions import GOAL, PLAIN, requests, sbatch_line
 from commands import ROOT, command, rows_of
+from hyperprune.processes import die_with_parent
 
 pytestmark = pytest.mark.slow
 DENSE_ONLY = "{extends: demo, name: run, model: {name: convnet}, search: {methods: []}, %s}"
@@ -22,6 +26,7 @@ def start(cluster, folder, module, *words):
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
+        preexec_fn=die_with_parent,
     )
 
 
@@ -31,8 +36,9 @@ def finish(process, status=0):
     return output
 
 
-def submit(cluster, folder, *words):
-    return start(cluster, folder, "hyperprune", "run", *words, "--profile", "slurm")
+def submit(cluster, folder, *words, retries=None):
+    extra = () if retries is None else ("--", "--retries", retries)
+    return start(cluster, folder, "hyperprune", "run", *words, "--profile", "slurm", *extra)
 
 
 def jobs_since(cluster, count, rule):
@@ -43,12 +49,37 @@ def weights(folder):
     return load_file(folder / "results/run/seed0/dense/pretrain/model.safetensors")
 
 
+def test_slurm_grants_each_job_its_gpus_and_empties_only_a_node_without_any(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", cluster.environment["PATH"])
+
+    def granted(*overrides):
+        """By rule: the node, the GPUs that a step sees there, and whether the job has it to itself."""
+        before, asked = len(cluster.jobs()), requests(*overrides)
+        wrapped = "--wrap='srun -n1 sh -c \"echo \\$SLURMD_NODENAME \\$CUDA_VISIBLE_DEVICES\"'"
+        for rule, needs in asked.items():
+            cluster.ask("sh", "-c", f"{sbatch_line(needs, tmp_path / rule)} {wrapped}")
+        cluster.wait_until(lambda: not cluster.ask("squeue", "-h"))
+        return {
+            rule: (*(tmp_path / rule).read_text().split(), *["alone"] * (job["OverSubscribe"] == "NO"))
+            for rule, job in zip(asked, cluster.jobs()[before:], strict=True)
+        }
+
+    found = granted(PLAIN, "launch.processes=2")
+    assert {found[rule][1:] for rule in ("pretrain", "search", "retrain")} == {("0,1",)}
+    assert (found["export"][1:], found["prepare"][1:], found["evaluate"]) == (("0",), (), ("c", "alone"))
+
+    found = granted(GOAL, "launch.processes=2", "slurm.gpu_type=v100-32")
+    assert (found["search"], found["export"]) == (("b", "0,1"), ("b", "0"))
+    assert found["prepare"] == found["quantise"] == found["evaluate"] == ("b",)
+
+
 def test_the_demo_runs_with_each_rules_own_request_on_the_config_as_it_was(cluster, tmp_path):
     (folder := tmp_path / "my work").mkdir()
     config, before = folder / "demo.yaml", len(cluster.jobs())
     config.write_text(
         "extends: demo\nengine: {device: cpu}\nsearch: {methods: [hypernet], budgets: [speedup=1.5x]}\n"
-        "slurm: {minutes: 50, gpus: 1, rules: {export: {partition: short, minutes: 20, gpus: 0}}}"
+        "slurm: {minutes: 50, extra: [--mail-user=ML-July], rules: {export: {partition: short, minutes: 20},"
+        " retrain: {gpus: 1, gpu_type: v100-32}}}"
     )
     profile = ROOT / "workflow/profiles/slurm"
     process = start(
@@ -81,59 +112,71 @@ def test_the_demo_runs_with_each_rules_own_request_on_the_config_as_it_was(clust
             job.get("TresPerNode"),
         )
 
-    assert request("retrain") == ("usual", "00:50:00", "1", "4000M", "gres:gpu:1")
+    assert request("retrain") == ("usual", "00:50:00", "1", "4000M", "gres:gpu:v100-32:1")
     assert request("export") == ("short", "00:20:00", "1", "4000M", None)
-    assert [jobs_since(cluster, before, rule)[0]["OverSubscribe"] for rule in ("retrain", "search")] == [
-        "OK",
-        "NO",
-    ]
+    shared = {rule: jobs_since(cluster, before, rule)[0]["OverSubscribe"] for rule in ("retrain", "search")}
+    assert shared == {"retrain": "OK", "search": "NO"}
+    assert {job["NodeList"] for job in jobs_since(cluster, before, "evaluate")} == {"c"}
 
 
-def test_two_nodes_train_as_two_processes_do_through_a_warning_and_a_killed_workflow(cluster, tmp_path):
+def logged(folder):
+    """By the latest attempt at pretraining."""
+    with suppress(FileNotFoundError):
+        return "".join(log.read_text() for log in folder.glob("results/run/*/*/logs/pretrain-*.log"))
+    return ""
+
+
+def resumed_at(folder):
+    return max(map(int, re.findall(r"resumed at step (\d+)", logged(folder))), default=0)
+
+
+def test_two_nodes_train_as_two_processes_do_through_a_preemption_and_a_killed_workflow(cluster, tmp_path):
     (local := tmp_path / "local").mkdir()
     (tmp_path / "run.yaml").write_text(DENSE_ONLY % "pretrain: {epochs: 30}")
-    command("hyperprune", "run", tmp_path / "run.yaml", "launch.processes=2", "launch.threads=2", cwd=local)
-    before, logs = len(cluster.jobs()), tmp_path / "results/run/seed0/dense/logs"
+    on_two = ("launch.processes=2", "launch.threads=2", "--cores", 2)
+    command(
+        "hyperprune", "run", tmp_path / "run.yaml", ON_CPU, *on_two, "--", "--until", "pretrain", cwd=local
+    )
+    before = len(cluster.jobs())
 
-    def logged(text):
-        return any(text in path.read_text() for path in logs.glob("pretrain-*.log"))
-
-    first = submit(cluster, tmp_path, "run.yaml", ON_CPU, "launch.nodes=2")
-    cluster.wait_until(lambda: logged("epoch 1/"))
+    first = submit(cluster, tmp_path, "run.yaml", ON_CPU, "launch.nodes=2", retries=0)
+    cluster.wait_until(lambda: "epoch 1/" in logged(tmp_path))
     (job,) = jobs_since(cluster, before, "pretrain")
     assert job["NumNodes"] == "2"
-    cluster.ask("scancel", "--signal=TERM", job["JobId"])  # what the warning does
-    cluster.wait_until(lambda: logged("resumed at step"))
+    cluster.preempt(job)
+    cluster.wait_until(lambda: resumed_at(tmp_path))
     first.kill()
-    first.communicate()
+    assert f"Slurm job {job['JobId']} was pre-empted" in first.communicate()[0]
     assert jobs_since(cluster, before, "pretrain")[1]["JobState"] == "RUNNING"
 
     assert "Stopping Slurm jobs" in finish(submit(cluster, tmp_path, "run.yaml", ON_CPU, "launch.nodes=2"))
     states = [job["JobState"] for job in jobs_since(cluster, before, "pretrain")]
-    assert states == ["FAILED", "CANCELLED", "COMPLETED"] and logged("resumed at step")
+    assert states == ["PREEMPTED", "CANCELLED", "COMPLETED"]
     torch.testing.assert_close(weights(tmp_path), weights(local), atol=0, rtol=0)
 
 
-def test_a_job_saves_before_its_time_limit_and_goes_on_in_the_next(cluster, tmp_path):
-    # Slurm looks at time limits every 30 s, and warns up to a minute early.
-    limits = (
-        "slurm: {warning_seconds: 50, rules: {pretrain: {minutes: 2}}}, engine: {checkpoint_seconds: 1e6}"
-    )
+def test_a_job_saves_when_it_is_preempted_and_before_its_time_limit(cluster, tmp_path):
+    limits = "slurm: {warning_seconds: 100}, engine: {checkpoint_seconds: 1e6}"
     (tmp_path / "run.yaml").write_text(DENSE_ONLY % f"pretrain: {{epochs: 100000}}, {limits}")
-    process, logs = submit(cluster, tmp_path, "run.yaml", ON_CPU), tmp_path / "results/run/seed0/dense/logs"
-    cluster.wait_until(lambda: any("resumed at step" in path.read_text() for path in logs.glob("*.log")), 600)
+    before, process = len(cluster.jobs()), submit(cluster, tmp_path, "run.yaml", ON_CPU, retries=1)
+    cluster.wait_until(lambda: "epoch 1/" in logged(tmp_path))
+    cluster.preempt(jobs_since(cluster, before, "pretrain")[-1])
+    step = cluster.wait_until(lambda: resumed_at(tmp_path))
+    second = jobs_since(cluster, before, "pretrain")[-1]["JobId"]
+    cluster.ask("scontrol", "update", f"JobId={second}", "EndTime=now+100")  # Slurm looks every 30 s
+    cluster.wait_until(lambda: resumed_at(tmp_path) > step)
     process.terminate()
     assert "Traceback" not in process.communicate()[0]
     assert not cluster.ask("squeue", "-h")
+    states = [job["JobState"] for job in jobs_since(cluster, before, "pretrain")]
+    assert states == ["PREEMPTED", "FAILED", "CANCELLED"]
 
 
 def test_a_job_that_cannot_use_the_gpu_that_it_was_granted_stops(cluster, tmp_path):
     if torch.cuda.is_available():
         pytest.skip("this machine has a real GPU")
     (tmp_path / "run.yaml").write_text(DENSE_ONLY % "pretrain: {epochs: 1}")
-    process = start(
-        cluster, tmp_path, "hyperprune", "run", "run.yaml", "--profile", "slurm", "--", "--retries", 0
-    )
+    process = submit(cluster, tmp_path, "run.yaml", retries=0)
     assert "this job was granted GPUs" in finish(process, status=2)
 
 
@@ -142,6 +185,11 @@ def test_a_job_that_cannot_use_the_gpu_that_it_was_granted_stops(cluster, tmp_pa
     [
         ("slurm.partition=shrot", "no partition 'shrot'. Did you mean 'short'?"),
         ("launch.nodes=3", "launch.nodes: 3 is more than the 2 of usual"),
+        (
+            "slurm.extra=[--reservation=ML-July]",
+            "sbatch refuses it (allocation failure: Requested reservation",
+        ),
+        ("slurm.extra=[--reservatoin=x]", "unrecognized option '--reservatoin=x'"),
         ("slurm.minutes=2000", "Use at most 1440"),
         ("name=$(true)x", "a path with $ in it"),
         ("search.budgets=macs=1%", "macs=1% is out of reach"),

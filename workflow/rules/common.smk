@@ -6,7 +6,7 @@
 import json
 import os
 
-from hyperprune.workflow.resources import SLURM_RESOURCES
+from hyperprune.workflow.allocation import SLURM_RESOURCES
 from hyperprune.workflow.run import Run
 
 RUN = Run(workflow, config)

@@ -15,6 +15,7 @@ from hyperprune.stages.shipping import shipped
 from hyperprune.store.cards import damaged, is_shape, read_card
 from hyperprune.store.folder import load_classifier, require_logits
 from hyperprune.store.onnx_data import ONNX
+from hyperprune.workflow.machine import within_quota
 
 
 def predict(target: Path, files: list[Path], top: int) -> int:
@@ -86,7 +87,7 @@ def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], Te
     if onnx is None:
         return torch.no_grad()(load_classifier(folder))
     try:
-        runtime = session(onnx, torch.get_num_threads())
+        runtime = session(onnx, within_quota(torch.get_num_threads()))
     except Exception as error:
         raise InputError(f"{onnx}: cannot be read ({gist(error)}). Copy it again.") from None
     if (shape := runtime.get_inputs()[0].shape[1:]) != card.input_shape:

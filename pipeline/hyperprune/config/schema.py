@@ -25,8 +25,14 @@ class LatencyConfig:
 class LaunchConfig:
     processes: int = setting(1, "Processes of a training job on each node: one for each GPU.", least=1)
     nodes: int = setting(1, "Nodes of a training job. More than one needs Slurm.", least=1)
-    threads: int | None = setting(None, "Cores of a training job. Default: all of `--cores`.", least=1)
-    memory_mb: int = setting(4000, "Memory that each process declares to the scheduler.", least=1)
+    threads: int | None = setting(
+        None, "Cores of a training job. Default: `--cores`, shared among jobs on different GPUs.", least=1
+    )
+    memory_mb: int | None = setting(
+        None,
+        "Memory that each process declares to the scheduler. Default: 4000, or 16000 with a GPU.",
+        least=1,
+    )
 
 
 @dataclass

@@ -27,10 +27,14 @@ class RequestConfig:
         least=1,
     )
     gpus: int | None = setting(
-        None, "On each node. Default: one for each process, if the partition has GPUs.", least=0
+        None,
+        "On each node, for jobs that use them. Default: one for each process, if any node has GPUs.",
+        least=0,
     )
     gpu_type: str | None = setting(None, "As Slurm names it, such as `a100`.")
-    exclusive: bool = setting(True, "Give a job that measures latency a whole node.")
+    exclusive: bool | None = setting(
+        None, "Give a job that measures latency a whole node. Default: if that has no GPUs."
+    )
     extra: list[str] = setting([], "Further `sbatch` options, such as `[--qos=long]`.")
 
 

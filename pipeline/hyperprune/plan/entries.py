@@ -25,7 +25,7 @@ ENTRIES = {
     "nas:export": Entry("export", settings.Space),
     "slimmable:prepare": Entry("prepare", settings.PrepareBackbone),
     "slimmable:pretrain": Entry("pretrain", settings.PretrainBackbone),
-    "slimmable:search": Entry("search", settings.Narrow),
+    "slimmable:search": Entry("search", settings.ListWidths),
     "slimmable:export": Entry("export", settings.Narrow),
     "slimmable:retrain": Entry("retrain", settings.RetrainWidths),
     "slimmable:probe": Entry("retrain", settings.ProbeWidths),

@@ -210,7 +210,9 @@ class _Backbones(_Channels):
 
     def _widths(self, seed: int, dense: str, config: SlimmableConfig) -> None:
         folder, own = f"seed{seed}/slimmable", settings.Narrow(widths=config.narrow())
-        search = self._add(folder, "slimmable:search", {"model": dense}, own)
+        search = self._add(
+            folder, "slimmable:search", {"model": dense}, settings.ListWidths(widths=own.widths)
+        )
         export = self._add(folder, "slimmable:export", {"model": dense, "search": search}, own)
         if self.config.retrain.mode == "probe":
             retrain = self._probe(folder, seed, export, own.widths)

@@ -45,6 +45,11 @@ class Job:
         """All that the job may read of the config."""
         return restore(ENTRIES[self.entry].settings, self.values)
 
+    @property
+    def on_device(self) -> bool:
+        """Whether it has work for a GPU."""
+        return STAGES[self.stage].on_device and not self.settings.stays_on_cpu
+
     def to_json(self) -> dict[str, Any]:
         return {"settings" if name == "values" else name: value for name, value in asdict(self).items()}
 
@@ -101,7 +106,7 @@ class Plan:
     deterministic: bool = False
 
     def device_of(self, job: Job) -> str:
-        return self.device if STAGES[job.stage].on_device else "cpu"
+        return self.device if job.on_device else "cpu"
 
     def save(self, run: Path) -> None:
         jobs = {folder: job.to_json() for folder, job in self.jobs.items()}

@@ -41,7 +41,12 @@ class Settings:
 
     @property
     def timed(self) -> bool:
-        """Whether the job measures latency, and so must have a machine to itself."""
+        """Whether the job measures latency, and so must not be disturbed."""
+        return False
+
+    @property
+    def stays_on_cpu(self) -> bool:
+        """Whether the job would leave a GPU idle, though its stage may use one."""
         return False
 
     def keyed(self) -> dict[str, Any]:
@@ -210,6 +215,13 @@ class Narrow(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ListWidths(Narrow):
+    @property
+    def stays_on_cpu(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
 class Retrain(Settings):
     train: RetrainConfig
     inherited: bool = False  # whether the weights come from the dense network's, and so have its channels
@@ -259,6 +271,10 @@ class Evaluate(Settings):
     latency: LatencyConfig
 
     @property
+    def stays_on_cpu(self) -> bool:
+        return self.latency.runtime == "onnxruntime"  # it scores the file that it times
+
+    @property
     def timed(self) -> bool:
         return True
 
@@ -276,12 +292,20 @@ class EvaluateDevices(Evaluate):
 class EvaluateVideo(Evaluate):
     views: ViewsConfig
 
+    @property
+    def stays_on_cpu(self) -> bool:
+        return super().stays_on_cpu and not self.views.full_resolution
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ensemble(EvaluateVideo):
     models: list[str]
     weights: list[float]
     softmax: bool
+
+    @property
+    def stays_on_cpu(self) -> bool:
+        return False  # its members vote in PyTorch
 
 
 @dataclass(frozen=True, kw_only=True)

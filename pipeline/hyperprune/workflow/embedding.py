@@ -8,6 +8,7 @@ from typing import Any
 from hyperprune.config.load import load_config
 from hyperprune.config.schema import Config
 from hyperprune.errors import InputError
+from hyperprune.workflow.machine import within_quota
 
 
 def config_of(workflow: Any, config: dict[str, Any]) -> Config:
@@ -33,6 +34,14 @@ def prefix_of(workflow: Any, config: dict[str, Any], folder: Path) -> Path:
     if {"{", "}"} & set(str(prefix)):
         raise InputError(f"{prefix}: a module's rules cannot name a folder with braces. Use another `name`.")
     return prefix
+
+
+def keep_to_quota(workflow: Any) -> None:
+    """Snakemake takes `--cores all` for all cores of the host, even in a container that may use a few."""
+    from snakemake.utils import available_cpu_count
+
+    if (cores := workflow.resource_settings.cores) == available_cpu_count():
+        workflow.register_resource("_cores", within_quota(cores))
 
 
 def add_handlers(workflow: Any, start: Callable[[], None], *ends: Callable[[], None]) -> None:

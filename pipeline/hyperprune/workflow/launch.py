@@ -4,7 +4,6 @@ Every job passes through here, so it imports little.
 """
 
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -15,21 +14,10 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 from hyperprune.files import lock
+from hyperprune.workflow.machine import visible_gpus
 
-_TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+_TORCHRUN = [sys.executable, "-m", "hyperprune.workflow.torchrun"]
 _MASTER = "HYPERPRUNE_MASTER"  # set for the tasks of `srun`
-
-
-def visible_gpus() -> list[str]:
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu not in ("", "-1")]
-    if "SLURM_JOB_ID" in os.environ:
-        return []  # the job was granted none, and those of the node are other people's
-    try:
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    except OSError:
-        return []
-    return re.findall(r"UUID: (MIG-[\w-]+)", listed) or re.findall(r"UUID: (GPU-[\w-]+)", listed)
 
 
 def claim(gpus: list[str], count: int) -> dict[str, IO[str]]:
@@ -80,7 +68,10 @@ def _spread(nodes: int, threads: str) -> NoReturn:
     _become(*srun, sys.executable, "-m", "hyperprune.workflow.launch", *sys.argv[1:])
 
 
-def main(nodes: str, processes: str, device: str, folder: str, threads: str, log: str) -> NoReturn:
+def main(
+    nodes: str, processes: str, device: str, grace: str, folder: str, threads: str, log: str
+) -> NoReturn:
+    """`grace` is the seconds that the job has to save, once it is told to stop."""
     if int(nodes) > 1 and _MASTER not in os.environ:
         _spread(int(nodes), threads)
     gpus = [] if device == "cpu" else visible_gpus()
@@ -96,9 +87,8 @@ def main(nodes: str, processes: str, device: str, folder: str, threads: str, log
         address, port = os.environ[_MASTER].split()
         meeting = [f"--nnodes={nodes}", f"--node-rank={os.environ['SLURM_NODEID']}"]
         meeting += [f"--master-addr={address}", f"--master-port={port}"]
-    _become(
-        *_TORCHRUN, *meeting, f"--nproc-per-node={processes}", "-m", "hyperprune.stages", folder, threads, log
-    )
+    stage = ["-m", "hyperprune.stages", folder, threads, log]
+    _become(*_TORCHRUN, grace, *meeting, f"--nproc-per-node={processes}", *stage)
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ class Progress:
         text = f"The run will take about {spoken(self._left(rest))} more, and {size} of disk."
         if self._cores is None:
             text += " Waits in the queue come on top."
-        if pace.device == "cpu" and self._needs["retrain"].get("gres"):
+        if pace.device == "cpu" and self._needs["retrain"].get("gpu_count"):
             text += " That is the time on a CPU, until the first GPU job has shown its pace."
         if disk > (free := shutil.disk_usage(self._run).free):
             text += f" Only {amount(free, 'size')} is free, so make room."

@@ -24,10 +24,13 @@ from hyperprune.report.recommendation import Recommendation
 from hyperprune.tracking.receipt import is_mirrored
 from hyperprune.tracking.store import environment, tracking_uri
 from hyperprune.tracking.uploader import Uploader
-from hyperprune.workflow.embedding import add_handlers, config_of, prefix_of
+from hyperprune.workflow.allocation import EARLY, slurm_needs
+from hyperprune.workflow.embedding import add_handlers, config_of, keep_to_quota, prefix_of
+from hyperprune.workflow.executor import follow_lost_jobs
 from hyperprune.workflow.folder import check_places, holding, make, run_folder, stand_in
+from hyperprune.workflow.machine import visible_gpus
 from hyperprune.workflow.progress import Progress
-from hyperprune.workflow.resources import Needs, kind, local_needs, slurm_needs
+from hyperprune.workflow.resources import TRAINING, Kind, Needs, local_needs
 from hyperprune.workflow.slurm import cancel_jobs
 from hyperprune.workflow.staleness import explanation, stale_jobs
 
@@ -35,6 +38,7 @@ from hyperprune.workflow.staleness import explanation, stale_jobs
 _CHECKED = STATE / "checked"
 REQUESTS = STATE / "slurm.json"  # what the jobs ask for, if the last run was on Slurm
 _RUN = "HYPERPRUNE_RUN"  # tells a job its run folder
+_GRACE = 30  # seconds for a job to save, off Slurm
 
 
 def show_results(folder: Path) -> None:
@@ -63,6 +67,7 @@ class Run:
                 self.plan, self._writes = Plan.load(self.folder), True
                 self.config = merge(Config, [self.plan.config])
             else:
+                keep_to_quota(workflow)
                 self._survey(config_of(workflow, config))
                 os.environ[variable] = str(self.folder)
             self._prefix = prefix_of(workflow, config, self.folder) if self._is_module else Path()
@@ -115,19 +120,25 @@ class Run:
             return read_json(saved, FORMAT)["jobs"] if saved.exists() else {}
         if "slurm" in type(workflow.executor_settings).__module__:
             paths = [self.folder, workflow.workdir_init, *workflow.config_settings.configfiles]
+            kinds = [Kind.of(job) for job in self.plan.jobs.values() if job is not self.report]
             try:
-                return slurm_needs(self.config, paths)
+                return slurm_needs(self.config, dict.fromkeys([*kinds, TRAINING]), paths)
             except HyperpruneError as error:  # Snakemake would dress it up as a fault of a rule
                 self._refusal = error
         return {}
 
     def needs(self, job: Job) -> Needs:
-        return self._needs(job.stage, job.settings.timed)
+        return self._needs(Kind.of(job))
 
-    def _needs(self, stage: str, timed: bool) -> Needs:
+    def _needs(self, kind: Kind) -> Needs:
         if self._requests:
-            return self._requests[kind(stage, timed)]
-        return local_needs(self.config, stage, timed, self._workflow.cores)
+            return self._requests[kind.name]
+        alike = sum(job.stage == kind.rule for job in self.plan.jobs.values())
+        return local_needs(self.config, kind, self._workflow.cores, self._gpus, alike)
+
+    @cached_property
+    def _gpus(self) -> int:
+        return 0 if self.plan.device == "cpu" else len(visible_gpus())
 
     def job(self, stage: str, wildcards: Any) -> Job:
         return self.plan.jobs[stage if stage in (PREPARE, REPORT) else f"{wildcards.variant}/{stage}"]
@@ -141,7 +152,8 @@ class Run:
             words = ["hyperprune.stages", *own]
         else:
             needs, device = self.needs(job), self.plan.device_of(job)
-            words = ["hyperprune.workflow.launch", needs["nodes"], needs["processes"], device, *own]
+            grace = self.config.slurm.warning_seconds + EARLY if self._requests else _GRACE
+            words = ["hyperprune.workflow.launch", needs["nodes"], needs["processes"], device, grace, *own]
         tied = ["setpriv", "--pdeathsig", "TERM"] if shutil.which("setpriv") else []
         line = shlex.join(map(str, [*tied, sys.executable, "-m", *words]))
         return f"cd {shlex.quote(str(self.folder))} && exec {line}" if self._is_module else f"exec {line}"
@@ -186,7 +198,7 @@ class Run:
         made = {str(file) for job in workflow.dag.needrun_jobs() for file in job.output}
         due = [job for job in jobs.values() if self.path(job.stamp) in made]
         needs = {folder: self.needs(job) for folder, job in jobs.items() if job is not self.report}
-        needs |= {REPORT: {"threads": 1}, "retrain": self._needs("retrain", False)}
+        needs |= {REPORT: {"threads": 1}, "retrain": self._needs(TRAINING)}
         alone = any(each.name == "ALL" for each in workflow.output_settings.quiet or ())  # on the terminal
         return Progress(self.folder, self.plan, due, needs, None if self._requests else workflow.cores, alone)
 
@@ -201,6 +213,7 @@ class Run:
         self.plan.save(self.folder)
         if self._requests:
             write_json(self.folder / REQUESTS, {"jobs": self._requests}, FORMAT)
+            follow_lost_jobs(self._workflow.scheduler._executor)
         else:
             (self.folder / REQUESTS).unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""Asking Slurm about its partitions, and ending the jobs that a killed run left in its queue."""
+"""Asking Slurm about its partitions and jobs, and ending the jobs that a killed run left in its queue."""
 
 import re
 import shutil
@@ -15,11 +15,23 @@ _PATIENCE = 300  # seconds for cancelled jobs to save and leave
 
 
 @dataclass(frozen=True)
+class Nodes:
+    """Those of a partition that are alike."""
+
+    names: str  # as Slurm abbreviates them, such as `gpu[01-04]`
+    count: int
+    cpus: int  # of each, as are the next two
+    memory_mb: int
+    gpus: tuple[tuple[str, int], ...]  # how many of each type, which may be empty
+
+    def gpu_count(self, wanted: str | None = None) -> int:
+        return sum(count for kind, count in self.gpus if wanted in (None, kind))
+
+
+@dataclass(frozen=True)
 class Partition:
     name: str
-    nodes: int
-    cpus: int  # of its smallest node
-    gpus: bool
+    nodes: tuple[Nodes, ...]
     minutes: int | None  # the longest that a job may take
 
 
@@ -36,10 +48,9 @@ def _ask(*words: str) -> list[str]:
 
 @cache
 def partition(wanted: str | None) -> Partition:
-    """The default one if `wanted` is None. Of a list, what all of its partitions offer."""
-    rows = [
-        line.split("|") for line in _ask("sinfo", "--all", "--noheader", "--exact", "--format=%P|%D|%c|%G|%l")
-    ]
+    """The default one if `wanted` is None. Of a list, all nodes and the shortest time limit."""
+    listed = _ask("sinfo", "--all", "--noheader", "--exact", "--format=%P|%l|%N|%D|%c|%m|%G")
+    rows = [line.split("|") for line in listed]
     known = {row[0].rstrip("*") for row in rows}
     names = wanted.split(",") if wanted else [row[0][:-1] for row in rows if row[0].endswith("*")][:1]
     if not names or set(names) - known:
@@ -47,22 +58,48 @@ def partition(wanted: str | None) -> Partition:
             f"the cluster has no partition {wanted!r}" if wanted else "the cluster has no default partition"
         )
         raise InputError(f"slurm.partition: {problem}. {suggest(wanted or '', known)}")
-    _, nodes, cpus, resources, limits = zip(
-        *(row for row in rows if row[0].rstrip("*") in names), strict=True
-    )
+    rows = [row for row in rows if row[0].rstrip("*") in names]
     return Partition(
         ",".join(names),
-        sum(map(int, nodes)),
-        min(int(count.rstrip("+")) for count in cpus),
-        all("gpu" in each for each in resources),
-        min(filter(None, map(_minutes, limits)), default=None),
+        tuple(dict.fromkeys(_nodes(*row[2:]) for row in rows if row[2])),
+        min(filter(None, (_minutes(row[1]) for row in rows)), default=None),
     )
+
+
+def _nodes(names: str, count: str, cpus: str, memory: str, resources: str) -> Nodes:
+    """`resources` are like `gpu:a100:4(S:0-1),shard:gpu:8`."""
+    entries = [each.split(":") for each in re.sub(r"\(.*?\)", "", resources).split(",")]
+    gpus = [
+        (next((word for word in rest[:-1] if word != "no_consume"), ""), int(rest[-1]) if rest else 1)
+        for name, *rest in entries
+        if name == "gpu" and rest[-1:] != ["0"]
+    ]
+    return Nodes(names, int(count), int(cpus.rstrip("+")), int(memory.rstrip("+")), tuple(gpus))
 
 
 def _minutes(limit: str) -> int | None:
     """From `[[days-]hours:]minutes:seconds`; None for `infinite`."""
     parts = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):\d+", limit)
     return parts and (int(parts[1] or 0) * 24 + int(parts[2] or 0)) * 60 + int(parts[3])
+
+
+@cache
+def objection(name: str, account: str | None, *options: str) -> str | None:
+    """What `sbatch` finds misspelt among these options, for the partition `name`. Nothing is submitted."""
+    words = ["sbatch", "--test-only", f"--partition={name}", *[f"--account={account}"] * bool(account)]
+    done = subprocess.run([*words, *options, "--wrap=true"], capture_output=True, text=True, errors="replace")
+    # Other refusals may pass, or be about what this trial leaves out.
+    found = re.search(r".*(invalid(?! account)|unrecognized|ambiguous|requires an).*", done.stderr, re.I)
+    return found[0].removeprefix("sbatch: ") if done.returncode and found else None
+
+
+def job_states(name: str) -> dict[str, str] | None:
+    """Of the jobs of this name that Slurm still remembers, by their ids. None if it does not answer."""
+    try:
+        lines = _ask("squeue", "--noheader", "--array", "--states=all", f"--name={name}", "--format=%i|%T")
+    except HyperpruneError:
+        return None
+    return dict(line.partition("|")[::2] for line in lines)
 
 
 def _jobs_of(run: Path) -> list[str]:
