@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint docs
+.PHONY: run test test-slow test-gpu lint docs
 
 run: .venv/.run  ## the demo
 	$(BIN)/hyperprune run demo
@@ -11,6 +11,11 @@ test: .venv/.test
 
 test-slow: .venv/.test  ## the tests that start Slurm, a server or a browser, or take minutes
 	$(BIN)/pytest -m slow
+
+# It installs nothing, so that it runs on the PyTorch that the machine has: see docs/gpu.md.
+test-gpu:  ## tests/gpu on a real GPU, with a figure for throughput
+	PYTHONPATH="pipeline$${PYTHONPATH:+:$$PYTHONPATH}" $(firstword $(wildcard $(BIN)/python) $(PYTHON)) \
+		-m pytest tests/gpu --real-gpu -m '' --durations 5
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """These tests run on a pretend GPU, or with `--real-gpu` on the machine's own."""
 
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -32,14 +33,12 @@ def real(pytestconfig):
 
 @pytest.fixture
 def gpu(real):
-    if real:
-        yield torch.device("cuda", 0)
-    else:
-        with pretend_gpu(tf32=True) as device:
-            yield device
+    torch.backends.cudnn.allow_tf32 = True  # as users have it; a job that ran in this process turned it off
+    with nullcontext(torch.device("cuda", 0)) if real else pretend_gpu(tf32=True) as device:
+        yield device
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def ranks(real):
     yield (started := Ranks(real))
     started.close()

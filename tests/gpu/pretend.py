@@ -88,7 +88,9 @@ class _Mode(TorchFunctionMode):
         if name in _MOVES:
             return self.moved(name, args, kwargs)
         if name in ("pin_memory", "is_pinned"):
-            return _pinned(args[0].clone()) if name == "pin_memory" else _marked(args[0], "pinned")
+            if name == "is_pinned":
+                return _marked(args[0], "pinned")
+            return _pinned(args[0] if _marked(args[0]) else args[0].clone())
         if name in ("numpy", "__array__", "get_device", "record_stream") and _marked(args[0]):
             if name in ("get_device", "record_stream"):
                 return 0
@@ -144,7 +146,8 @@ class _Mode(TorchFunctionMode):
                 result[0].register_hook(partial(_refuse, "cudnn RNN backward needs training mode"))
         if name in ("avg_pool1d", "avg_pool2d") and result.requires_grad:
             padding = torch.tensor(args[3] if len(args) > 3 else kwargs.get("padding", 0))
-            x = args[0].unsqueeze(-2) if name == "avg_pool1d" else args[0]
+            x = args[0] if args else kwargs["input"]
+            x = x.unsqueeze(-2) if name == "avg_pool1d" else x
             if padding.any() and torch._prims_common.suggest_memory_format(x) == torch.channels_last:
                 result.register_hook(partial(_refuse, "a padded channels-last pooling has wrong gradients"))
         return result

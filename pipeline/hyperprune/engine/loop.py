@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from hyperprune.accelerators import no_tf32
 from hyperprune.config.training import EngineConfig
 from hyperprune.engine.checkpoints import load_state, save_state
 from hyperprune.engine.federation import Federation, Rounds
@@ -189,6 +190,7 @@ class _Loop:
         self.engine.checkpoint(done // self.step_range.period)
 
     @torch.no_grad()
+    @no_tf32()
     def scores(self) -> dict[str, float]:
         return self.task.assess() or self.stepper.validate(self.validation)
 

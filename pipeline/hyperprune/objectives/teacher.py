@@ -1,7 +1,9 @@
 """Any model folder as a teacher."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,9 @@ from hyperprune.models.zoo import Build
 from hyperprune.runtimes.onnx_file import INPUT, session
 from hyperprune.store.folder import load_classifier, read_card
 from hyperprune.store.onnx_data import ONNX
+
+log = logging.getLogger("hyperprune")
+_CUDA = "CUDAExecutionProvider"
 
 
 class Teacher(nn.Module):
@@ -45,6 +50,8 @@ class Teacher(nn.Module):
                 images = model.example()
                 if torch.allclose(model(images), self._logits(images), rtol=1e-3, atol=1e-3):
                     self.runtime, self.model = None, model.place(device)
+        if self.runtime is not None and device.type == "cuda":
+            _move_to(device, self.runtime, folder)
 
     def forward(self, images: Tensor) -> Tensor:
         return self._logits(images)[:, self.rows]
@@ -66,3 +73,16 @@ class Teacher(nn.Module):
         assert self.runtime is not None
         logits = self.runtime.run(None, {INPUT: images.float().cpu().contiguous().numpy()})[0]
         return torch.from_numpy(logits).to(images.device)
+
+
+def _move_to(gpu: torch.device, runtime: Any, folder: Path) -> None:
+    import onnxruntime
+
+    if _CUDA in onnxruntime.get_available_providers():
+        runtime.set_providers([(_CUDA, {"device_id": gpu.index}), "CPUExecutionProvider"])
+    else:
+        log.warning(
+            "model.name does not build the teacher %s, so its ONNX file runs on the CPU, and every step "
+            "waits for that. Install onnxruntime-gpu in place of onnxruntime.",
+            folder,
+        )

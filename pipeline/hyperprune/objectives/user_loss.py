@@ -8,6 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from hyperprune.accelerators import double
 from hyperprune.engine.scores import means
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.objectives.distillation import Wrapped
@@ -35,7 +36,7 @@ class UserLoss:
 
     def statistics(self, forward: Forward, batch: Batch) -> Metrics:
         with fixed_randomness(list(tensors_in(batch))):  # a loss may draw noise, and all must get the same
-            return {"loss": self.loss(forward, batch)["loss"].double() * batch.size}
+            return {"loss": double(self.loss(forward, batch)["loss"]) * batch.size}
 
     def scores(self, statistics: Metrics) -> dict[str, float]:
         return means(statistics)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperprune.accelerators import forked_generators, seed_generators
 from hyperprune.config.budget import Budget
 from hyperprune.config.merge import merge
 from hyperprune.config.schema import LatencyConfig
@@ -92,9 +93,8 @@ def prune(
     allowed = allowed_levers(limit, levers, timing)
     device = next(model.parameters(), torch.empty(0)).device
 
-    generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with generators, torch.inference_mode(False), torch.enable_grad(), no_checkpointing():
-        torch.manual_seed(seed)
+    with forked_generators(device), torch.inference_mode(False), torch.enable_grad(), no_checkpointing():
+        seed_generators(seed, device)
         pool = partial(Pool, seed=seed, normalises=bool(norms_of(model)), classes=loss is batch_loss is None)
         wanted = shared.steps + shared.recalibrate
         data = Endless(loader, val_loader, partial(losses.read, model), device, pool, wanted)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from hyperprune.accelerators import double
 from hyperprune.objectives.feature_distillation import Run
 from hyperprune.objectives.user_loss import blamed, require_finite
 from hyperprune.protocols import Batch, Objective
@@ -124,7 +125,7 @@ def _sums(norm: nn.Module, batches: Iterable[Batch], run: Callable[[Batch], Any]
     parts = []
 
     def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0].transpose(0, 1).flatten(1).double()
+        x = double(inputs[0].transpose(0, 1).flatten(1))
         parts.append(torch.stack([x.pow(power).sum(1) for power in range(3)]))
         raise _Reached
 

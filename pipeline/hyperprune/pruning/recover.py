@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import nn
 
+from hyperprune.accelerators import no_tf32
 from hyperprune.engine.hardware import release_memory
 from hyperprune.engine.loop import progress_bar
 from hyperprune.objectives.feature_distillation import Run
@@ -70,6 +71,7 @@ class Recovered(NamedTuple):
     scores: dict[str, Scores]  # of every kind
 
 
+@no_tf32()
 def recover(
     dense: nn.Module,
     plain: nn.Module,
@@ -115,6 +117,7 @@ def recover(
     return Recovered(models[best()], best(), scores)
 
 
+@no_tf32()
 def sketch(dense: nn.Module, plain: M, cut: Cut, calibration: Calibration) -> M:
     """A reconstructed copy of `plain`, from few examples and with nothing chosen: for comparing cuts."""
     reference, model = _compensated(dense, plain, cut, calibration, _SKETCH_BATCHES)

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from hyperprune.accelerators import no_tf32
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.replicas import add_up
 from hyperprune.objectives.distillation import distillation
@@ -56,6 +57,7 @@ class Divergence:
         return self._logits(self._dense)
 
     @torch.no_grad()
+    @no_tf32()
     def _logits(self, model: nn.Module) -> list[Tensor]:
         with in_mode(model, False):
             return [model(batch.inputs) for batch in first_of(self._batches()) if batch.size]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperprune.accelerators import for_float64
 from hyperprune.config.search import CotrainConfig, LearntConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import drops
@@ -113,7 +114,8 @@ class Gates(nn.Module):
 
     def _cost(self, gates: Tensor, target: Target) -> Tensor:
         counts = torch.stack([each.sum() for each in gates.split(self.units)])
-        return target.price(counts + (counts.clamp_min(self.fewest) - counts).detach())
+        cost = target.price(for_float64(counts + (counts.clamp_min(self.fewest) - counts).detach()))
+        return cost if cost.device == gates.device else cost.float().to(gates.device)
 
     def resource(self, hard: Tensor, target: Target, prefix: str = "") -> Metrics:
         cost = self._cost(hard, target)

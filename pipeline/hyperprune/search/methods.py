@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hyperprune.accelerators import seed_generators
 from hyperprune.config.search import (
     BaselineConfig,
     CotrainConfig,
@@ -153,6 +154,6 @@ def gate_batch(config: GeneratorConfig, examples: int, engine: Engine) -> int:
 
 
 def _learning(problem: Problem, generator: str, config: LearntConfig, drop_at: float) -> LearnGates:
-    torch.manual_seed(problem.engine.seed)
+    seed_generators(problem.engine.seed, problem.engine.replica.device)
     gates = Gates(problem.space, generator, config, problem.target, problem.devices)
     return LearnGates(gates, problem.loss, gate_batch(config, problem.examples, problem.engine), drop_at)

@@ -82,7 +82,7 @@ def choose(
         scores = [each[list(units)] for each, units in zip(ranking.scores, offered.values(), strict=True)]
         chosen = choose(groups, Ranking(scores, ranking.threshold), target).kept
         return Structure({name: [units[i] for i in chosen[name]] for name, units in offered.items()})
-    ranked = [scores.detach().double().cpu().sort(descending=True, stable=True) for scores in ranking.scores]
+    ranked = [scores.detach().cpu().double().sort(descending=True, stable=True) for scores in ranking.scores]
     values = [each.values for each in ranked]
 
     def ladders(align: int | None) -> list[list[int]]:

@@ -30,12 +30,28 @@ def map_tensors(change: Callable[[Tensor], Tensor], thing: Any) -> Any:
     """A copy of the containers in `thing`, with each tensor changed."""
 
     def changed(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
         if isinstance(leaf, MutableMapping):  # of a class of its own, as tokenisers give
             entries, leaf = map_tensors(change, dict(leaf)), copy.copy(leaf)
             leaf.update(entries)
-        return change(leaf) if isinstance(leaf, Tensor) else leaf
+        elif isinstance(leaf, Mapping) and list(tensors_in(leaf)):
+            return _like(leaf, map_tensors(change, dict(leaf)))
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type) and list(tensors_in(leaf)):
+            leaf = copy.copy(leaf)
+            for each in dataclasses.fields(leaf):  # it may be frozen
+                object.__setattr__(leaf, each.name, map_tensors(change, getattr(leaf, each.name)))
+        return leaf
 
     return tree_map(changed, thing)
+
+
+def _like(mapping: Any, entries: dict[Any, Any]) -> Mapping[Any, Any]:
+    """A read-only mapping's class with other entries, if it can be made from a dict."""
+    try:
+        return type(mapping)(entries)
+    except TypeError:
+        return entries
 
 
 def parameters_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:

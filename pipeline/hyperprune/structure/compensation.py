@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from hyperprune.accelerators import double
 from hyperprune.protocols import Batch
 from hyperprune.structure import Cut
 from hyperprune.structure.hooks import watching
@@ -51,7 +52,7 @@ def compensate(
             return
         x = inputs[0].movedim(_CHANNEL_AXIS[kind_of(layer)], -1)
         x = x.reshape(-1, x.shape[-1])
-        grams[path] = grams.get(path, 0) + (x.T @ x).double()
+        grams[path] = grams.get(path, 0) + double(x.T @ x)
 
     with watching(layers, gather, before=True):
         for batch in batches if layers else ():
@@ -59,7 +60,7 @@ def compensate(
     for path, gram in grams.items():
         kept, weight = cut.tensors[f"{path}.weight"].kept, cast(Tensor, layers[path].weight)
         rows = weight[list(kept[0])] if 0 in kept else weight
-        guess = _guess(gram, list(kept[1])).to(weight.dtype)
+        guess = _guess(gram, list(kept[1])).to(weight.dtype).to(weight.device)
         small.get_parameter(f"{path}.weight").copy_(torch.einsum("oi...,ki->ok...", rows, guess))
 
 

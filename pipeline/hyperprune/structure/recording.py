@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hyperprune.accelerators import forked_generators, seed_generators
 from hyperprune.errors import HyperpruneError
 from hyperprune.structure.calls import Call, tensors_in
 from hyperprune.structure.copying import named_tensors
@@ -43,8 +44,9 @@ class DependsOnData(HyperpruneError):
 def fixed_randomness(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Draw the same numbers on every entry, and leave the caller's generators as they were."""
     python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=sorted({t.get_device() for t in tensors if t.is_cuda})):
-        torch.default_generator.manual_seed(0)
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    with forked_generators(device):
+        seed_generators(0, device)
         random.seed(0)
         np.random.seed(0)
         try:
@@ -200,6 +202,8 @@ class _Operations(TorchDispatchMode):
         if recorder.opaque is not None or func.namespace == "profiler":
             return func(*args, **kwargs)
         op, defaults = _schema(func)
+        if op == "_cudnn_rnn_flatten_weight":  # CUDA packs a recurrent layer's weights, and anew after a cut
+            return args[0][0].new_empty(0)
         if op in READERS or op in SELECTORS:
             recorder.refuse_if_live(op, args)
         elif op == "index":

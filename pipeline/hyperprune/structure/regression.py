@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hyperprune.accelerators import double
+
 _RIDGES = (1e-3, 1e-2, 1e-1, 1.0)
 _ENTRIES = 2**22  # of the rows that are read together
 Rows = Callable[[slice], Tensor]
@@ -21,15 +23,17 @@ def ridge_fit(rows: Rows, residual: Tensor) -> Tensor:
     edge = count - count // 8
     if edge < columns:  # the dual form has the smaller matrix
         x = rows(slice(edge))
-        weights = _solutions((x @ x.T).double(), residual[:edge].double(), columns)
-        candidates = [x.T @ each.to(x.dtype) for each in weights]
+        weights = _solutions(double(x @ x.T), double(residual[:edge]), columns)
+        candidates = [x.T @ each.to(x.dtype).to(x.device) for each in weights]
     else:
         gram, moment = residual.new_zeros(columns, columns), residual.new_zeros(columns, residual.shape[1])
         for chunk in chunks(0, edge, columns):
             x = rows(chunk)
             gram.addmm_(x.T, x), moment.addmm_(x.T, residual[chunk])
-        gram = gram.double()
-        candidates = [each.to(residual.dtype) for each in _solutions(gram, moment.double(), columns)]
+        gram = double(gram)
+        candidates = [
+            each.to(moment.dtype).to(moment.device) for each in _solutions(gram, double(moment), columns)
+        ]
     x, held_out = rows(slice(edge, count)), residual[edge:]
     nothing = residual.new_zeros(columns, residual.shape[1])
     return min([nothing, *candidates], key=lambda change: float((x @ change - held_out).square().sum()))

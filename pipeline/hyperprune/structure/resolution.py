@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hyperprune.accelerators import double
 from hyperprune.errors import InputError
 from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate, named_tensors
@@ -71,7 +72,7 @@ def follows_scale(model: nn.Module, example: Call, resize: Cut) -> bool:
     ratio = (before.size if before else after.given)[0] / after.size[0]
     for theirs, ours in zip(*(tensors_in(example.copy().on(each)) for each in (full, small)), strict=True):
         columns = theirs.shape[-1] if theirs.ndim > 1 and theirs.shape[-1] <= _COLUMNS else 1
-        theirs, ours = (x.double().reshape(-1, columns) for x in (theirs, ours))
+        theirs, ours = (double(x).reshape(-1, columns) for x in (theirs, ours))
         same, *scaled = ((ratio**power * ours - theirs).norm(dim=0) for power in range(3))
         if (torch.minimum(*scaled) < same / 2).any():
             return True

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hyperprune.accelerators import double, for_float64, no_tf32
 from hyperprune.errors import HyperpruneError, InputError, gist, suggest
 from hyperprune.structure.branches import Branch, Unremovable
 from hyperprune.structure.calls import Call, Example, tensors_in
@@ -146,14 +147,14 @@ class ChannelSpace:
         for name, axis in self._weight_axes:
             if (slots := self._layout.tensors[name].get(axis)) is not None:
                 rows = tensors[name].float().movedim(axis, 0).reshape(len(slots), -1)
-                squares.index_add_(0, torch.from_numpy(slots), rows.square().sum(1).double().cpu())
+                squares.index_add_(0, torch.from_numpy(slots), rows.square().sum(1).cpu().double())
         weights = {name for name, _ in self._weight_axes}
         branches = [
             sum(float(tensors[name].float().square().sum()) for name in sorted(branch.tensors & weights))
             for branch in self._depth.branches
         ]
         squares = torch.cat([squares[:-1], squares.new_tensor(branches)])
-        return self._by_group(squares.sqrt().to(device, torch.float32))
+        return self._by_group(squares.sqrt().float().to(device))
 
     def verify(self, structure: Structure, inputs: Example | Call) -> float:
         """The largest gap between masked and extracted outputs, over their scale where that exceeds 1."""
@@ -161,9 +162,10 @@ class ChannelSpace:
         masked, extracted = self.masked(structure), self.extract(structure)
         gap = _gap(masked, extracted, inputs)
         if not gap <= TOLERANCE:  # rounding grows through a deep network, so let float64 decide
-            inputs = inputs.map(lambda x: x.double() if x.is_floating_point() else x)
+            inputs = inputs.map(lambda x: double(x) if x.is_floating_point() else for_float64(x))
+            device = for_float64(torch.empty(0, device=self._device())).device
             with contextlib.suppress(HyperpruneError):  # the model's code may insist on float32
-                gap = _gap(masked.double(), extracted.double(), inputs)
+                gap = _gap(masked.to(device).double(), extracted.to(device).double(), inputs)
         if math.isnan(gap):
             raise HyperpruneError(
                 "The network's outputs are not finite, so the cut cannot be checked. Check its weights."
@@ -202,7 +204,7 @@ class ChannelSpace:
             raise InputError(
                 f"Give a tensor whose last axis has a count for each of the {len(self.groups)} groups."
             )
-        return counts
+        return for_float64(counts)
 
     def _device(self) -> torch.device:
         return next(self.model.parameters(), torch.empty(0)).device
@@ -228,6 +230,7 @@ def _groups(layout: Layout, branches: Sequence[Branch]) -> list[Group]:
 
 
 @torch.no_grad()
+@no_tf32()
 def _gap(masked: nn.Module, extracted: nn.Module, inputs: Call) -> float:
     outputs = []
     for name, model in (("masked", masked), ("cut", extracted)):
@@ -242,6 +245,7 @@ def _gap(masked: nn.Module, extracted: nn.Module, inputs: Call) -> float:
     gaps = [0.0]
     for expected, found in zip(*outputs, strict=True):
         if expected.numel():
-            apart = torch.where(expected == found, 0, expected.double() - found.double()).abs().max()
-            gaps.append((apart / expected.double().nan_to_num(0, 0, 0).abs().max().clamp_min(1)).item())
+            expected, found = double(expected), double(found)
+            apart = torch.where(expected == found, 0, expected - found).abs().max()
+            gaps.append((apart / expected.nan_to_num(0, 0, 0).abs().max().clamp_min(1)).item())
     return float(np.max(gaps))

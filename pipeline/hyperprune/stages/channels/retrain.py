@@ -80,8 +80,9 @@ def maps_of(student: Classifier, teacher: Classifier) -> FeatureMaps | None:
 
 def _teacher(context: Context, config: DistillConfig) -> nn.Module | None:
     if config.alpha and config.teacher:
-        build = context.build if config.features else None  # an ONNX file does not give its feature maps
-        return Teacher(context.file(config.teacher), context.data.info.classes, context.replica.device, build)
+        device = context.replica.device  # an ONNX file gives no feature maps, and is quick only on the CPU
+        build = context.build if config.features or device.type == "cuda" else None
+        return Teacher(context.file(config.teacher), context.data.info.classes, device, build)
     return context.model("dense") if config.alpha and "dense" in context.job.inputs else None
 
 
