@@ -73,7 +73,7 @@ def test_slurm_grants_each_job_its_gpus_and_empties_only_a_node_without_any(clus
     assert found["prepare"] == found["quantise"] == found["evaluate"] == ("b",)
 
 
-def test_the_demo_runs_with_each_rules_own_request_on_the_config_as_it_was(cluster, tmp_path):
+def test_the_demo_runs_with_each_rules_own_request_on_the_config_as_it_was(cluster, tmp_path, monkeypatch):
     (folder := tmp_path / "my work").mkdir()
     config, before = folder / "demo.yaml", len(cluster.jobs())
     config.write_text(
@@ -117,6 +117,18 @@ def test_the_demo_runs_with_each_rules_own_request_on_the_config_as_it_was(clust
     shared = {rule: jobs_since(cluster, before, rule)[0]["OverSubscribe"] for rule in ("retrain", "search")}
     assert shared == {"retrain": "OK", "search": "NO"}
     assert {job["NodeList"] for job in jobs_since(cluster, before, "evaluate")} == {"c"}
+
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    stages = client.search_runs(
+        [client.get_experiment_by_name("demo").experiment_id], "tags.kind != 'variant'"
+    )
+    assert len(stages) == 9
+    for stage in stages:
+        assert stage.data.params["device"] == "cpu" and stage.data.params["precision"] in ("fp32", "bf16")
+        assert 100 < stage.data.metrics["peak_memory_mb"] < 4000
 
 
 def logged(folder):
