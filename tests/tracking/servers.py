@@ -53,13 +53,17 @@ def postgresql():
     places = [os.environ["PATH"], *map(str, Path("/usr/lib/postgresql").glob("*/bin"))]
     if not (initdb := shutil.which("initdb", path=os.pathsep.join(places))):
         pytest.skip("PostgreSQL is not installed: Debian's package is postgresql")
-    programs, port = Path(initdb).parent, free_port()
+    programs, port = Path(initdb).resolve().parent, free_port()
     with tempfile.TemporaryDirectory() as home:
         options = {"cwd": home, "stdout": subprocess.DEVNULL}
         if os.geteuid() == 0:  # which PostgreSQL refuses
             shutil.chown(home, "nobody")
             options["user"] = "nobody"
-        subprocess.run([initdb, "-D", "data", "-U", "ada", "-A", "trust", "--no-sync"], check=True, **options)
+        subprocess.run(
+            [initdb, "-D", "data", "-U", "ada", "-A", "trust", "-E", "UTF8", "--no-sync"],
+            check=True,
+            **options,
+        )
         address = ["-h", "127.0.0.1", "-p", str(port)]
         with subprocess.Popen(
             [programs / "postgres", "-D", "data", "-F", "-k", "", *address], **options
