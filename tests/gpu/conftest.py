@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from gpu.pretend import pretend_gpu
+from gpu import pretend
 from gpu.ranks import Ranks
 from gpu.worker import ABSENT
 from hyperprune.engine.hardware import join
@@ -34,8 +34,15 @@ def real(pytestconfig):
 @pytest.fixture
 def gpu(real):
     torch.backends.cudnn.allow_tf32 = True  # as users have it; a job that ran in this process turned it off
-    with nullcontext(torch.device("cuda", 0)) if real else pretend_gpu(tf32=True) as device:
+    with nullcontext(torch.device("cuda", 0)) if real else pretend.pretend_gpu(tf32=True) as device:
         yield device
+
+
+@pytest.fixture
+def pretend_gpu(real):
+    if real:
+        pytest.skip("is for the pretend GPU alone")
+    return pretend.pretend_gpu
 
 
 @pytest.fixture(scope="package")

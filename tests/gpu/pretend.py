@@ -199,7 +199,7 @@ def _nccl():
     gather, backends = dist.all_gather_object, []
 
     def init_process_group(backend, device_id=None, **more):
-        backends.append(backend)
+        backends[:] = [backend]
         start("gloo", **more)
 
     def checked(collective):

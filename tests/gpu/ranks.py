@@ -9,6 +9,11 @@ from gpu import worker
 _HUNG = 600  # seconds
 
 
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 class Ranks:
     """A process for each rank, which starts when it is first needed."""
 
@@ -18,10 +23,8 @@ class Ranks:
     def call(self, count, function, *arguments):
         """What the first of so many ranks returns. A failure ends them all, as the others would wait."""
         if not self._pools:
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
             self._pools = [
-                ProcessPoolExecutor(1, get_context("spawn"), worker.start, (self.real, rank, port))
+                ProcessPoolExecutor(1, get_context("spawn"), worker.start, (self.real, rank))
                 for rank in range(2)
             ]
         futures = [pool.submit(function, *arguments) for pool in self._pools[:count]]
@@ -40,8 +43,8 @@ class Ranks:
         run, jobs = self.call(1, worker.plan, file)
         resumed = []
         for folder, count in jobs.items():
-            if not self.call(count, worker.job, run, folder, count, interrupted):
-                assert self.call(count, worker.job, run, folder, count, False)
+            if not self.call(count, worker.job, run, folder, count, _free_port(), interrupted):
+                assert self.call(count, worker.job, run, folder, count, _free_port(), False)
                 resumed.append(folder)
         return run, resumed
 

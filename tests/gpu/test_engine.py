@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 from federated import jobs
 from gpu import throughput
-from gpu.pretend import pretend_gpu
 from gpu.residuals import in_colour
 from hyperprune.accelerators import no_tf32
 from hyperprune.engine import federation, hardware, kernels
@@ -47,7 +46,7 @@ def test_a_padded_pooling_has_the_gradient_that_it_has_on_the_cpu(gpu, name, cha
     torch.testing.assert_close(gradient(x.to(gpu)), gradient(x.contiguous()))
 
 
-def test_the_pretend_gpu_refuses_what_a_real_one_would():
+def test_the_pretend_gpu_refuses_what_a_real_one_would(pretend_gpu):
     with pretend_gpu() as gpu:
         there, here = torch.ones(2, 3, 4, 4, device=gpu, requires_grad=True), torch.ones(4)
         gru = torch.nn.GRU(4, 4).to(gpu).eval()
@@ -91,7 +90,7 @@ def test_tf32_goes_off_and_comes_back_whichever_switch_the_user_set(holder, swit
         setattr(holder, switch, usual)
 
 
-def test_the_others_wait_for_hours_while_the_first_process_works_alone(monkeypatch):
+def test_the_others_wait_for_hours_while_the_first_process_works_alone(pretend_gpu, monkeypatch):
     asked = {}
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pretend_gpu(), monkeypatch.context() as patch:
@@ -111,7 +110,7 @@ def test_the_others_wait_for_hours_while_the_first_process_works_alone(monkeypat
         ("CUDA-capable device(s) is/are busy or unavailable", "choose another with CUDA_VISIBLE_DEVICES"),
     ],
 )
-def test_a_gpu_that_cannot_compute_stops_the_job_at_once(monkeypatch, problem, fix):
+def test_a_gpu_that_cannot_compute_stops_the_job_at_once(pretend_gpu, monkeypatch, problem, fix):
     def ones(*_, **__):
         raise RuntimeError(f"CUDA error: {problem}")
 

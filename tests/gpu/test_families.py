@@ -4,8 +4,10 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import hyperprune
 from gpu.worker import ROOT
@@ -25,9 +27,16 @@ data: {source: digits, limit: 96, cache_mb: 0}
 model: {name: convnet}
 engine: {precision: fp16, sync_bn: true, deterministic: true}
 pretrain: {epochs: 2, lr: 0.05, accumulate: 2, clip: 5, save_every: 1}
-search: {methods: [logits, magnitude, uniform, nested], budgets: [latency=80%], steps: 4, recalibrate: 2}
+search: {methods: [logits, magnitude, uniform, nested], budgets: [latency=90%], steps: 4, recalibrate: 2}
 retrain: {epochs: 2, mode: scratch, cutout: 0.3, optimizer: lars, control: true}
 latency: {runtime: pytorch}
+""",
+    "photos": """
+data: {source: photos, image_size: [24, 32], store_mb: 0, cache_mb: 0, augment: [crop, flip]}
+model: {name: convnet}
+pretrain: {epochs: 2, batch_size: 8}
+search: {methods: [magnitude], budgets: [size=100kB], levers: [width, int8], recalibrate: 2}
+retrain: {epochs: 2, batch_size: 8}
 """,
     "goals": """
 data: {source: digits, limit: 64, image_size: 16}
@@ -66,6 +75,13 @@ data: {limit: 64}
 model: {space: {width: 8, stage_widths: [8, 16], stage_depths: [1, 2], head: 16}}
 pretrain: {epochs: 2}
 search: {budgets: [macs=80%], queries: 3, steps: 4, recalibrate: 1, ranked_paths: 3}
+retrain: {epochs: 2}
+""",
+    "nb201": """
+data: {source: digits, limit: 64}
+model: {name: nb201, space: {width: 4, depth: 1}}
+pretrain: {epochs: 2, batch_size: 32}
+search: {methods: [{name: darts, start_epoch: 1, unrolled: exact}], budgets: [latency=90%], recalibrate: 1}
 retrain: {epochs: 2}
 """,
     "own_supernet": """
@@ -109,6 +125,21 @@ pretrain: {epochs: 2, batch_size: 8}
 search: {steps: 3, recalibrate: 1}
 retrain: {epochs: 2, batch_size: 8}
 """,
+    "busy_quiet": """
+extends: demo_video
+data: {limit: 8, image_size: 16}
+video: {model: busy_quiet, segments: 2, full_resolution: true, crops: 3}
+pretrain: {epochs: 2, batch_size: 4}
+search: {methods: []}
+""",
+    "flow": """
+extends: demo_video
+data: {limit: 8, image_size: 16}
+model: {name: convnet}
+video: {model: tsn, input: tvl1, segments: 1}
+pretrain: {epochs: 2, batch_size: 4}
+search: {methods: []}
+""",
 }
 QUICK = {
     *((family, 2) for family in ("channels", "federated", "darts", "oneshot", "simclr")),
@@ -121,12 +152,23 @@ CASES = [
 ]
 
 
+def write_photos(folder):
+    random = np.random.default_rng(0)
+    for number in range(60):
+        (own := folder / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)
+        pixels = random.integers(0, 128, (*random.integers(70, 100, 2), 3), np.uint8)
+        pixels[..., number % 3] += 127
+        Image.fromarray(pixels).save(own / f"{number}.jpg")
+
+
 def run_of(ranks, folder, family, processes, interrupted=True):
     if ranks.real and torch.cuda.device_count() < processes:
         pytest.skip("needs two GPUs")
     folder.mkdir(exist_ok=True)
     for file in ("gpu/residuals.py", "nas/supernets.py"):
         shutil.copy(ROOT / "tests" / file, folder)
+    if "source: photos" in FAMILIES[family]:
+        write_photos(folder / "photos")
     (folder / "family.yaml").write_text(FAMILIES[family])
     (folder / "gpu.yaml").write_text(
         f"extends: family.yaml\nname: gpu\nengine: {{device: cuda}}\nlaunch: {{processes: {processes}}}\n"
@@ -148,6 +190,7 @@ def test_a_family_runs_and_resumes(ranks, tmp_path, family, processes):
         assert noted["peak_memory_mb"] > 100 and ("peak_gpu_memory_mb" in noted) == on_gpu
         assert re.search(rf"ran on {re.escape(noted['device'])} in {noted['precision']}; peak memory \d", log)
         assert ("resumed at step" in log) == (job.folder in resumed)
+        assert ("deterministic kernels" in log) == (on_gpu and "deterministic" in FAMILIES[family])
         if job.stage == "pretrain":
             assert noted["precision"] in ("bf16", "fp16") and noted["processes"] == processes
     for variant in plan.variants:

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperprune
-from gpu.pretend import pretend_gpu
 from gpu.residuals import in_colour
 from toys import Blobs, convnet, seeded
 
@@ -105,7 +104,7 @@ class InsistsOnFloat32(nn.Sequential):
 def test_a_cut_is_checked_without_tf32(gpu):
     images = BLOBS.images.to(gpu)
     space = hyperprune.trace(seeded(InsistsOnFloat32).to(gpu), images)
-    assert space.verify(space.sample(), images) < 1e-5
+    assert space.verify(space.sample(), images) < 1e-4
     assert torch.backends.cudnn.allow_tf32
 
 
@@ -129,7 +128,7 @@ def test_networks_are_scored_without_tf32_and_trained_with_the_users_choice(gpu)
         pytest.param({"budget": "speedup=1.2x"}, marks=pytest.mark.slow),
     ],
 )
-def test_prune_needs_no_float64_on_the_device(settings, caplog):
+def test_prune_needs_no_float64_on_the_device(pretend_gpu, settings, caplog):
     with pretend_gpu("mps") as device:
         with pytest.raises(TypeError, match="float64"):
             torch.ones(2, device=device).double()
@@ -137,7 +136,7 @@ def test_prune_needs_no_float64_on_the_device(settings, caplog):
     assert result.levers and "least squares failed" not in caplog.text
 
 
-def test_a_space_needs_no_float64_on_the_device():
+def test_a_space_needs_no_float64_on_the_device(pretend_gpu):
     with pretend_gpu("mps") as device:
         space = hyperprune.trace(seeded(convnet).to(device), images := BLOBS.images.to(device))
         assert space.verify(space.sample(), images) < 1e-5

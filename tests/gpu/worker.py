@@ -15,9 +15,9 @@ ABSENT = ("mlflow", "snakemake", "snakemake_executor_plugin_slurm", "av")  # fro
 _FOR_GOOD = ExitStack()
 
 
-def start(real, rank, port):
+def start(real, rank):
     sys.modules.update(dict.fromkeys(ABSENT))
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
     import torch.distributed as dist
 
     from gpu.pretend import pretend_gpu
@@ -27,11 +27,19 @@ def start(real, rank, port):
     die_with_parent()
     collect_less()
     _FOR_GOOD.enter_context(nullcontext() if real else pretend_gpu())
-    begin = dist.init_process_group
+    begin, end, running = dist.init_process_group, dist.destroy_process_group, []
+
+    def share_group(backend, **more):
+        """NCCL takes seconds to start, so a job takes over the group of the one before if it can."""
+        if running != [backend]:
+            if running:
+                end()
+            begin(backend, **more)
+            running[:] = [backend]
+
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     fakes = {
-        # NCCL takes seconds to start, so all jobs share one group.
-        "torch.distributed.init_process_group": lambda *a, **k: dist.is_initialized() or begin(*a, **k),
+        "torch.distributed.init_process_group": share_group,
         "torch.distributed.destroy_process_group": lambda: None,
         "hyperprune.stages.job.version": lambda name: version,  # the package need not be installed
     }
@@ -42,25 +50,24 @@ def start(real, rank, port):
 def plan(file):
     """Returns the run folder, and each job's folder with its number of processes."""
     from hyperprune.config.load import load_config
-    from hyperprune.config.stages import STAGES
     from hyperprune.plan.families import make_plan
     from hyperprune.plan.jobs import REPORT
     from hyperprune.workflow.folder import run_folder
+    from hyperprune.workflow.resources import Kind, layout
 
     with chdir(file.parent):
         config = load_config([file.name], [])
         run, planned = run_folder(config).resolve(), make_plan(config)
         planned.save(run)
-
-    def processes(stage):
-        shared = stage.shared or (stage.on_device and config.federated)
-        return config.launch.processes if shared else 1
-
-    return run, {name: processes(STAGES[job.stage]) for name, job in planned.jobs.items() if name != REPORT}
+    return run, {
+        name: layout(config, Kind.of(job))[1] for name, job in planned.jobs.items() if name != REPORT
+    }
 
 
-def job(run, folder, processes, stop):
+def job(run, folder, processes, port, stop):
     """With `stop`, a job that trains gets SIGTERM when it first looks for it. Returns whether it finished."""
+    import torch
+
     from hyperprune.engine.loop import _Loop
     from hyperprune.errors import Interrupted
     from hyperprune.plan.jobs import Plan
@@ -72,7 +79,7 @@ def job(run, folder, processes, stop):
             signal.raise_signal(signal.SIGTERM)
         return own(loop, *args)
 
-    os.environ.update(WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes))
+    os.environ.update(WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes), MASTER_PORT=str(port))
     rank, planned = int(os.environ["RANK"]), Plan.load(run)
     (log := run / planned.jobs[folder].log).parent.mkdir(parents=True, exist_ok=True)
     start_logging(planned.jobs[folder], log, rank)
@@ -82,4 +89,7 @@ def job(run, folder, processes, stop):
             work(planned, planned.jobs[folder], rank, threads=processes)
         except Interrupted:
             return False
+        finally:
+            torch.use_deterministic_algorithms(False)
+            torch.backends.cudnn.deterministic = False
     return True

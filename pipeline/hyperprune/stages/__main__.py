@@ -24,6 +24,7 @@ def entry_of(job: Job) -> Callable[..., None]:
 
 
 def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
+    import torch
     import torch.distributed as dist
 
     from hyperprune.engine.hardware import be_deterministic, join, name_of, tune
@@ -33,7 +34,10 @@ def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
     context = Context(plan, job, join(plan.device_of(job)), events)
     if plan.deterministic and context.replica.device.type == "cuda":
         be_deterministic()
-    log.debug("starting on %s; processes: %d", name_of(context.replica.device), context.replica.count)
+    kernels = ", with deterministic kernels" * torch.are_deterministic_algorithms_enabled()
+    log.debug(
+        "starting on %s%s; processes: %d", name_of(context.replica.device), kernels, context.replica.count
+    )
     context.note(
         {k: v for k, v in job.values.items() if v is not None} | {"processes": context.replica.count}
     )
