@@ -86,7 +86,11 @@ def test_a_gpu_job_is_sized_by_the_gpu_nodes_and_leaves_the_other_gpus_their_mem
     assert size("retrain", MIXED) == [4, 16000]
     assert size("retrain", "slurm.partition=big") == [4, 48000 // 4]
     assert size("retrain", MIXED, "launch.memory_mb=3000") == [4, 3000]
-    assert size("retrain") == [4, 4000]
+    assert (
+        size("retrain")
+        == size("retrain", MIXED, "engine.device=cpu", "slurm.rules.retrain.gpus=1")
+        == [4, 4000]
+    )
     assert size("evaluate", "slurm.partition=big", "launch.processes=4") == [12 // 2, 16000]
     assert size("evaluate", "launch.threads=1", "latency.threads=8") == [8, 4000]
 

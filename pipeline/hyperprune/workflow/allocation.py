@@ -43,6 +43,7 @@ class _Request:
         self._offered: Partition = partition(self._asked.partition)
         self._options = sbatch.parse(self._asked.extra)
         self._nodes, self._processes = layout(config, kind)
+        self._on_device = kind.on_device and config.engine.device != "cpu"
         self.gpus = self._gpus()
         self.fitting = self._with_gpus() if self.gpus else list(self._offered.nodes)
         if self._nodes > _count(self.fitting):
@@ -85,7 +86,7 @@ class _Request:
     def _gpus(self) -> int:
         """One for each process that uses one. A rule's own number stands, as some clusters demand GPUs."""
         asked, device = self._asked, self._config.engine.device
-        used = self._processes if self.kind.on_device and device != "cpu" else 0
+        used = self._processes if self._on_device else 0
         if asked.gpus is None:
             wanted = device == "cuda" or asked.gpu_type or any(each.gpus for each in self._offered.nodes)
             return used if wanted else 0
@@ -134,7 +135,7 @@ class _Request:
         if given := self._asked.memory_mb or (self._config.launch.memory_mb or 0) * self._processes:
             return given
         least = CPU_MEMORY * self._processes
-        if not (self.gpus and self.kind.on_device):
+        if not (self.gpus and self._on_device):
             return least
         share = min(each.memory_mb * self.gpus // each.gpu_count() for each in nodes)  # that of its GPUs
         return max(least, min(GPU_MEMORY * self._processes, share))
