@@ -52,6 +52,18 @@ def test_training_takes_time_by_its_examples_and_a_deeper_cut_takes_less():
     assert Estimate(plan, PACE, 4).of(plan.jobs["seed0/dense/pretrain"]).loop < 25
 
 
+def test_decoding_adds_to_a_cpus_time_and_bounds_a_gpus():
+    def pretraining(device, decoded, *words):
+        plan = plan_of("pretrain.epochs=5", *words)
+        pace = replace(PACE, device=device, decoded=decoded)
+        return Estimate(plan, pace, 4).of(plan.jobs["seed0/dense/pretrain"]).loop
+
+    assert pretraining("cpu", 0.1) - pretraining("cpu", 0) == pytest.approx(5000 * 0.1 / 4)
+    assert pretraining("cuda", 0.001) == pretraining("cuda", 0)
+    assert pretraining("cuda", 0.1) == pytest.approx(5000 * 0.1 / 4)
+    assert pretraining("cuda", 0.1, "data.workers=1") == pytest.approx(5000 * 0.1)
+
+
 @pytest.mark.parametrize("recipe", [name for name in recipes() if name.startswith("demo")])
 def test_every_family_has_an_estimate_that_follows_the_pace(recipe):
     plan = plan_of(recipe)

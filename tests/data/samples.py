@@ -46,6 +46,11 @@ def whole(data, split):
     return torch.cat([batch.inputs for batch in batches]), torch.cat([batch.labels for batch in batches])
 
 
+def same(first, second):
+    pairs = zip(first, second, strict=True)
+    return all(torch.equal(a.inputs, b.inputs) and torch.equal(a.labels, b.labels) for a, b in pairs)
+
+
 def stored(data, split):
     """The bytes of each of a split's images."""
     rows = np.fromfile(images_path(data.folder, split), np.uint8)

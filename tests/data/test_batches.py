@@ -6,7 +6,7 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as vision
 
-from data.samples import arrays, as_inputs, class_folders, noise, save_npz, whole
+from data.samples import arrays, as_inputs, class_folders, noise, same, save_npz, whole
 from hyperprune.data import Data
 from hyperprune.data.info import Augmentation, images_path
 from hyperprune.data.transforms import augmented
@@ -21,11 +21,6 @@ def source(request, tmp_path):
         class_folders(tmp_path, each=15, size=(90, 120))
         return {"source": tmp_path, "image_size": 72, "store_mb": 0 if "place" in request.param else 4096}
     return {"source": save_npz(tmp_path, arrays()), "image_size": 16 if request.param == "resized" else None}
-
-
-def same(first, second):
-    pairs = zip(first, second, strict=True)
-    return all(torch.equal(a.inputs, b.inputs) and torch.equal(a.labels, b.labels) for a, b in pairs)
 
 
 def test_batches_are_channels_last_floats(prepare, source):

@@ -6,15 +6,19 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import hyperprune
 from commands import ROOT
+from data.samples import as_inputs, whole
 from hyperprune.config.reference import reference
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.config.training import EngineConfig, TrainConfig
+from hyperprune.data import Data
 from hyperprune.data.info import NAMES
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.files import read_json
@@ -126,6 +130,18 @@ def test_a_run_folder_with_a_goal_gives_its_recommendation_report_and_estimate_a
     estimate = Estimate(plan, Pace.load(run / "prepare"), 1)
     assert 100 < sum(estimate.of(job).seconds for job in plan.jobs.values()) < 300
     assert len(read_json(run / "prepare/data" / NAMES, 1)["names"]) == 359
+
+
+@pytest.mark.parametrize(("folder", "version"), [("stored", 1), ("in_place", 2)])
+def test_prepared_pictures_open(tmp_path, folder, version):
+    """A copy, and the names of files that have moved since. The model sees the pictures as they are."""
+    shutil.unpack_archive(SAMPLES.with_name("version2") / "pictures.zip", tmp_path)
+    assert read_json(tmp_path / folder / "data.json", 2)["format"] == version
+    data = Data(tmp_path / folder, settings={"source": str(tmp_path / "pets")})
+    pixels = np.stack([Image.open(path) for path in sorted(tmp_path.glob("pets/test/*/*"))])
+    inputs, labels = whole(data, "test")
+    assert torch.equal(inputs, as_inputs(pixels)) and labels.tolist() == [0, 0, 0, 1, 1, 1]
+    assert next(data.feed(4, 0)).inputs.shape == (4, 3, 6, 6)
 
 
 def test_a_resume_state_is_taken_up(tmp_path):

@@ -38,9 +38,10 @@ def verified_picture(path: str, expected: int, depth: int, tones: Tones, side: i
                     raise InputError(f"{path}: has changed since `prepare` read it. {_WAYS_ON}") from None
     except OSError as error:
         raise InputError(f"{path}: can no longer be read ({error.strerror}). {_WAYS_ON}") from None
-    except BrokenImageError as error:  # it is the same file, so this machine's Pillow is another
+    except BrokenImageError as error:
         raise InputError(
-            f"{error.summary}, though `prepare` read it. Install one Pillow everywhere."
+            f"{error.summary}, though it is as `prepare` read it. Run the same command again, and check that "
+            "all machines have one version of Pillow."
         ) from None
 
 

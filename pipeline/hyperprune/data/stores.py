@@ -1,6 +1,7 @@
 """Where a split's images wait during a job: on the device, or on disk."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from hyperprune.data.threads import reader_count, readers
 from hyperprune.data.whole import Resized
 
 _AHEAD = 2  # batches
+_TASK = 16  # rows at most, so that the threads soon stop for a feed that is dropped
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -78,7 +80,8 @@ class Streamed:
 
         with readers(self.workers, wait=False) as pool:
             for number, indices in enumerate(batches):
-                buffer, count = self._buffer(len(indices)), max(min(len(indices), self.workers), 1)
+                buffer = self._buffer(len(indices))
+                count = max(min(len(indices), self.workers), math.ceil(len(indices) / _TASK), 1)
                 parts = zip(
                     np.array_split(indices, count), np.array_split(buffer.numpy(), count), strict=True
                 )
