@@ -8,7 +8,7 @@ import pytest
 import commands
 import counting
 
-SPLIT, MOST = 1600, 800  # examples in each split, and in the samples that jobs may keep
+SPLIT, MOST = 2000, 1600  # examples in each split, and in the samples that a job may keep to reconstruct
 COMMON = ["data.source=set.npz", "data.limit=null", "pretrain.epochs=1", "retrain.epochs=1"]
 COMMON += ["search.recalibrate=2", "latency.runtime=pytorch", "engine.precision=fp32"]
 WIDTHS = ["demo_slimmable", "slimmable.widths=[0.5]", "model.name=tinynet"]

@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from data.samples import arrays, class_folders, same, save_npz
 from gpu.pretend import pretend_gpu
@@ -65,28 +66,32 @@ def test_a_feed_reads_two_batches_ahead_and_ends_its_threads(taken, asked):
         assert not thread.is_alive()
 
 
+class Sent(TorchFunctionMode):
+    """Notes each tensor that is sent to a device, what it held then, and whether it went without a wait."""
+
+    def __init__(self):
+        self.tensors = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.to and isinstance(args[1], torch.device):
+            self.tensors.append((args[0], args[0].clone(), args[0].is_pinned() and kwargs["non_blocking"]))
+        return func(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("workers", [0, 2])
-def test_all_that_goes_to_a_gpu_leaves_pinned_memory_that_is_never_written_again(
-    prepare, tmp_path, monkeypatch, workers
-):
+def test_all_that_goes_to_a_gpu_leaves_pinned_memory_that_is_never_written_again(prepare, tmp_path, workers):
     class_folders(tmp_path, each=12)
-    data, sent, move = prepare(tmp_path, store_mb=0, workers=workers), [], torch.Tensor.to
-
-    def noted(tensor, *args, **options):
-        if args and isinstance(args[0], torch.device):
-            sent.append((tensor, tensor.clone(), tensor.is_pinned() and options["non_blocking"]))
-        return move(tensor, *args, **options)
-
-    monkeypatch.setattr(torch.Tensor, "to", noted)
-    expected = list(islice(data.feed(4, 0), 8))
-    assert sent and not any(pinned for *_, pinned in sent)
-    sent.clear()
+    data = prepare(tmp_path, store_mb=0, workers=workers)
     with pretend_gpu() as device:
-        batches = list(islice(Data(data.folder, Replica(device=device)).feed(4, 0), 8))
+        with Sent() as kept:
+            expected = list(islice(data.feed(4, 0), 8))
+        with Sent() as sent:
+            batches = list(islice(Data(data.folder, Replica(device=device)).feed(4, 0), 8))
         assert all(batch.inputs.is_cuda and batch.labels.is_cuda for batch in batches)
         batches = [batch._replace(inputs=batch.inputs.cpu(), labels=batch.labels.cpu()) for batch in batches]
-    assert sum(tensor.dtype == torch.uint8 for tensor, *_ in sent) == 8
-    assert all(pinned and torch.equal(tensor, then) for tensor, then, pinned in sent)
+    assert kept.tensors and not any(pinned for *_, pinned in kept.tensors)
+    assert sum(tensor.dtype == torch.uint8 for tensor, *_ in sent.tensors) == 8
+    assert all(pinned and torch.equal(tensor, then) for tensor, then, pinned in sent.tensors)
     assert same(batches, expected)
 
 

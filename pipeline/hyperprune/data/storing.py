@@ -23,6 +23,7 @@ from hyperprune.data.tones import Tones
 from hyperprune.errors import InputError
 
 _CHUNK_BYTES = 2**23
+_OBJECT_BYTES = 2**11  # allowed for the objects around each picture, which outweigh a tiny one
 _MEASURED_BYTES = 2**32  # of picture files, for the mean and the deviation: about 10,000 photos
 
 
@@ -118,7 +119,7 @@ class Split:
         first, depth, side = 0, self.geometry.depth, self.geometry.framing.side
         for origin, rows in self.parts:
             chosen, read = np.flatnonzero(wanted[first : first + len(rows)]), self.source.splits[origin].read
-            numbers = self.lengths[first + chosen].cumsum() // _CHUNK_BYTES
+            numbers = (self.lengths[first + chosen] + _OBJECT_BYTES).cumsum() // _CHUNK_BYTES
             for chunk in np.split(chosen, np.flatnonzero(np.diff(numbers)) + 1) if len(chosen) else ():
                 yield first + chunk, list(read(rows[chunk], depth, self.tones, side))
             first += len(rows)
