@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from io import BufferedReader
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _WAYS_ON = (
 )
 
 
-def checksum(file: BufferedReader) -> int:
+def checksum(file: "BufferedReader[Any]") -> int:
     """Of what the file holds now, past its buffer. Nothing can be decoded from it afterwards."""
     file.raw.seek(0)
     return int.from_bytes(hashlib.file_digest(file.raw, "sha256").digest()[:8], "big")
@@ -73,4 +74,4 @@ class OwnFiles:
         if path != before and not os.path.lexists(path) and os.path.lexists(before):
             path = before  # a function that was moved may still name the same files
         pixels = verified_picture(str(path), expected, self._depth, self._tones, self._how.side)
-        return np.require(pixels, requirements="CW")
+        return np.require(pixels, requirements=("C", "W"))

@@ -76,7 +76,7 @@ class Split:
             return False
         # The side counts only where it shrinks a picture, so that any model shares a set of small ones.
         key = [
-            *(hashlib.sha256(self._checksums()).hexdigest(), [path.name for path in files], depth),
+            *(hashlib.sha256(self._checksums().data).hexdigest(), [path.name for path in files], depth),
             *(self.tones.range, self.tones.alpha, min(side, int(own.min(1).max(initial=0)))),
         ]
         return shared(output, key, files, lambda: self._write(images, levels))

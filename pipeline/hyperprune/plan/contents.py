@@ -5,7 +5,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from multiprocessing.pool import ThreadPool
@@ -56,7 +56,8 @@ def _read(paths: Sequence[Path] | Paths, size: int) -> str:
         print(f"Reading {size / 1e9:.0f} GB once, to tell later whether it has changed.", file=sys.stderr)
     if len(paths) < 256:
         return hashlib.sha256(b"".join(map(_of_file, paths))).hexdigest()[:16]
-    total, rest = hashlib.sha256(), iter(paths)
+    total = hashlib.sha256()
+    rest: Iterator[Path | str] = iter(paths)
     with ThreadPool(8) as pool:
         while some := list(islice(rest, 4096)):
             total.update(b"".join(pool.map(_of_file, some, chunksize=32)))
