@@ -15,7 +15,7 @@ class Revision(NamedTuple):
 REVISIONS = {
     "prepare": Revision(3, "splits are drawn by content, flips are asked for, and trained heads are kept"),
     "pretrain": Revision(3, "training never hands on a worse network, and each width gets its own head"),
-    "search": Revision(4, "a search keeps its scores, chooses its epoch, and imitates on video too"),
+    "search": Revision(5, "a search keeps its scores, chooses its epoch, and prices every option"),
     "export": Revision(3, "reconstruction takes less memory, and rounds differently"),
     "retrain": Revision(4, "video is distilled by its features, and each width keeps its own head"),
     "personalise": Revision(1, ""),
