@@ -152,7 +152,7 @@ class Run:
             words = ["hyperprune.stages", *own]
         else:
             needs, device = self.needs(job), self.plan.device_of(job)
-            grace = self.config.slurm.warning_seconds + EARLY if self._requests else _GRACE
+            grace = str(self.config.slurm.warning_seconds + EARLY if self._requests else _GRACE)
             words = ["hyperprune.workflow.launch", needs["nodes"], needs["processes"], device, grace, *own]
         tied = ["setpriv", "--pdeathsig", "TERM"] if shutil.which("setpriv") else []
         line = shlex.join(map(str, [*tied, sys.executable, "-m", *words]))
