@@ -73,7 +73,7 @@ def test_a_server_that_is_killed_in_mid_run_ends_with_whole_curves(tmp_path, run
             assert curve(uri, *runs(uri, PRETRAIN)) == [(10, 1.0), (20, 0.5), (30, 1 / 3), (40, 0.25)]
             assert [found.info.status for found in runs(uri)] == ["FINISHED"] * 8
             assert is_mirrored(run, uri)
-            lost, kept = tmp_path.glob("server/**/model.onnx")
+            lost, kept = tmp_path.glob("server/**/model/model.onnx")
             lost.unlink()
             uploaded = kept.stat().st_mtime_ns
             assert deliver(run, plan, uri).problem is None
