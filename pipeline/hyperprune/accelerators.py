@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ def no_tf32() -> Iterator[None]:
 
     PyTorch has old switches and new ones, and refuses to read an old one that a new one contradicts.
     """
-    cudnn = torch.backends.cudnn
+    cudnn: Any = torch.backends.cudnn
     with ExitStack() as restore:
         with suppress(RuntimeError):
             if cudnn.allow_tf32:
@@ -23,7 +24,7 @@ def no_tf32() -> Iterator[None]:
             if (before := torch.get_float32_matmul_precision()) != "highest":
                 restore.callback(torch.set_float32_matmul_precision, before)
                 torch.set_float32_matmul_precision("highest")
-        for kernels in (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul):  # type: ignore[attr-defined]
+        for kernels in (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul):
             if kernels.fp32_precision == "tf32":
                 restore.callback(setattr, kernels, "fp32_precision", "tf32")
                 kernels.fp32_precision = "ieee"

@@ -164,6 +164,8 @@ def write_photos(folder):
 def run_of(ranks, folder, family, processes, interrupted=True):
     if ranks.real and torch.cuda.device_count() < processes:
         pytest.skip("needs two GPUs")
+    if ranks.real and processes > 1 and (family, processes) not in QUICK:
+        pytest.skip("is left to the pretend GPU, to save time")
     folder.mkdir(exist_ok=True)
     for file in ("gpu/residuals.py", "nas/supernets.py"):
         shutil.copy(ROOT / "tests" / file, folder)
@@ -182,6 +184,7 @@ def test_a_family_runs_and_resumes(ranks, tmp_path, family, processes):
     plan = Plan.load(run)
     jobs = [job for job in plan.jobs.values() if job.stage not in ("prepare", "report")]
     assert {job.folder for job in jobs if job.stage == "pretrain"} <= set(resumed)
+    assert "ran on cpu in fp32; peak memory" in (run / plan.jobs["prepare"].log).read_text()
     for job in jobs:
         log, events = (run / job.log).read_text(), read_events(run / job.folder / EVENTS)
         noted = {name: value for event in events for name, value in event.get("values", {}).items()}

@@ -26,8 +26,10 @@ def no_store(dead_server):
 
 def test_the_stage_writes_summary_page_and_plots_and_mirrors_them(run, uri, capfd):
     plan = finish_all(run, plan_run(run, budgets=("macs=75%", "macs=50%"), tolerance=2))
+    (log := run / plan.jobs["report"].log).parent.mkdir(exist_ok=True)
     assert main([str(run)]) == 0
     assert capfd.readouterr() == ("", "")
+    assert re.fullmatch(r"ran on cpu; peak memory [\d,]+ MB\n", log.read_text())
 
     summary = json.loads((run / "summary.json").read_text())
     (mirrored,) = runs(uri, "params.budget = 'macs=50%'")
