@@ -142,8 +142,8 @@ search: {methods: []}
 """,
 }
 QUICK = {
-    *((family, 2) for family in ("channels", "federated", "darts", "oneshot", "simclr")),
-    *((family, 1) for family in ("goals", "own_supernet", "video")),
+    *((family, 2) for family in ("channels", "federated", "oneshot", "simclr")),
+    *((family, 1) for family in ("goals", "darts", "own_supernet", "video")),
 }
 CASES = [
     pytest.param(family, count, marks=[pytest.mark.slow] * ((family, count) not in QUICK))
