@@ -18,6 +18,8 @@ from hyperprune.workflow.executor import follow_lost_jobs
         ("echo '7|PENDING'", False, "waits"),  # as after a requeue
         ("exit 1", False, "waits"),
         ("echo '7|PREEMPTED'", False, "run_job"),
+        ("echo '7|PREEMPTED'", True, "report_job_success"),
+        ("[ $1 = --all ] && [ -z $SQUEUE_PARTITION ] && echo '7|RUNNING'; true", False, "waits"),  # hidden
         ("echo '7|FAILED'", False, "report_job_error"),
         ("echo '7|COMPLETED'", True, "report_job_success"),
         ("echo '8|RUNNING'", False, "report_job_error"),  # it ended so long ago that Slurm has forgotten it
@@ -29,6 +31,7 @@ def test_no_job_that_has_ended_is_waited_on(tmp_path, monkeypatch, squeue, finis
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("SQUEUE_PARTITION", "another")
     (tmp_path / (".done-1" if finished else ".done-earlier")).touch()
     job = MagicMock(output=[str(tmp_path / ".done-1")], resources={})
     executor = MagicMock(run_uuid="run", next_seconds_between_status_checks=5, _preemption_warning=False)

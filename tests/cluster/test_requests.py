@@ -12,14 +12,16 @@ from hyperprune.errors import InputError
 from hyperprune.workflow import allocation, sbatch, slurm
 
 SINFO = [
-    "cpu*|infinite|c[01-10]|10|32|128000|(null)",
-    "big|1-02:30:00|a[1-2]|2|64|512000|gpu:a100:4(S:0,1),shard:8",
-    "big|1-02:30:00|g[1-6]|6|12+|48000+|gpu:4",
-    "mixed|infinite|c[01-10]|10|32|128000|(null)",
-    "mixed|infinite|thin|1|2|8000|lscratch:800",
-    "mixed|infinite|a[1-2]|2|64|512000|gpu:a100:4(S:0,1),shard:8",
-    "mixed|infinite|v1|1|16|192000|gpu:v100-32:2(S:0-1)",
-    "empty|infinite||0|0|0|(null)",
+    "cpu*|infinite|c[01-10]|10|0/10|32|128000|(null)",
+    "big|1-02:30:00|a[1-2]|2|0/2|64|512000|gpu:a100:4(S:0,1),shard:8",
+    "big|1-02:30:00|g[1-6]|6|0/6|12+|48000+|gpu:4",
+    "mixed|infinite|c[01-10]|10|0/10|32|128000|(null)",
+    "mixed|infinite|thin|1|0/1|2|8000|lscratch:800",
+    "mixed|infinite|a[1-2]|2|0/2|64|512000|gpu:a100:4(S:0,1),shard:8",
+    "mixed|infinite|v1|1|0/1|16|192000|gpu:v100-32:2(S:0-1)",
+    "drained|infinite|c11|1|0/0|32|128000|(null)",
+    "drained|infinite|t1|1|1/0|16|192000|gpu:tesla",
+    "empty|infinite||0|0/0|0|0|(null)",
 ]
 MIXED = "slurm.partition=mixed"
 
@@ -106,6 +108,7 @@ def test_a_timing_empties_only_a_node_without_gpus():
     assert placed(GOAL) == {rule: ["--exclusive"] for rule in timed}
     assert placed(GOAL, "slurm.partition=big") == placed(GOAL, "slurm.exclusive=false") == {}
     assert placed(MIXED, PLAIN) == {"evaluate": ["--exclude=a[1-2],v1", "--exclusive"]}
+    assert placed("slurm.partition=drained", PLAIN) == {}  # it would wait for ever for the CPU node
     assert placed(MIXED, PLAIN, "latency.runtime=pytorch") == {}
     assert placed(MIXED, PLAIN, "slurm.memory_mb=150000") == {}  # more than any CPU node has
     assert placed(MIXED, PLAIN, "slurm.extra=[--constraint=a100]") == {}  # no CPU node may have that
@@ -130,6 +133,11 @@ def test_further_options_pass_the_executor_and_the_shell_intact(extra, expected)
     assert set(expected) <= set(words(f"slurm.extra={json.dumps(extra)}")["retrain"])
 
 
+def test_two_options_in_one_item_are_not_read_as_one():
+    with pytest.raises(InputError, match="holds several options"):
+        sbatch.parse(["--qos=long --nice=5"])
+
+
 def test_whatever_the_executor_refuses_is_refused_before_the_first_job():
     patterns = "|".join(get_forbidden_slurm_options())
     names = re.findall(r"--[a-z-]+|-[A-Za-z]", patterns)
@@ -147,6 +155,7 @@ def test_whatever_the_executor_refuses_is_refused_before_the_first_job():
         ("slurm.partition=big slurm.minutes=1591", "at most 1590"),
         ("slurm.minutes=3", "no time before its warning"),
         ("slurm.extra=[--mem=8G]", "--mem=8G would clash with what Snakemake sets. Set slurm.memory_mb"),
+        ("slurm.extra=[--signal=USR1@90]", "Set slurm.warning_seconds"),
         ("slurm.extra=[long]", "'long' is no option"),
         ("engine.device=cuda", "cpu has no GPUs, which pretrain asks for"),
         ("slurm.partition=empty", "1 is more than the 0 of empty"),

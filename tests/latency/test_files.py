@@ -63,10 +63,12 @@ def test_large_weights_lie_beside_the_graph(exporter, tmp_path, monkeypatch):
 
 def test_exporting_again_leaves_no_old_weights(tmp_path, monkeypatch):
     x = torch.rand(16, 32)
+    monkeypatch.chdir(tmp_path)
     result = hyperprune.prune(network(), [(x, torch.arange(16) % 3)], budget="macs=50%", method="magnitude")
     with monkeypatch.context() as patch:
         patch.setattr(onnx_data, "LIMIT", 1_000)
-        result.export(tmp_path)
+        result.export(".")
+        result.export(".")
     assert (tmp_path / "model.onnx.data").exists()
     result.export(tmp_path)
     assert not (tmp_path / "model.onnx.data").exists()

@@ -173,4 +173,5 @@ def test_a_slow_spell_does_not_move_a_budget_in_milliseconds(space, table):
 
     budget, clock = Budget.parse(f"latency={0.6 * table.dense_ms:.0f}ms"), Slowing(space.model, 1.4)
     structure = Costs(space, budget, None, table, clock).settle(Ranking(space.magnitudes()))
-    assert 0.94 <= 1.4 * clock.ms(space.extract(structure)) / float(budget.number) <= 1
+    share = 1.4 * clock.ms(space.extract(structure)) / float(budget.number)
+    assert 0.92 <= share <= 1  # widths go in steps of up to 16, by the processor

@@ -158,7 +158,7 @@ def test_a_new_head_that_nothing_would_train_is_refused(home):
 
 
 def test_pretraining_that_collapses_hands_on_the_given_weights(home):
-    ruinous = ["pretrain.epochs=1", "pretrain.optimizer=sgd", "pretrain.lr=30"]
+    ruinous = ["pretrain.epochs=1", "pretrain.optimizer=sgd", "pretrain.lr=30", "engine.precision=fp32"]
     run(home, "ruined", "model.weights=plain.pt", *PLAIN, *ruinous)
     assert top1(dense(home, "ruined")) > 90
 

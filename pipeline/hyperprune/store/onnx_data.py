@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 ONNX, INT8_ONNX = "model.onnx", "model.int8.onnx"
 ONNX_DATA = f"{ONNX}.data"
 LIMIT = 2_000_000_000  # bytes of weights in one file, which leaves room for the graph
+_SMALL = 1024  # bytes; shapes must stay in the graph
 
 
 class Spilled:
@@ -23,7 +24,11 @@ class Spilled:
 
         self._scratch = TemporaryDirectory(ignore_cleanup_errors=True)  # a runtime may still have them open
         self.path = Path(self._scratch.name, ONNX)
-        onnx.save(model, self.path, save_as_external_data=True, location=ONNX_DATA)
+        # `save_as_external_data` would refuse if the working directory holds a file of that name.
+        for tensor in model.graph.initializer:
+            if len(tensor.raw_data) >= _SMALL:
+                onnx.external_data_helper.set_external_data(tensor, ONNX_DATA)
+        onnx.save(model, self.path)
 
 
 Onnx = bytes | Spilled | Path  # just exported, or read from a model folder

@@ -120,7 +120,8 @@ class _Request:
         """What a search timed is timed again on the same sort of node. Else on one that is cheap to empty."""
         if self.gpus or _PLACING & self._options.keys():
             return self.fitting
-        roomy = [n for n in self.fitting if n.cpus >= self._cpus([n]) and n.memory_mb >= self._memory([n])]
+        up = (each for each in self.fitting if each.up)
+        roomy = [n for n in up if n.cpus >= self._cpus([n]) and n.memory_mb >= self._memory([n])]
         chosen = [each for each in roomy if each in beside_gpus] or [each for each in roomy if not each.gpus]
         return chosen if _count(chosen) >= self._nodes else self.fitting
 

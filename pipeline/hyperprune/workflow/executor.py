@@ -15,6 +15,10 @@ from hyperprune.workflow.slurm import job_states
 _ELSEWHERE = ("cluster", "clusters", "slurm_cluster")  # resources that send a user's job to another cluster
 
 
+def _finished(job: Any) -> bool:
+    return any(path.name.startswith(".done-") and path.exists() for path in map(Path, job.output))
+
+
 def follow_lost_jobs(executor: Any) -> None:
     """`executor` is the plugin's, before its first job."""
     check, reported = executor.check_active_jobs, set()
@@ -33,6 +37,9 @@ def follow_lost_jobs(executor: Any) -> None:
         # A job that Slurm requeues is never in this state.
         preempted = [each for each in submitted if known.get(each.external_jobid) == "PREEMPTED"]
         for each in preempted:
+            if _finished(each.job):  # within its grace time
+                executor.report_job_success(each)
+                continue
             print(f"Slurm job {each.external_jobid} was pre-empted, and is submitted again.", file=sys.stderr)
             await asyncio.to_thread(executor.run_job, each.job)  # no failure, so it uses up no retry
         others = [each for each in submitted if each not in preempted]
@@ -41,7 +48,7 @@ def follow_lost_jobs(executor: Any) -> None:
         for each in (each for each in others if each.external_jobid not in reported):
             if states is None or each.external_jobid in known or any(map(each.job.resources.get, _ELSEWHERE)):
                 yield each
-            elif any(path.name.startswith(".done-") and path.exists() for path in map(Path, each.job.output)):
+            elif _finished(each.job):
                 executor.report_job_success(each)
             else:
                 executor.report_job_error(each, msg=f"Slurm job {each.external_jobid} has left no result. ")

@@ -20,7 +20,10 @@ _TAKEN = {  # the executor sets these itself; with each, what the user can do
     **dict.fromkeys(("--mem", "--mem-per-cpu", "--mem-per-gpu"), "Set slurm.memory_mb instead"),
     **dict.fromkeys(("--cpus-per-task", "--cpus-per-gpu"), "Set slurm.cpus instead"),
     **dict.fromkeys(("--ntasks", "--ntasks-per-gpu"), "Set launch.processes instead"),
-    **dict.fromkeys(("--gres", "--gpus"), "For GPUs, set slurm.gpus and slurm.gpu_type instead"),
+    **dict.fromkeys(
+        ("--gres", "--gpus", "--gpus-per-node"), "For GPUs, set slurm.gpus and slurm.gpu_type instead"
+    ),
+    "--signal": "Set slurm.warning_seconds instead",
     **dict.fromkeys(
         ("--job-name", "--output", "--error", "--parsable", "--export", "--comment", "--chdir", "--workdir"),
         "Leave it out",
@@ -34,6 +37,8 @@ def parse(words: list[str]) -> Options:
     options: Options = {}
     name = None
     for word in words:
+        if word.startswith("-") and re.search(r"\s--\w[\w-]*(=|$)", word):
+            raise InputError(f"slurm.extra: {word!r} holds several options. Give each as an item of its own.")
         if option := re.fullmatch(r"(--[\w-]+)(?:[= ](.*))?|(-[A-Za-z]) ?(.+)?", word):
             name = option[1] or _LONG.get(option[3], option[3])
             if name in _TAKEN:

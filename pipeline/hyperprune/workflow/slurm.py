@@ -1,5 +1,6 @@
 """Asking Slurm about its partitions and jobs, and ending the jobs that a killed run left in its queue."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ class Nodes:
 
     names: str  # as Slurm abbreviates them, such as `gpu[01-04]`
     count: int
+    up: bool  # whether any is neither down nor drained
     cpus: int  # of each, as are the next two
     memory_mb: int
     gpus: tuple[tuple[str, int], ...]  # how many of each type, which may be empty
@@ -38,7 +40,16 @@ class Partition:
 def _ask(*words: str) -> list[str]:
     if not shutil.which(words[0]):
         raise InputError(f"--profile: {words[0]} is not on the PATH. Start the run on a Slurm login node.")
-    done = subprocess.run(words, capture_output=True, text=True, errors="surrogateescape")
+    unfiltered = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SINFO_", "SQUEUE_"))
+    }
+    done = subprocess.run(
+        [words[0], "--all", *words[1:]],  # hidden partitions too
+        capture_output=True,
+        text=True,
+        errors="surrogateescape",
+        env=unfiltered,
+    )
     if done.returncode:
         raise HyperpruneError(
             f"{words[0]} failed ({done.stderr.strip()}). Run the command again once Slurm is up."
@@ -49,7 +60,7 @@ def _ask(*words: str) -> list[str]:
 @cache
 def partition(wanted: str | None) -> Partition:
     """The default one if `wanted` is None. Of a list, all nodes and the shortest time limit."""
-    listed = _ask("sinfo", "--all", "--noheader", "--exact", "--format=%P|%l|%N|%D|%c|%m|%G")
+    listed = _ask("sinfo", "--noheader", "--exact", "--format=%P|%l|%N|%D|%A|%c|%m|%G")
     rows = [line.split("|") for line in listed]
     known = {row[0].rstrip("*") for row in rows}
     names = wanted.split(",") if wanted else [row[0][:-1] for row in rows if row[0].endswith("*")][:1]
@@ -66,15 +77,18 @@ def partition(wanted: str | None) -> Partition:
     )
 
 
-def _nodes(names: str, count: str, cpus: str, memory: str, resources: str) -> Nodes:
-    """`resources` are like `gpu:a100:4(S:0-1),shard:gpu:8`."""
+def _nodes(names: str, count: str, working: str, cpus: str, memory: str, resources: str) -> Nodes:
+    """`working` is like `3/1`, for those in use and idle. `resources` are like `gpu:a100:4(S:0-1),shard:gpu:8`."""
     entries = [each.split(":") for each in re.sub(r"\(.*?\)", "", resources).split(",")]
+    counted = (each if each[-1].isdigit() else [*each, "1"] for each in entries)
     gpus = [
-        (next((word for word in rest[:-1] if word != "no_consume"), ""), int(rest[-1]) if rest else 1)
-        for name, *rest in entries
-        if name == "gpu" and rest[-1:] != ["0"]
+        (next((word for word in rest if word != "no_consume"), ""), int(number))
+        for name, *rest, number in counted
+        if name == "gpu" and number != "0"
     ]
-    return Nodes(names, int(count), int(cpus.rstrip("+")), int(memory.rstrip("+")), tuple(gpus))
+    return Nodes(
+        names, int(count), working != "0/0", int(cpus.rstrip("+")), int(memory.rstrip("+")), tuple(gpus)
+    )
 
 
 def _minutes(limit: str) -> int | None:
