@@ -25,7 +25,7 @@ def limit(ms):
 
 
 def test_a_choice_that_the_table_flatters_gives_way_to_one_that_is_measured_to_fit():
-    logits, within = torch.tensor([[0.0, 1, 2]] * 4), limit(7.5)
+    logits, within = torch.tensor([[0.0, 1.5, 2]] * 4), limit(7.5)
     assert within.of(within.choose(logits)) == 7
     choice, ms = within.met(lambda each: each.choose(logits), lambda choice: 1.4 * within.of(choice))
     assert (within.of(choice), ms) == (5, 7)

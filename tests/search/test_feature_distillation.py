@@ -75,8 +75,9 @@ def test_retraining_adds_the_weighted_error_of_each_example():
 
 def test_a_far_teacher_counts_by_the_logarithm():
     dense = flat()
-    maps = {"ours": torch.tensor([2.0, 101.0]).view(2, 1, 1, 1), "theirs": torch.ones(2, 1, 1, 1)}
-    assert maps_of(dense, dense).error(maps).item() == pytest.approx((1 + 2 + 2 * math.log(5000)) / 2)
+    found, ours, theirs = maps_of(dense, dense), torch.tensor([2.0, 101.0]), torch.ones(2)
+    maps = [dict.fromkeys(found.ours, each.view(2, 1, 1, 1)) for each in (ours, theirs)]
+    assert found.error(maps).item() == pytest.approx((1 + 2 + 2 * math.log(5000)) / 2)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_a_far_teacher_counts_by_the_logarithm():
 def test_the_last_map_is_found(name, size, path, kept):
     dense = classifier(build_network(name, 3, OPTIONS if name == "resnet20" else {}), size)
     hint = maps_of(cut(dense, odd), dense)
-    assert hint.theirs is dense.net.get_submodule(path)
+    assert hint.theirs == {f"net.{path}": dense.net.get_submodule(path)}
     assert hint.final == ("mobilenet" not in name)
     assert hint.kept is None if kept is None else hint.kept.tolist() == list(range(1, 2 * kept, 2))
 

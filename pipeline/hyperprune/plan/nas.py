@@ -42,7 +42,7 @@ class Nas(Planner):
         start, reads = self._supernet(seed, method)
         reads |= {"latency": self.timing} if budget and budget.timed else {}
         if epochs := getattr(method.settings, "ranking_epochs", 0):
-            unrecorded = {name: getattr(TrainConfig, name) for name in ("log_every", "save_every")}
+            unrecorded = {"log_every": None, "save_every": 0}
             reads |= {"alone": restore(TrainConfig, asdict(config.retrain) | unrecorded | {"epochs": epochs})}
         searching = settings.SearchNas(
             seed=seed, space=space, method=method.name, budget=limit, search=asdict(method.settings), **reads

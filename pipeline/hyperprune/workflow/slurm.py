@@ -78,7 +78,10 @@ def partition(wanted: str | None) -> Partition:
 
 
 def _nodes(names: str, count: str, working: str, cpus: str, memory: str, resources: str) -> Nodes:
-    """`working` is like `3/1`, for those in use and idle. `resources` are like `gpu:a100:4(S:0-1),shard:gpu:8`."""
+    """`working` counts those in use and idle, like `3/1`.
+
+    `resources` are like `gpu:a100:4(S:0-1),shard:gpu:8`.
+    """
     entries = [each.split(":") for each in re.sub(r"\(.*?\)", "", resources).split(",")]
     counted = (each if each[-1].isdigit() else [*each, "1"] for each in entries)
     gpus = [
