@@ -39,9 +39,11 @@ def test_every_link_has_its_page_and_heading():
 def test_a_command_parses_and_its_settings_load(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my.yaml").write_text("extends: demo")
+    (tmp_path / "supernet.py").write_text("from hyperprune import Choice")
     name, *words = shlex.split(line.partition(" -- ")[0], comments=True)
     args = _parsers()[1][name].parse_intermixed_args(words)
     if name == "run":
         for value in (word.partition("=")[2] for word in args.config):
-            (tmp_path / value.partition(":")[0]).mkdir(parents=True, exist_ok=True)
+            if not (path := tmp_path / value.partition(":")[0]).exists():
+                path.mkdir(parents=True)
         assert config_from(args.config).name

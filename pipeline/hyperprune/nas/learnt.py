@@ -1,12 +1,14 @@
 """The tasks that learn a weight for each edge and operation: DARTS, and the hypernetwork."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hyperprune.config.search import DartsConfig, GatesConfig
 from hyperprune.config.spaces import Choice
@@ -192,7 +194,10 @@ class Darts(LearnOperations):
             return self.weights.loss(batch, self.supernet.under(self.softmax(alpha)))
         own, exact = self.optimisers["train"], self.config.unrolled == "exact"
         rate, batches = own.core.defaults["lr"] * own.schedule(step.progress), (step.peek("train"), batch)
-        with torch.autocast(alpha.device.type, enabled=False):
+        attention = (
+            sdpa_kernel(SDPBackend.MATH) if exact else nullcontext()
+        )  # the others lack a second derivative
+        with torch.autocast(alpha.device.type, enabled=False), attention:
             gradient, metrics = unrolled_gradient(
                 self.mixed_loss, own.core, rate, alpha, batches, step.total, exact
             )
