@@ -194,9 +194,8 @@ class Darts(LearnOperations):
             return self.weights.loss(batch, self.supernet.under(self.softmax(alpha)))
         own, exact = self.optimisers["train"], self.config.unrolled == "exact"
         rate, batches = own.core.defaults["lr"] * own.schedule(step.progress), (step.peek("train"), batch)
-        attention = (
-            sdpa_kernel(SDPBackend.MATH) if exact else nullcontext()
-        )  # the others lack a second derivative
+        # Fused attention has no second derivative.
+        attention = sdpa_kernel(SDPBackend.MATH) if exact else nullcontext()
         with torch.autocast(alpha.device.type, enabled=False), attention:
             gradient, metrics = unrolled_gradient(
                 self.mixed_loss, own.core, rate, alpha, batches, step.total, exact
