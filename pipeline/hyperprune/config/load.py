@@ -8,7 +8,7 @@ from typing import Any
 
 from hyperprune.config.fields import SettingError
 from hyperprune.config.merge import merge
-from hyperprune.config.paths import anchored, find_config
+from hyperprune.config.paths import HF, anchored, find_config
 from hyperprune.config.rules import check_combinations
 from hyperprune.config.schema import Config
 from hyperprune.config.text import MAX_DEPTH, check_size, read_yaml
@@ -51,6 +51,9 @@ def load_config(files: Sequence[str | Path] = (), overrides: Iterable[dict[str, 
     try:
         config = merge(Config, [layer.values for layer in layers])
         check_combinations(config)
+        if config.model.name.startswith(HF) and config.model.finetune is None:
+            asked = any(layer.sets("pretrain.epochs") for layer in layers)
+            config.model.finetune = asked or config.federated is not None
     except SettingError as error:
         places = [layer.place for layer in layers[1:] if layer.sets(error.key)]
         raise InputError(f"{places[-1]}: {error}" if places else str(error)) from None

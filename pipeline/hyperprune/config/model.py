@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from hyperprune.config.fields import setting
+from hyperprune.config.paths import HF
 
 SMALL_IMAGE_MODELS = ("resnet20", "resnet32", "resnet56", "resnet110", "mobilenetv2", "convnet", "tinynet")
 BUILT_IN_MODELS = (*SMALL_IMAGE_MODELS, "resnet18", "resnet34", "resnet50")
@@ -42,9 +43,13 @@ class ModelConfig:
     name: str = setting(
         "resnet20",
         f"{', '.join(f'`{name}`' for name in BUILT_IN_MODELS)}, `torchvision:NAME`, `timm:NAME`, "
-        "`FILE.py:function` (called with `num_classes`), or a space to search: `darts`, `nb201`, `mobile`.",
+        "`hf:FOLDER_OR_NAME`, `FILE.py:function` (called with `num_classes`), or a space to search: "
+        "`darts`, `nb201`, `mobile`.",
     )
-    weights: str | None = setting(None, "`pretrained`, safetensors, a PyTorch checkpoint or a model folder.")
+    weights: str | None = setting(
+        None,
+        "`pretrained`, safetensors, a PyTorch checkpoint or a model folder. An `hf:` model brings its own.",
+    )
     weights_key: str | None = setting(
         None, "Which set of a checkpoint's tensors to take, such as `state_dict_ema`, where several fit."
     )
@@ -66,11 +71,18 @@ class ModelConfig:
         choices=("auto", "keep", "new"),
     )
     classes: list[str] | None = setting(
-        None, "The classes of the trained head, in its order. Default: a model folder's own, else the data's."
+        None,
+        "The classes of the trained head, in its order. "
+        "Default: a model folder's or an `hf:` model's own, else the data's.",
+    )
+    finetune: bool | None = setting(
+        None,
+        "Whether `pretrain` trains an `hf:` model whose head is for the data's classes already. "
+        "Default: only if `pretrain.epochs` is given, or in a federation.",
     )
     bgr: bool | None = setting(
         None,
-        "Whether the network reads blue, green, red. Default: a model folder's own, else false.",
+        "Whether the network reads blue, green, red. Default: a model folder's or preprocessor's, else false.",
     )
     transform_input: bool | None = setting(
         None, "That argument of torchvision's GoogLeNet and Inception. Default: true with given weights."
@@ -79,4 +91,4 @@ class ModelConfig:
 
 def short_name(name: str) -> str:
     """A model's name without the folders of its file."""
-    return name.rpartition("/")[2]
+    return HF * (name.startswith(HF) and "/" in name) + name.rpartition("/")[2]

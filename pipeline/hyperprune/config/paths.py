@@ -1,6 +1,7 @@
 """Where the workflow and recipes are, and which settings name files."""
 
 import os
+import re
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ _PATH_KEYS = (
     *("video.root", "video.flow_weights", "video.ensemble.folder"),
 )
 MODEL_FILES = ("model.json", "model.safetensors")
+HF = "hf:"
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _NAMED = "named:"  # ahead of a word that could also be a path
 _WORDS = {"data.source": (*NAMED_SETS, GENERATED_VIDEOS), "model.weights": ("pretrained",)}
 
@@ -47,6 +50,25 @@ def split_function(text: str) -> tuple[str, str] | None:
     """`FILE.py:function` as its two parts."""
     file, colon, function = text.rpartition(":")
     return (file, function) if colon and file.endswith(".py") else None
+
+
+def hf_folder(name: str) -> Path | None:
+    """The folder of `hf:FOLDER`, once that is anchored. A name on the hub has none."""
+    path = Path(name.removeprefix(HF))
+    return path if name.startswith(HF) and path.is_absolute() else None
+
+
+def anchored_hf(name: str, base: Path) -> str:
+    """As in transformers, a folder goes before a name on the hub."""
+    source = name.removeprefix(HF)
+    path = os.path.normpath(base / Path(source).expanduser())
+    is_path = os.path.lexists(path) or not HUB_NAME.fullmatch(source)
+    return HF + path if source and is_path else name
+
+
+def is_model_folder(path: Path) -> bool:
+    """Whether `model.weights` names one of ours, by itself or by its weights."""
+    return path.is_dir() or (path.name == MODEL_FILES[1] and path.with_name(MODEL_FILES[0]).exists())
 
 
 def file_named(key: str, value: Any) -> str | None:
@@ -91,7 +113,9 @@ def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
         for values in _mappings(layer, sections):
             if name in values:
                 values[name] = _plain_word(key, values[name], base)
-            if file := file_named(key, values.get(name)):
+            if key == "model.name" and str(values.get(name)).startswith(HF):
+                values[name] = anchored_hf(values[name], base)
+            elif file := file_named(key, values.get(name)):
                 if any(len(part.encode(errors="replace")) > 255 for part in Path(file).parts):
                     raise InputError(f"{key}: {file[:60]}... is too long for a file's name. Check the path.")
                 values[name] = os.path.normpath(base / Path(file).expanduser()) + values[name][len(file) :]

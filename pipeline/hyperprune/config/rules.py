@@ -10,10 +10,11 @@ from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS
 from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of, methods_of, parse_budget
 from hyperprune.config.federated import TABLES, FederatedConfig, require_inside
 from hyperprune.config.fields import SettingError
+from hyperprune.config.hf import check_hf, spelling_hint
 from hyperprune.config.levers import check_levers
 from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, SPACE_NAMES, ModelConfig
 from hyperprune.config.nas import searches_operations
-from hyperprune.config.paths import file_named, split_function
+from hyperprune.config.paths import HF, file_named, split_function
 from hyperprune.config.schema import Config
 from hyperprune.config.supernets import check_space, resolve_supernet
 from hyperprune.config.video import is_three_d
@@ -32,6 +33,7 @@ def check_combinations(config: Config) -> None:
         raise SettingError(given, "needs its partner. Give both data.mean and data.std, or neither.")
     _check_model(config.model)
     _check_files(config)
+    check_hf(config)
     resolve_supernet(config)
     if config.video is not None:
         check_video(config, config.video)
@@ -74,13 +76,13 @@ def _check_name(config: Config) -> None:
 
 
 def _check_model(model: ModelConfig) -> None:
-    built_in, library = model.name in BUILT_IN_MODELS, model.name.startswith(("torchvision:", "timm:"))
+    built_in, library = model.name in BUILT_IN_MODELS, model.name.startswith(("torchvision:", "timm:", HF))
     if not (built_in or library or model.name in SPACE_NAMES or split_function(model.name)):
-        raise SettingError(
-            "model.name",
-            f"{model.name!r} is not built in. {suggest(model.name, (*BUILT_IN_MODELS, *SPACE_NAMES))} "
-            "Other models are written torchvision:NAME, timm:NAME or FILE.py:function.",
+        fix = spelling_hint(model.name) or (
+            f"{suggest(model.name, (*BUILT_IN_MODELS, *SPACE_NAMES))} "
+            "Other models are written torchvision:NAME, timm:NAME, hf:FOLDER_OR_NAME or FILE.py:function."
         )
+        raise SettingError("model.name", f"{model.name!r} is not built in. {fix}")
     if model.norm != "batch" and not built_in:
         raise SettingError("model.norm", "applies to built-in models only. Remove it.")
     published = library or (built_in and model.name not in SMALL_IMAGE_MODELS and model.norm == "batch")

@@ -31,6 +31,7 @@ class Framing(NamedTuple):
     interpolation: str = "bilinear"
     fill: Sequence[int] = (0,)  # the border's colour
     side: int = 0
+    floor: bool = False  # half a pixel of margin is rounded down, as in transformers, and not to even
 
     @classmethod
     def of(cls, preprocess: dict[str, Any]) -> "Framing":
@@ -54,6 +55,8 @@ class Framing(NamedTuple):
         """Covering "stored" and taking its middle "crop" comes close, except where `mode` is another."""
         framing = self._asdict() | {"resize": list(self.resize), "fill": list(self.fill)}
         crop = list(framing.pop("crop"))
+        if not self.floor:
+            del framing["floor"]
         return {"stored": [*map(max, self.resize, crop), channels], "crop": crop, "framing": framing}
 
     def resized_size(self, own: Sequence[int]) -> Size:
@@ -69,7 +72,8 @@ class Framing(NamedTuple):
     def applied(self, picture: np.ndarray, own: Sequence[int]) -> np.ndarray:
         size = self.resized_size(own)
         kept = min(size[0], self.crop[0]), min(size[1], self.crop[1])
-        top, left = (round((whole - part) / 2) for whole, part in zip(size, kept, strict=True))
+        rounded = int if self.floor else round
+        top, left = (rounded((whole - part) / 2) for whole, part in zip(size, kept, strict=True))
         if size[0] * size[1] > 16 * kept[0] * kept[1]:  # a sliver, which enlarged whole could fill the memory
             box = np.divide([left, top, left + kept[1], top + kept[0]], size[::-1] * 2) * (
                 picture.shape[1::-1] * 2

@@ -1,6 +1,7 @@
 """Choosing the input's size, how a model's inputs are made of the stored images, and their augmentation."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,15 @@ class Intake(NamedTuple):
     fixed: bool = False  # it takes no other
     published: Transform | None = None  # of its weights
     trained_with: dict[str, Any] | None = None  # the `preprocess` of the model folder that gives its weights
+    labels: Sequence[str] = ()  # of a head whose order the classes are to keep
+    strict: bool = False  # whether arrays are framed as `trained_with` says, too
+
+    def frames(self, size: Sequence[int], config: DataConfig) -> bool:
+        """Whether arrays of this size are to be treated as pictures."""
+        if not (self.strict and "framing" in (self.trained_with or {})):
+            return False
+        framing = Framing.of(self.trained_with or {})
+        return not framing.resize == framing.crop == tuple(size) == (config.size or framing.crop)
 
 
 class Geometry(NamedTuple):

@@ -19,6 +19,7 @@ from hyperprune.data.info import (
     NAMES,
     SPLITS,
     UNLABELLED,
+    Client,
     DataInfo,
     InPlace,
     labels_path,
@@ -27,6 +28,7 @@ from hyperprune.data.info import (
 )
 from hyperprune.data.labels import number_classes
 from hyperprune.data.loading import Data
+from hyperprune.data.naming import head_order
 from hyperprune.data.reading import class_lines, preprocessing_line, split_line, value_line
 from hyperprune.data.sources import read_source
 from hyperprune.data.splits import Labels, Part, limited, make_splits
@@ -61,6 +63,9 @@ def prepare_data(
         looks = [split.looks for split in source.splits.values()]
         tones = choose_tones(looks, config.source, config, source.arrays, Tones.of(intake.trained_with or {}))
         clients, parts = _divided(source, labels, classes, config, partition)
+        classes, labels, clients = _in_order(head_order(intake.labels, classes), classes, labels, clients)
+        if source.arrays and intake.frames(source.splits["train"].sizes[0, :2], config):
+            source = replace(source, arrays=False)
         geometry = choose_geometry(source, config, tones, intake)
         augmentation = choose_augmentation(source, config, geometry)
         counts = {split: sum(len(part.indices) for part in parts[split]) for split in SPLITS}
@@ -135,6 +140,20 @@ def _divided(
         parts = make_splits(source, given, labels, config)
     parts["train"] = limited(source, parts["train"], labels, config)
     return Division([], {split: [parts[split]] for split in SPLITS})
+
+
+def _in_order(
+    order: list[int], classes: list[str], labels: Labels, clients: list[Client]
+) -> tuple[list[str], Labels, list[Client]]:
+    """Classes are numbered anew only once the examples are divided, so that no model changes the splits."""
+    if order == sorted(order):
+        return classes, labels, clients
+    numbers = np.argsort(order)
+    return (
+        [classes[index] for index in order],
+        {split: numbers[own] for split, own in labels.items()},
+        [replace(client, labels=[client.labels[index] for index in order]) for client in clients],
+    )
 
 
 def _names(source: Collection, parts: list[Part], given: Path) -> list[str]:

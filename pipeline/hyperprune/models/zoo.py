@@ -1,4 +1,4 @@
-"""Building a network from its name: built-in, `torchvision:NAME`, `timm:NAME` or `FILE.py:function`."""
+"""Building a network from its name: built-in, `torchvision:NAME`, `timm:NAME`, `hf:NAME` or a function."""
 
 import inspect
 import math
@@ -10,12 +10,15 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from hyperprune.config.data import MAX_SIDE
+from hyperprune.config.hf import spelling_hint
 from hyperprune.config.model import SMALL_IMAGE_MODELS, SPACE_NAMES
-from hyperprune.config.paths import split_function
+from hyperprune.config.paths import HF, split_function
 from hyperprune.config.video import is_three_d
 from hyperprune.data.framing import Size, Transform
 from hyperprune.errors import InputError, gist, suggest
 from hyperprune.models.builtin import BUILT_IN, NORMS
+from hyperprune.models.hf import network as hf
+from hyperprune.models.hf.pretrained import Pretrained
 from hyperprune.models.supernets import build_searchable
 from hyperprune.plan.usercode import blame, load_function
 
@@ -127,11 +130,27 @@ class _Timm:
         return timm, _among(name, [*timm.list_models(), *timm.list_models(include_tags=True)])
 
 
+class _HuggingFace:
+    def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
+        return hf.build(options["hf"]["config"], classes)
+
+    def config(self, name: str) -> PretrainedConfig:
+        return self._config(Pretrained(name, classifies=False))
+
+    def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
+        saved = Pretrained(name)
+        return saved.load()[0], self._config(saved)
+
+    def _config(self, saved: Pretrained) -> PretrainedConfig:
+        return PretrainedConfig(saved.size, *(saved.feed[1:3] if saved.feed else (None, None)))
+
+
 # By the prefix of `model.name`. Built-in networks have none, and the user's own have their file's name.
 PROVIDERS: dict[str, Provider] = {
     "": _BuiltIn(),
     "torchvision:": _Torchvision(),
     "timm:": _Timm(),
+    HF: _HuggingFace(),
     "FILE.py:": _Function(),
 }
 
@@ -139,7 +158,9 @@ PROVIDERS: dict[str, Provider] = {
 def provider_of(name: str) -> Provider:
     prefix = "FILE.py:" if split_function(name) else name[: name.find(":") + 1]
     if prefix not in PROVIDERS or not (prefix or name in (*BUILT_IN, *SPACE_NAMES)):
-        raise InputError(f"model.name: {name!r} is not known. {suggest(name, BUILT_IN)}")
+        raise InputError(
+            f"model.name: {name!r} is not known. {spelling_hint(name) or suggest(name, BUILT_IN)}"
+        )
     return PROVIDERS[prefix]
 
 

@@ -79,7 +79,8 @@ class _Channels(Planner):
         return [*jobs, self._add(folder, "channels:personalise", {"model": jobs[-1]}, own)]
 
     def _pretrain(self, folder: str, seed: int, methods: list[MethodEntry]) -> str:
-        own = settings.Pretrain(seed=seed, **self._training(self.config.pretrain))
+        if_new = self.config.model.finetune is False and self.config.pretrain.epochs > 0
+        own = settings.Pretrain(seed=seed, if_new=if_new, **self._training(self.config.pretrain))
         if (
             self.config.federated and methods
         ):  # the dense devices get their own statistics, as the pruned ones do

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hyperprune.config.data import UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
-from hyperprune.config.paths import MODEL_FILES, file_named
+from hyperprune.config.paths import HF, MODEL_FILES, file_named, hf_folder
 from hyperprune.config.video import FilesConfig
 from hyperprune.datasets.folders import contents
 from hyperprune.datasets.listing import Listing, list_source, list_unlabelled
@@ -29,6 +29,8 @@ def fingerprint(
     `partition` says how a federated run reads the data. The data's own clients count where it uses them.
     With `videos`, the data is video.
     """
+    if key == "model.name" and value and (folder := hf_folder(value)):
+        return HF + _of_pretrained(folder)
     if value is None or not (file := file_named(key, value)):
         return value
     path = Path(file)
@@ -61,6 +63,13 @@ def _of_model(path: Path) -> str:
         return _of_file(path)
     optional = of_files([path / name for name in ("model.onnx", "widths.safetensors")])
     return digest([*(_of_file(path / name) for name in MODEL_FILES), optional])
+
+
+def _of_pretrained(folder: Path) -> str:
+    """Without the state of a training, which its checkpoints hold beside the model."""
+    patterns = ("*config.json", "*.index.json", "*.safetensors", "pytorch_model*.bin")
+    files = sorted({file for pattern in patterns for file in folder.glob(pattern)})
+    return digest([[file.name for file in files], of_files(files)])
 
 
 def _of_file(path: Path) -> str:

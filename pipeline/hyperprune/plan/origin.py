@@ -16,11 +16,12 @@ from hyperprune.plan.fingerprints import fingerprint
 from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.revisions import REVISIONS
 
+_UNREAD = ("supernet", "finetune")  # they only choose jobs and their settings
 _HOLDING = ("cache_mb", "store_mb", "workers")
 
 
 def origin_of(config: Config) -> dict[str, Any]:
-    model = {name: value for name, value in asdict(config.model).items() if name != "supernet"}
+    model = {name: value for name, value in asdict(config.model).items() if name not in _UNREAD}
     named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
     return {
         "data": _of_data(config),

@@ -58,7 +58,7 @@ class Settings:
         for name in ("exceptions", "tables"):  # the last pattern that matches counts, and keys get sorted
             if len(values.get(name, ())) > 1:
                 values[name] = list(values[name].items())
-        idle += () if values.get("tables") else ("tables",)
+        idle += tuple(name for name in ("tables", "if_new") if not values.get(name))
         return {name: values[name] for name in names if name not in idle}
 
     @property
@@ -138,6 +138,7 @@ class PrepareNas(Prepare):
 class Pretrain(Settings):
     train: PretrainConfig
     stop_epoch: int | None = None  # where a method takes over the rate schedule
+    if_new: bool = False  # it trains only if the weights have no head for the data
 
 
 @dataclass(frozen=True, kw_only=True)

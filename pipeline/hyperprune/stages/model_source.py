@@ -12,7 +12,7 @@ from torch import nn
 
 from hyperprune.config.data import DataConfig
 from hyperprune.config.model import BUILT_IN_MODELS, SPACE_NAMES, ModelConfig, short_name
-from hyperprune.config.paths import split_function
+from hyperprune.config.paths import is_model_folder, split_function
 from hyperprune.data import DataInfo
 from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist, some
@@ -31,7 +31,7 @@ from hyperprune.models.zoo import (
     pretrained_config,
     published_weights,
 )
-from hyperprune.store.cards import CARD, read_card
+from hyperprune.store.cards import read_card
 from hyperprune.store.folder import WEIGHTS, apply_cuts
 from hyperprune.store.norms import read_norms
 from hyperprune.store.tensors import stored_weights
@@ -64,13 +64,12 @@ class ModelSource:
         elif config.weights is not None:
             path = Path(config.weights)
             folder = path if path.is_dir() else path.parent
-            self.pretrained = pretrained_config(config.name)
-            if path.is_dir() or (path.name == WEIGHTS and (folder / CARD).exists()):
+            if is_model_folder(path):
                 self.earlier = card = read_card(folder)
                 self.weights, self.narrow = stored_weights(folder / WEIGHTS), read_norms(folder)
                 self.options, self.pretrained = card.options, PretrainedConfig((0, 0), card.mean, card.std)
             else:
-                self.weights = read_weights(path)
+                self.weights, self.pretrained = read_weights(path), pretrained_config(config.name)
         if self.earlier is None:
             self.options = options_for(config.name, self.weights)
         if config.transform_input is not None and config.name not in TRANSFORMING:
@@ -241,7 +240,9 @@ class ModelSource:
         mean = data.mean or self.pretrained.mean or info.mean
         std = data.std or self.pretrained.std or info.std
         published = (
-            "the model folder's" if self.earlier else f"that of {self.config.name}'s published weights"
+            "the model folder's"
+            if self.earlier
+            else f"that of {short_name(self.config.name)}'s published weights"
         )
         unset = published if self.pretrained.mean else "the training split's"
         given = [f"data.{key}" for key in ("mean", "std") if getattr(data, key)]

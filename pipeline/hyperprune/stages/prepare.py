@@ -11,7 +11,7 @@ import torch
 
 from hyperprune.config.data import DataConfig
 from hyperprune.config.fields import SettingError, restore
-from hyperprune.config.paths import split_function
+from hyperprune.config.paths import HF, split_function
 from hyperprune.config.video import ClipConfig, FilesConfig, NetworkConfig
 from hyperprune.data import DataInfo
 from hyperprune.data.geometry import Intake, fallback_sizes
@@ -31,6 +31,7 @@ from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.stages.context import LOADED
 from hyperprune.stages.conventions import check_conventions
 from hyperprune.stages.feasibility import check_clients, check_ensemble, unchanged
+from hyperprune.stages.hf_source import HfSource
 from hyperprune.stages.model_source import InputSizeError, ModelSource
 from hyperprune.stages.pace import record_pace
 from hyperprune.store.cards import save_card
@@ -62,6 +63,8 @@ def read(
 
         network = restore(NetworkConfig, asdict(video))
         source: ModelSource = VideoModelSource(settings.model, network, video.flow_weights)
+    elif settings.model.name.startswith(HF):
+        source = HfSource(settings.model, settings.data)
     else:
         source = ModelSource(settings.model, searched)
     start = Start(source, *_data_and_model(job, settings, source, labels_optional))
@@ -78,7 +81,8 @@ def read(
 
 
 def check_weights(job: Job, settings: Prepare, start: Start, keeps_head: bool) -> None:
-    check_conventions(start.model, start.source, job.staged / "data", keeps_head, settings.pretrains)
+    trains = settings.pretrains and not (keeps_head and settings.model.finetune is False)
+    check_conventions(start.model, start.source, job.staged / "data", keeps_head, trains)
     check_export(settings, start.model)
 
 

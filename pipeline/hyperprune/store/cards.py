@@ -10,14 +10,14 @@ from hyperprune.errors import InputError
 from hyperprune.files import read_json, write_json
 from hyperprune.models.classifier import Card
 
-FORMAT = 2  # written only where a reader of format 1 would feed the network wrongly
+FORMAT = 3  # each is written only where a reader of the one before would feed the network wrongly
 CARD = "model.json"
 
 
 def save_card(card: Card, folder: Path) -> None:
     content = {name: value for name, value in asdict(card).items() if name != "bgr" or value}
     uncut = card.preprocess.get("framing", {}).get("mode", "center") != "center"
-    write_json(folder / CARD, content, FORMAT if card.bgr or uncut else 1)
+    write_json(folder / CARD, content, FORMAT if "hf" in card.options else 2 if card.bgr or uncut else 1)
 
 
 def card_content(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Train the dense network, from the given weights if there are any."""
 
 import logging
+from dataclasses import replace
 
 from hyperprune.objectives.training import Train, steps_of
 from hyperprune.plan.settings import Pretrain
@@ -13,6 +14,11 @@ log = logging.getLogger("hyperprune")
 
 def pretrain(context: Context, settings: Pretrain) -> None:
     model, weights = starting_model(context)
+    if settings.if_new and is_trained(context, model, weights):
+        log.info(
+            "the model is trained for these classes, so it stays as it is; pretrain.epochs fine-tunes it"
+        )
+        settings = replace(settings, train=replace(settings.train, epochs=0))
     config = context.training(settings.train, model if context.weights_given else None)
     if config.epochs:
         steps = steps_of(config, context.data.info.counts, given=is_trained(context, model, weights))
