@@ -82,7 +82,7 @@ class ModelConfig:
     )
     bgr: bool | None = setting(
         None,
-        "Whether the network reads blue, green, red. Default: a model folder's or preprocessor's, else false.",
+        "Whether the network reads blue, green, red. Default: as the weights are known to, else false.",
     )
     transform_input: bool | None = setting(
         None, "That argument of torchvision's GoogLeNet and Inception. Default: true with given weights."
