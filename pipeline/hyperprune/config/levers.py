@@ -4,11 +4,16 @@ from hyperprune.config.budget import LEVERS, Budget, levers_for
 from hyperprune.config.entries import MethodEntry, device_budgets_of, parse_budget
 from hyperprune.config.fields import SettingError
 from hyperprune.config.nas import searches_operations
+from hyperprune.config.paths import HF
 from hyperprune.config.schema import Config
 from hyperprune.errors import InputError
 
 INT8 = "int8"  # the lever, and the method of the dense network's row in that precision
-_KEY = "search.levers"
+_KEY, _FIT = "search.levers", "search.fit_config"
+BEYOND_CONFIG = {  # the levers that `fit_config` leaves unused, and why
+    "resolution": "shrinks pictures inside the model, which no transformers config describes.",
+    INT8: "is in the ONNX file only, and a transformers folder would not have it.",
+}
 
 
 def levers_of(config: Config, budget: Budget) -> list[str]:
@@ -23,6 +28,8 @@ def _barred(config: Config) -> dict[str, str]:
     if config.federated:
         return dict.fromkeys(set(LEVERS) - {"width"}, "is not offered in a federated run. Remove it.")
     barred = {}
+    if config.search.fit_config:
+        barred = {name: f"{why} Remove it, or {_FIT}." for name, why in BEYOND_CONFIG.items()}
     if config.latency.runtime != "onnxruntime":
         barred[INT8] = "runs in ONNX Runtime only. Remove it, or set latency.runtime=onnxruntime."
     elif config.video and config.video.full_resolution:
@@ -36,6 +43,10 @@ def _barred(config: Config) -> dict[str, str]:
 
 def check_levers(config: Config, methods: list[MethodEntry]) -> None:
     budgets, given = device_budgets_of(config), config.search.levers or []
+    if config.search.fit_config and not config.model.name.startswith(HF):
+        raise SettingError(_FIT, f"is for hf: models, and {config.model.name} is none. Remove it.")
+    if config.search.fit_config and config.federated:
+        raise SettingError(_FIT, "is not offered in a federated run. Remove it.")
     if config.federated:
         key = "federated.shared_budget"
         budgets[key] = parse_budget(key, config.federated.shared_budget)

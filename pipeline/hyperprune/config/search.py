@@ -147,6 +147,11 @@ class SearchConfig(GivenConfig, DartsConfig, OneShotConfig, CotrainConfig, Froze
         "What may be used to meet them. Default: all that the run allows for a goal, `width` for a ceiling.",
         choices=LEVERS,
     )
+    fit_config: bool = setting(
+        False,
+        "For an `hf:` model: keep to the cuts that its config can describe, so that `from_pretrained` opens "
+        "the result. See [Handing back](handing-back.md).",
+    )
     exclude: list[str] = setting([], "Glob patterns of layers whose outputs stay whole.")
     recalibrate: int = setting(
         40, "Batches that re-estimate BatchNorm statistics after the cut, or for a path.", least=0

@@ -40,6 +40,7 @@ class _Channels(Planner):
             "exclude": self.config.search.exclude,
             "aligns": aligns,
             "levers": levers,
+            "fit_config": self.config.search.fit_config,
             "tables": self.tables,
         }
 
@@ -139,6 +140,7 @@ class _Channels(Planner):
             shared_budget=shared,
             levers=levers,
             retrained=levers != settings.WIDTH and self.config.retrain.epochs > 0,
+            fit_config=self.config.search.fit_config,
         )
 
     def _retrain(

@@ -17,6 +17,7 @@ ERRORS = STATE / "errors"  # what failed jobs have to tell the user
 PREPARE, REPORT = "prepare", "report"
 SUMMARY_FILES = ("summary.json", "summary.csv", "report.html")
 BEST = "best"  # a copy of the recommended network's model folder
+HUGGINGFACE = "huggingface"  # in a model folder: the same network, for `from_pretrained`
 BESIDE = (*SUMMARY_FILES, BEST)  # what the report puts in the run folder itself
 SUPERSEDED = "superseded"  # where replaced results go
 RECORD = "stage.json"  # in every result: the settings and inputs that made it

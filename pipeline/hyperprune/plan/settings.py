@@ -58,7 +58,7 @@ class Settings:
         for name in ("exceptions", "tables"):  # the last pattern that matches counts, and keys get sorted
             if len(values.get(name, ())) > 1:
                 values[name] = list(values[name].items())
-        idle += tuple(name for name in ("tables", "if_new") if not values.get(name))
+        idle += tuple(name for name in ("tables", "if_new", "fit_config") if not values.get(name))
         return {name: values[name] for name in names if name not in idle}
 
     @property
@@ -104,6 +104,7 @@ class PrepareChannels(Prepare):
     exclude: list[str]
     aligns: list[int]  # 0 for the default
     levers: dict[str, list[str]]  # by the key of each budget
+    fit_config: bool = False
     tables: dict[str, str] = field(default_factory=dict)  # of latency, by device
 
     @property
@@ -166,6 +167,7 @@ class Search(Settings):
     shared_budget: str | None = None  # where each device gets a structure of its own
     levers: list[str] = field(default_factory=WIDTH.copy)
     retrained: bool = False  # whether retraining follows; set only where levers are more than width
+    fit_config: bool = False
 
     @property
     def config(self) -> BaselineConfig:

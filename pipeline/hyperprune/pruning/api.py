@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import permutations
 from math import inf
@@ -25,6 +26,7 @@ from hyperprune.pruning.pool import Pool
 from hyperprune.pruning.result import Result, Shipping, require_type, whole_cost
 from hyperprune.pruning.session import Session
 from hyperprune.pruning.user_model import Losses
+from hyperprune.search.describable import require_described, ties_for
 from hyperprune.search.levers import require_reachable
 from hyperprune.search.targets import Costs
 from hyperprune.store.structures import Chosen, levers_used
@@ -32,6 +34,7 @@ from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.edits import joined
 from hyperprune.structure.parts import Parts
+from hyperprune.structure.pretrained.saving import handed_back
 from hyperprune.structure.recomputation import no_checkpointing
 from hyperprune.structure.soundness import unsound_weights
 from hyperprune.structure.tracing import excluded_by, require_traceable
@@ -58,6 +61,7 @@ def prune(
     lr: float | None = None,
     val_loader: Iterable[Any] | None = None,
     levers: Sequence[str] | None = None,
+    fit_config: bool = False,
 ) -> Result:
     """Find a structure within `budget`, cut it out of a copy of `model`, and recover from the cut.
 
@@ -70,6 +74,9 @@ def prune(
     its own loss, give `batch_loss(model, batch)`; the model then stays in the mode that you set. With `part`,
     only that submodule is traced and pruned, or those of a list: a detector's "backbone", say. A budget is
     then theirs, and a goal the whole model's. `exclude`, `align` and `latency` are as in the config.
+
+    With `fit_config`, a transformers model is cut only as its config can describe, so that `from_pretrained`
+    opens what its `save_pretrained` writes.
     """
     require_traceable(model)
     require_type("method", method, str, "a method's name")
@@ -90,7 +97,9 @@ def prune(
     shared = merge(SearchConfig, [{"steps": int(steps), "align": None if align is None else int(align)}])
     training = merge(RetrainConfig, [{"epochs": int(epochs), "lr": None if lr is None else float(lr)}])
     timing = merge(LatencyConfig, [dict(latency or {})], "latency.")
-    allowed = allowed_levers(limit, levers, timing)
+    allowed = allowed_levers(limit, levers, timing, fit_config)
+    if fit_config:
+        require_described(model)
     device = next(model.parameters(), torch.empty(0)).device
 
     with forked_generators(device), torch.inference_mode(False), torch.enable_grad(), no_checkpointing():
@@ -107,7 +116,8 @@ def prune(
             )
         session.cut_out(space.cut(space.sample(blocks=0.5)), retrained=epochs > 0)  # to fail early
         limits = limits_for(model, own, session, limit, allowed, timing)
-        costs = Costs(space, limit, shared.align, limits.table, limits.bench, example)
+        limits = replace(limits, ties=ties_for(space, model, own.root) if fit_config else None)
+        costs = Costs(space, limit, shared.align, limits.table, limits.bench, example, ties=limits.ties)
         require_reachable(costs, limits.levers, " + ".join(own.entries) or type(space.model).__name__)
 
         with _unfused_attention():
@@ -130,6 +140,7 @@ def prune(
         if form.int8 and limit.timed and limits.bench and costs.measures(form):
             ms, dense_ms = limits.bench.beside_dense(parts.traced(smaller), 0.5)
             speedup = ms / limit.ceiling(dense_ms)
+        handed_back(net)
         shipping = Shipping(form.int8, session.calibration if form.int8 else (), timing, speedup, size)
     used = tuple(levers_used(space, Chosen(structure, budget, form.size, form.int8 is not None)))
     return Result(net, structure, *counted, wholes[0], wholes[1], cut, session.call, used, shipping)

@@ -10,6 +10,7 @@ from itertools import islice
 from torch import Tensor, nn
 
 from hyperprune.config.budget import Budget, levers_for
+from hyperprune.config.levers import BEYOND_CONFIG
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.pruning.result import as_batch, require_type
@@ -30,12 +31,20 @@ from hyperprune.structure.resolution import follows_scale
 log = logging.getLogger("hyperprune")
 
 
-def allowed_levers(budget: Budget, given: Sequence[str] | None, timing: LatencyConfig) -> list[str]:
+def allowed_levers(
+    budget: Budget, given: Sequence[str] | None, timing: LatencyConfig, fit_config: bool
+) -> list[str]:
     require_type("levers", given, list | tuple | None, 'a list such as ["width", "int8"]')
     try:
         levers = list(levers_for(budget, given))
     except InputError as error:
         raise InputError(f"levers: {error}") from None
+    if not isinstance(fit_config, bool):
+        raise InputError(f"fit_config: expected True or False, not {type(fit_config).__name__}.")
+    if fit_config:
+        if asked := [name for name in given or () if name in BEYOND_CONFIG]:
+            raise InputError(f"levers: {asked[0]} {BEYOND_CONFIG[asked[0]]} Remove it, or fit_config.")
+        levers = [name for name in levers if name not in BEYOND_CONFIG]
     if timing.runtime == "onnxruntime":
         return levers
     if budget.resource == "size" or "int8" in (given or ()):

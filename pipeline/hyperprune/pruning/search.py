@@ -22,6 +22,7 @@ from hyperprune.search.methods import Problem, rank
 from hyperprune.search.preview import Cutting
 from hyperprune.search.repair import Ranking
 from hyperprune.search.targets import Costs, Form, described
+from hyperprune.search.ties import Ties
 from hyperprune.structure import ChannelSpace, Cost, Structure
 from hyperprune.structure.calls import Call
 from hyperprune.structure.copying import duplicate
@@ -41,6 +42,7 @@ class Limits:
     levers: Levers = field(default_factory=Levers)
     example: Call | None = None  # of the traced parts
     tables: Sequence[Table | None] = ()  # for each of `devices`, its own in place of `table`
+    ties: Ties | None = None  # between groups
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ def search(
     their objective and settings from `train`. The limits are known to be within reach.
     """
     levers, first = limits.levers, limits.budget or limits.devices[0]
-    usual = Costs(space, first, config.align, limits.table, limits.bench, limits.example, engine.replica)
+    measures = limits.table, limits.bench, limits.example
+    usual = Costs(space, first, config.align, *measures, engine.replica, limits.ties)
     every = devices.costs_of(usual, limits.devices, limits.tables)
     own, inner = (usual, every) if limits.budget else (devices.tightest(every), [])
     budget, (forms, start) = own.budget, starting_point(own, levers)
@@ -98,7 +101,8 @@ def search(
         return _reported(own, Found(space.full(), forms[0], budget, [], None), engine)
 
     loss, wanted = _gated_loss(model, parts, objective), [each.target() for each in inner]
-    problem = Problem(space, own.target(forms[start]), data, examples, loss, engine, devices=wanted)
+    target = own.ties.evened(own.target(forms[start])) if own.ties else own.target(forms[start])
+    problem = Problem(space, target, data, examples, loss, engine, devices=wanted)
     if train is not None:  # the weights then suit that one target, so there is nothing to try
         problem = replace(
             problem,

@@ -10,7 +10,7 @@ from hyperprune.config.budget import amount, short
 from hyperprune.config.levers import INT8
 from hyperprune.config.paths import split_function
 from hyperprune.files import read_json, write_json
-from hyperprune.plan.jobs import BEST, REPORT
+from hyperprune.plan.jobs import BEST, HUGGINGFACE, REPORT
 from hyperprune.report.choice import Choice
 from hyperprune.report.metric import Metric, capital
 from hyperprune.report.results import Entry, Results, Row, Spread
@@ -109,6 +109,8 @@ def recommend(results: Results, choice: Choice) -> Recommendation:
         facts["Shared"] = (
             f"{BEST}/{name}, from which they are cut, scores {results.metric.shown(choice.row['score'])}"
         )
+    if "hf" in card.get("options", ()):
+        facts["Transformers"] = _handed_back(results.folder / choice.row["model"], Path(*devices[:1]))
     return Recommendation(
         str(Path(*devices[:1], name)),
         choice.qualifies,
@@ -119,6 +121,12 @@ def recommend(results: Results, choice: Choice) -> Recommendation:
         "videos" if "video" in card.get("options", ()) else "pictures",
         bool(split_function(card.get("name", ""))),
     )
+
+
+def _handed_back(folder: Path, member: Path) -> str:
+    if (folder / member / HUGGINGFACE).is_dir():
+        return f"from_pretrained opens {Path(BEST, member, HUGGINGFACE).as_posix()}/, which is float32"
+    return "no config describes this cut; search.fit_config=true keeps to those that from_pretrained opens"
 
 
 def _deployed(entry: Entry, seed: int) -> Row:

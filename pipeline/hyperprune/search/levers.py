@@ -12,7 +12,7 @@ import torch
 from hyperprune.config.budget import Budget
 from hyperprune.errors import Diverged, HyperpruneError, InputError
 from hyperprune.runtimes.quantisation import Quantisation, Quantised
-from hyperprune.search.repair import SURE, Ranking, counts_of, floor_of
+from hyperprune.search.repair import SURE, Ranking, counts_of
 from hyperprune.search.targets import PLAIN, Costs, Form, described
 from hyperprune.structure import ChannelSpace, Cut, Structure
 from hyperprune.structure.calls import Call
@@ -69,6 +69,7 @@ def require_reachable(costs: Costs, levers: Levers, network: str) -> None:
             f"{costs.budget} is out of reach, as none of the levers that are allowed applies to {network}. "
             "Allow others, or exclude less."
         )
+    network += " under fit_config" if costs.ties else ""
     costs.budget.require_reachable(least, target.dense, network)
 
 
@@ -79,7 +80,7 @@ def starting_point(costs: Costs, levers: Levers) -> tuple[list[Form], int]:
     forms = next(reaching, options[-1])
     for index, form in enumerate(forms[:-1]):
         target = costs.target(form)
-        floor = target.of(floor_of(costs.space.groups, target.align))
+        floor = target.of(target.floor(costs.space.groups))
         if target.ceiling >= max(floor, _DEEP * target.of(_whole(costs))):
             return forms, index
     return forms, len(forms) - 1
@@ -98,7 +99,7 @@ def choose_levers(
 
     Every candidate is cut to the budget first. Without a `trial`, the first that fits is taken.
     """
-    space = costs.space
+    space, ranking = costs.space, costs.ties.pooled(ranking) if costs.ties else ranking
 
     @cache
     def error(structure: Structure, form: Form) -> float:

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,8 +14,16 @@ from hyperprune.structure import Group, Structure
 
 Price = Callable[[Tensor], Tensor]  # kept units [..., groups] → cost [...]; differentiable, never falling
 SURE = 1e6  # beyond any method's scores
-_FILL = 0.97  # below this share of the budget, default alignment gives way
+FILL = 0.97  # below this share of the budget, default alignment gives way
 _NARROW = 16  # up to this width, ONNX Runtime gains little from alignment
+
+
+class Constraint(Protocol):
+    """A narrower choice of structures than any count for each group."""
+
+    def floor(self, align: int | None) -> list[int]: ...
+
+    def choose(self, ranking: "Ranking", target: "Target") -> Structure: ...
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,10 @@ class Target:
     ceiling: float
     dense: float
     align: int | None = None  # widths stay multiples of this; None chooses for each group
+    constraint: Constraint | None = None
+
+    def floor(self, groups: Sequence[Group]) -> list[int]:
+        return self.constraint.floor(self.align) if self.constraint else floor_of(groups, self.align)
 
     def of(self, counts: Sequence[int]) -> float:
         return float(self.price(torch.tensor(counts, dtype=torch.float64)))
@@ -77,6 +90,8 @@ def choose(
 
     A group of channels keeps its best. Ties go to the lower index. The target must be within reach.
     """
+    if target.constraint:
+        return target.constraint.choose(ranking, target)
     if within is not None:
         offered = {group.name: within.kept[group.name] for group in groups}
         scores = [each[list(units)] for each, units in zip(ranking.scores, offered.values(), strict=True)]
@@ -106,7 +121,7 @@ def choose(
     counts = _restore(groups, top(fitting), blocks, target, target.ceiling)
     if target.align is None:
         singles = _blocks(values, ladders(1))
-        counts = _restore(groups, counts, singles, target, _FILL * target.ceiling)
+        counts = _restore(groups, counts, singles, target, FILL * target.ceiling)
     kept = zip(groups, ranked, counts, strict=True)
     return Structure({group.name: each.indices[:count].tolist() for group, each, count in kept})
 

@@ -15,7 +15,8 @@ from hyperprune.protocols import Replica
 from hyperprune.runtimes.measure import Bench
 from hyperprune.runtimes.quantisation import Quantisation
 from hyperprune.runtimes.table import Predictor, Table
-from hyperprune.search.repair import Price, Ranking, Target, choose, counts_of, floor_of, present
+from hyperprune.search.repair import Price, Ranking, Target, choose, counts_of, present
+from hyperprune.search.ties import Ties
 from hyperprune.structure import ChannelSpace, Cost, Cut, Structure, count_cost
 from hyperprune.structure.calls import Call
 from hyperprune.structure.copying import duplicate
@@ -53,6 +54,7 @@ class Costs:
     bench: Bench | None = None
     example: Call | None = None  # on which to count a resized network's MACs
     replica: Replica = field(default_factory=Replica)
+    ties: Ties | None = None
 
     def __post_init__(self) -> None:
         self._measured: dict[tuple[Structure, Form], float] = {}
@@ -71,7 +73,9 @@ class Costs:
             table = self.table and (self.table.int8 if form.int8 else self.table)
             align = self.align or (table.align if table and self.budget.timed else None)
             ceiling = self.budget.ceiling(dense)
-            self._targets[form] = Target(lambda counts: scale * price(counts), ceiling, dense, align)
+            self._targets[form] = Target(
+                lambda counts: scale * price(counts), ceiling, dense, align, self.ties
+            )
         return self._targets[form]
 
     def cost(self, structure: Structure, form: Form) -> Cost[int]:
@@ -85,7 +89,7 @@ class Costs:
     def least(self, form: Form) -> float:
         """The cost of the smallest network, in the units of the target."""
         target = self.target(form)
-        floor = floor_of(self.space.groups, target.align)
+        floor = target.floor(self.space.groups)
         if form == PLAIN and not self.budget.is_goal:
             return target.of(floor)
         kept = Structure({group.name: range(n) for group, n in zip(self.space.groups, floor, strict=True)})
@@ -120,7 +124,7 @@ class Costs:
         self, ranking: Ranking, form: Form, target: Target, within: Structure | None, tries: int
     ) -> Structure | None:
         groups, full = self.space.groups, self.space.full()
-        floor, whole = target.of(floor_of(groups, target.align)), target.of(counts_of(groups, full))
+        floor, whole = target.of(target.floor(groups)), target.of(counts_of(groups, full))
         if not self.measures(form) or (form == PLAIN and target.ceiling >= target.dense):
             return choose(groups, ranking, target, within) if floor <= target.ceiling else None
         close, aim, highest = _TIMED if self.budget.timed else _COUNTED
@@ -207,7 +211,7 @@ def target_for(
 ) -> Target:
     """For a budget that cuts alone must meet. Raises InputError if it is out of reach."""
     target = Costs(space, budget, align, table).target()
-    budget.require_reachable(target.of(floor_of(space.groups, target.align)), target.dense, network)
+    budget.require_reachable(target.of(target.floor(space.groups)), target.dense, network)
     return target
 
 

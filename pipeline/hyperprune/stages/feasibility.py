@@ -22,6 +22,7 @@ from hyperprune.runtimes.measure import Bench, bench_for
 from hyperprune.runtimes.profile import table_for
 from hyperprune.runtimes.quantisation import Quantisation
 from hyperprune.runtimes.table import TABLE, Table
+from hyperprune.search.describable import ties_for
 from hyperprune.search.devices import on_device
 from hyperprune.search.levers import Levers, require_reachable
 from hyperprune.search.targets import Costs
@@ -54,6 +55,7 @@ def _latency_table(space: ChannelSpace, bench: Bench, job: Job, int8: bool) -> T
 
 def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> None:
     traced = cache(partial(space_of, model, settings.exclude))
+    tied = cache(lambda levers: ties_for(traced(levers)) if settings.fit_config else None)
     config = replace(settings.latency, table=settings.latency.table and job.files[settings.latency.table])
     if settings.clients and (settings.tables or config.table):  # `evaluate` reads them, whatever the budgets
         check_tables(job, settings.tables, traced(("width",)))
@@ -83,7 +85,8 @@ def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> Non
         sizes = offered.sizes if "resolution" in levers else ()
         own = replace(offered, sizes=sizes, int8=int8 if "int8" in levers else None)
         for (where, theirs), align in product(own_tables[key].items(), settings.aligns):
-            usual = Costs(traced(_cutting(levers)), budget, align or None, table, bench, example)
+            cutting = _cutting(levers)
+            usual = Costs(traced(cutting), budget, align or None, table, bench, example, ties=tied(cutting))
             costs = on_device(usual, budget, theirs)
             try:
                 require_reachable(costs, own, model.card.name + where)

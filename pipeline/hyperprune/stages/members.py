@@ -16,11 +16,13 @@ from hyperprune.data import DataInfo
 from hyperprune.engine.replicas import all_gather
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.classifier import Classifier
+from hyperprune.plan.jobs import HUGGINGFACE
 from hyperprune.plan.settings import Search
 from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.stages.checks import nonfinite
 from hyperprune.stages.context import Context
 from hyperprune.store.folder import apply_cuts, save_model
+from hyperprune.store.huggingface import save_transformers
 from hyperprune.store.members import Member, save_members
 from hyperprune.store.onnx_data import ONNX, write_onnx
 from hyperprune.store.structures import Chosen
@@ -119,9 +121,12 @@ def _average_statistics(context: Context, model: Classifier) -> None:
 
 
 def save_folder(model: Classifier, folder: Path, onnx: bool) -> None:
+    """With `onnx`, also the files that open without this package."""
     save_model(model, folder)
     if not onnx:
         return
+    if "hf" in model.card.options:
+        save_transformers(model, folder / HUGGINGFACE)
     try:
         content = to_onnx(model, model.example())
     except HyperpruneError as error:  # no reason to lose the training

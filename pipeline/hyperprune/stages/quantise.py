@@ -7,6 +7,7 @@ from typing import Any
 
 from hyperprune.config.budget import Budget, amount
 from hyperprune.errors import HyperpruneError
+from hyperprune.plan.jobs import HUGGINGFACE
 from hyperprune.plan.settings import Quantise
 from hyperprune.runtimes.measure import interleaved
 from hyperprune.runtimes.onnx_file import INPUT
@@ -30,6 +31,8 @@ def quantise(context: Context, settings: Quantise) -> None:
     for name in (CARD, WEIGHTS):
         shutil.copyfile(source / name, context.output / name)
     write_onnx(source / ONNX, context.output)
+    if (source / HUGGINGFACE).is_dir():
+        shutil.copytree(source / HUGGINGFACE, context.output / HUGGINGFACE, copy_function=shutil.copyfile)
     if "search" not in context.job.inputs:
         try:
             _add_file(context, settings)

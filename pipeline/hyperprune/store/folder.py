@@ -18,9 +18,11 @@ from hyperprune.models.classifier import Card, Classifier, load_state
 from hyperprune.models.zoo import Build, build_network, call_builder
 from hyperprune.store.cards import CARD, card_content, damaged, read_card, save_card
 from hyperprune.store.onnx_data import INT8_ONNX, ONNX, ONNX_DATA, Onnx, contents, write_onnx
+from hyperprune.store.pretrained import ENTRY, dense_network, entry_for
 from hyperprune.store.tensors import extra_state, notes_of, save_weights, stored_weights
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate
+from hyperprune.structure.pretrained.saving import handed_back
 from hyperprune.structure.soundness import unsound_weights
 from hyperprune.structure.tracing import copy_of
 
@@ -37,7 +39,7 @@ def save_model(model: Classifier, folder: Path) -> None:
 def save_bare(
     net: nn.Module, cut: Cut, folder: Path, export: Callable[[], dict[str, Onnx]] | None = None
 ) -> None:
-    """A folder for a network that need not be a classifier: its JSON holds only the cut.
+    """A folder for a network that need not be a classifier: its JSON holds the cuts, and any dense config.
 
     `export` makes the ONNX files, by name. The weights carry their hashes, by which a later call knows them.
     """
@@ -55,7 +57,8 @@ def save_bare(
             (folder / name).unlink(missing_ok=True)
         parts = {own: part for name, file in files.items() for own, part in contents(file, name).items()}
         save_weights(weights, folder / WEIGHTS, _SIGNATURE | {name: _hash(parts[name]) for name in parts})
-        write_json(folder / CARD, {"cuts": [cut.to_json()], **_SIGNATURE}, 1)
+        cuts = [cut.to_json()]
+        write_json(folder / CARD, {"cuts": cuts, **entry_for(net, cuts), **_SIGNATURE}, 1)
         for name, file in files.items():
             write_onnx(file, folder, name)
     except OSError as error:
@@ -79,7 +82,7 @@ def _obstacle(folder: Path, exporting: bool) -> str | None:
         keys = {}.keys()
     unsigned = keys == {"format", "cuts"}  # as release 0.1 saved it
     ours = {
-        CARD: unsigned or keys == {"format", "cuts", *_SIGNATURE},
+        CARD: unsigned or keys - {ENTRY} == {"format", "cuts", *_SIGNATURE},
         WEIGHTS: unsigned or _SIGNATURE.items() <= notes_of(folder / WEIGHTS).items(),
     }
     if foreign := [name for name, own in ours.items() if not own and os.path.lexists(folder / name)]:
@@ -130,7 +133,7 @@ def apply(folder: str | os.PathLike[str], model: nn.Module, weights: bool = True
     net = apply_cuts(arranged(duplicate(model), content.get("options", {})), content["cuts"])
     if weights:
         restore_weights(net, Path(folder, WEIGHTS))
-    return net
+    return handed_back(net)
 
 
 def load_classifier(folder: Path, build: Build | None = None) -> Classifier:
@@ -154,11 +157,15 @@ def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Modul
     """Open a model folder, in eval mode. The model takes float32 images in [0, 1] and returns logits.
 
     A model of your own class needs `build`, the function that `model.name` named. For a folder saved from
-    `prune`, `build` is called without arguments, and the model takes what yours does.
+    `prune`, `build` is called without arguments, and the model takes what yours does. A class of
+    transformers' own needs none.
     """
-    if build is not None and "name" not in card_content(Path(folder)):
-        return apply(folder, build()).eval()
+    content = card_content(Path(folder))
+    if "name" not in content and (build is not None or ENTRY in content):
+        return apply(folder, build() if build else dense_network(Path(folder), content[ENTRY])).eval()
     model = load_classifier(Path(folder), build)
+    if model.card.cuts:
+        handed_back(model.net)
     if build is not None:  # a function may ignore num_classes, so that the weights say nothing of them
         try:
             with torch.no_grad():

@@ -31,6 +31,7 @@ from hyperprune.pruning.trials import (
 from hyperprune.runtimes.measure import bench_for
 from hyperprune.runtimes.quantisation import QUANTISATION, Quantised
 from hyperprune.runtimes.table import TABLE, Table
+from hyperprune.search.describable import ties_for
 from hyperprune.search.levers import Levers, Trial
 from hyperprune.stages.channels.retrain import maps_of
 from hyperprune.stages.channels.spaces import example_of, space_of
@@ -67,6 +68,7 @@ def search(context: Context, settings: Search) -> None:
         Levers.of(space, example, "resolution" in settings.levers, _quantised(context)),
         example,
         tables,
+        ties_for(space) if settings.fit_config else None,
     )
     train = settings.train and context.training(settings.train, dense if context.weights_given else None)
 
