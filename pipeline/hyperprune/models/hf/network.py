@@ -61,6 +61,8 @@ def labels_of(settings: Mapping[str, Any]) -> list[str]:
 
 def labelled(settings: Mapping[str, Any], labels: Sequence[str]) -> Settings:
     rest = {key: value for key, value in settings.items() if key not in _LABELLING}
+    if rest.get("model_args"):  # timm notes the number there too, and transformers would give it twice
+        rest["model_args"] = {key: value for key, value in rest["model_args"].items() if key != "num_classes"}
     return rest | {"id2label": {str(index): label for index, label in enumerate(labels)}}
 
 
