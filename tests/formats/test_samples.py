@@ -73,6 +73,15 @@ def test_the_files_of_a_goal_open():
     assert Quantised.load(folder / "quantisation.json").how.reduce_range
 
 
+def test_a_model_folder_of_format_3_opens():
+    """A ViT of transformers with fewer channels, that shrinks its pictures."""
+    folder = SAMPLES.with_name("version3") / "transformers"
+    model, expected = hyperprune.load(folder), json.loads((folder / "expected.json").read_text())
+    inputs = torch.linspace(0, 1, 2 * 3 * 32 * 32).view(2, 3, 32, 32)
+    torch.testing.assert_close(model(inputs), torch.tensor(expected), atol=1e-5, rtol=1e-4)
+    assert list(model.net.config.id2label.values()) == model.card.classes == ["red", "blue", "green"]
+
+
 def test_a_path_of_the_users_supernet_opens_with_its_searchs_files():
     folder = SAMPLES.with_name("version2") / "supernet"
     model, expected = hyperprune.load(folder, Net), json.loads((folder / "expected.json").read_text())

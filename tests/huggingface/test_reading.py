@@ -292,7 +292,8 @@ def test_keys_follow_the_folders_contents_and_not_its_place(folder, tmp_path):
 
 def test_a_run_keeps_a_trained_model_as_it_is(net, folder, pictures, tmp_path):
     given = "model.name=hf:mine", f"data.source={pictures}", "search.methods=[]", "latency.runtime=pytorch"
-    unmanaged(*given, "name=a", "output=out", cwd=tmp_path, until="pretrain")
+    unmanaged(*given, "name=a", "output=out", cwd=tmp_path)
+    assert rows_of(tmp_path / "out/a")["dense"]["score"] == 100
     kept = hyperprune.load(tmp_path / "out/a/seed0/dense/pretrain").net.state_dict()
     assert all(torch.equal(value, kept[key]) for key, value in net.state_dict().items())
     asked = load_config([], [{"model": {"name": f"hf:{folder}"}, "pretrain": {"epochs": 10}}])

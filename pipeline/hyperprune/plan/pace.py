@@ -23,6 +23,7 @@ class Pace:
     counts: dict[str, int]  # examples by split, and those of a "trial" and of a batch for "inference"
     clients: int
     decoded: float = 0.0  # seconds of one thread for each picture, where jobs read the pictures' own files
+    as_given: bool = False  # the model is trained for the data, and no fine-tuning was asked for
 
     def save(self, folder: Path) -> None:
         write_json(folder / PACE, vars(self), _FORMAT)

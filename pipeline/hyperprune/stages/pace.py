@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -28,12 +29,12 @@ _ENOUGH = 0.8  # seconds of a step, beyond which no larger batch is tried
 _DECODED = 32  # pictures that are timed
 
 
-def record_pace(model: Classifier, folder: Path, settings: Prepare) -> None:
+def record_pace(model: Classifier, folder: Path, settings: Prepare, as_given: bool = False) -> None:
     """`folder` is the result of `prepare`. A network that cannot be trained here only lacks an estimate."""
     threads = torch.get_num_threads()
     torch.set_num_threads(min(settings.machine.threads or threads, threads))
     try:
-        _measured(duplicate(model), folder, settings).save(folder)
+        replace(_measured(duplicate(model), folder, settings), as_given=as_given).save(folder)
     except Exception as error:  # of the user's own code, or of a GPU that others fill
         log.info("the run's time cannot be estimated (%s)", gist(error))
     finally:

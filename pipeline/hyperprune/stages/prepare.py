@@ -109,7 +109,8 @@ def finish(job: Job, settings: Prepare, start: Start, typical: Classifier | None
         save_weights(weights, job.staged / WEIGHTS)
     if source.loaded:
         write_json(job.staged / LOADED, {"keys": source.loaded}, FORMAT)
-    record_pace(typical or model, job.staged, settings)
+    as_given = settings.model.finetune is False and not start.new_layers()
+    record_pace(typical or model, job.staged, settings, as_given)
 
 
 def _data_and_model(

@@ -55,7 +55,7 @@ def _behind(plan: Plan, job: Job) -> Iterator[Job]:
 
 
 def _stored(path: Path) -> Values:
-    return read_json(path, 2) if path.exists() else {}
+    return read_json(path, 3) if path.exists() else {}
 
 
 def _noted(run: Path, job: Job) -> Values:
@@ -191,7 +191,7 @@ def _probe(probe: Values, own: Values) -> Values:
 
 def _training(config: Values, job: Job, noted: Values) -> Values:
     train = _filled(job.values["train"], noted)
-    if not train["epochs"]:
+    if not noted.get("epochs", train["epochs"]):
         return {"epochs": 0}
     if distill := train.get("distill"):
         teacher = distill["teacher"] and config["retrain"]["distill"]["teacher"]

@@ -111,6 +111,7 @@ class Estimate:
             passes += sum(width**_THINNER for width in own.slimmable.narrow()) if own.slimmable else 0
             passes *= 2 * (1 + self._counts["unlabelled"] / self._counts["train"]) if own.contrastive else 1
         epochs = own.train.epochs if own.stop_epoch is None else own.stop_epoch
+        epochs = 0 if own.if_new and self._pace.as_given else epochs
         read = self._read(own.train, epochs) + epochs * self._counts["unlabelled"]
         return self._delivered(self._fed(passes * self._epochs(own.train, epochs), read), share)
 

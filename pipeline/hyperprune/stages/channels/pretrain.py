@@ -19,6 +19,7 @@ def pretrain(context: Context, settings: Pretrain) -> None:
             "the model is trained for these classes, so it stays as it is; pretrain.epochs fine-tunes it"
         )
         settings = replace(settings, train=replace(settings.train, epochs=0))
+        context.note({"resolved": {"epochs": 0}})
     config = context.training(settings.train, model if context.weights_given else None)
     if config.epochs:
         steps = steps_of(config, context.data.info.counts, given=is_trained(context, model, weights))
