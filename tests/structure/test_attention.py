@@ -158,3 +158,29 @@ def test_attributes_follow_the_heads():
     attention = space.extract(space.sample(2 / 3)).blocks[0][1]
     assert (attention.num_heads, attention.head_dim, attention.inner) == (2, 8, 16)
     assert (space.groups[1].name, space.groups[1].width) == ("blocks.0.1.qkv", 72)
+
+
+class Inline(nn.Module):
+    """Attention on some of a block's channels, which takes its sizes from those."""
+
+    def __init__(self, attended):
+        super().__init__()
+        self.heads, self.head_dim, self.sizes = 4, attended // 4, [48 - attended, attended]
+        self.first, self.last = nn.Linear(6, 48), nn.Linear(48, 2)
+        self.qkv, self.out = nn.Linear(attended, 3 * attended), nn.Linear(attended, attended)
+
+    def forward(self, x):
+        kept, x = self.first(x).split(self.sizes, -1)
+        n, t, c = x.shape
+        q, k, v = self.qkv(x).view(n, t, 3, self.heads, self.head_dim).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(n, t, c)
+        return self.last(torch.cat([kept, x + self.out(mixed)], -1))
+
+
+@pytest.mark.parametrize("attended", [20, 24])
+def test_attention_that_shares_a_forward_with_its_block_loses_heads(attended):
+    model, x = randomised(lambda: Inline(attended)), torch.randn(2, 5, 6)
+    space = trace(model, x)
+    half = space.extract(space.sample())
+    assert (half.heads, half.last.in_features) == (2, 24)
+    check_space(space, model, x)

@@ -73,15 +73,21 @@ def test_a_part_that_is_called_with_keywords(tmp_path):
     assert torch.equal(hyperprune.load(tmp_path, build=Outer)(X), result.model(X))
 
 
-def test_a_keyword_whose_values_are_read_is_left_out_if_it_runs_no_layer():
-    call = {"x": X, "side": SIDE, "mask": torch.tensor([[1.0], [0], [1], [1]])}
-    assert pruned([call], lambda net, b: net(**b).var()).model.side.out_features == 6
+def test_a_keyword_that_cannot_be_traced_is_left_out_if_it_runs_no_layer():
+    class Matching(Conditioned):
+        def forward(self, x, wanted=None):
+            found = super().forward(x, side=x)
+            return found if wanted is None else found[wanted].var()
+
+    call = {"x": X, "wanted": torch.tensor([True, False, True, True])}
+    result = hyperprune.prune(Matching(), [call], steps=2, batch_loss=lambda net, b: net(**b))
+    assert result.model.side.out_features == 6
 
 
-def test_a_keyword_whose_values_choose_a_layer_is_refused():
+def test_a_keyword_that_cannot_be_traced_is_refused_if_it_runs_a_layer():
     class Choosing(Conditioned):
         def forward(self, x, side=None):
-            return super().forward(x, side=side if side is not None and side.any() else None)
+            return super().forward(x, side=None if side is None else side[side[:, 0] < 9])
 
     with pytest.raises(hyperprune.InputError, match="reads a tensor's values"):
         hyperprune.prune(Choosing(), [X], steps=2, batch_loss=lambda net, x: net(x, side=SIDE).var())

@@ -33,6 +33,8 @@ from hyperprune.store.structures import Chosen, levers_used
 from hyperprune.structure.calls import Call, Example, tensors_in
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.edits import joined
+from hyperprune.structure.history import remember
+from hyperprune.structure.parallel import one_replica, undistributed
 from hyperprune.structure.parts import Parts
 from hyperprune.structure.pretrained.saving import handed_back
 from hyperprune.structure.recomputation import no_checkpointing
@@ -78,7 +80,7 @@ def prune(
     With `fit_config`, a transformers model is cut only as its config can describe, so that `from_pretrained`
     opens what its `save_pretrained` writes.
     """
-    require_traceable(model)
+    require_traceable(model := undistributed(model))
     require_type("method", method, str, "a method's name")
     for name, number in {"steps": steps, "epochs": epochs, "seed": seed}.items():
         require_type(name, number, Integral, "a whole number")
@@ -102,7 +104,13 @@ def prune(
         require_described(model)
     device = next(model.parameters(), torch.empty(0)).device
 
-    with forked_generators(device), torch.inference_mode(False), torch.enable_grad(), no_checkpointing():
+    with (
+        forked_generators(device),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        no_checkpointing(),
+        one_replica(),
+    ):
         seed_generators(seed, device)
         pool = partial(Pool, seed=seed, normalises=bool(norms_of(model)), classes=loss is batch_loss is None)
         wanted = shared.steps + shared.recalibrate
@@ -134,7 +142,7 @@ def prune(
                 "The pruned model's outputs are not finite. Allow a larger budget, or `exclude` the layers "
                 "whose channels the model divides by."
             )
-        net, counted = smaller.as_given(), (costs.cost(structure, form), space.cost())
+        net, counted = remember(smaller.as_given(), cut), (costs.cost(structure, form), space.cost())
         wholes = [whole_cost(each, session.call) for each in (net, model)] if part else counted
         size, speedup = int(limit.ceiling(0)) if limit.resource == "size" else None, None
         if form.int8 and limit.timed and limits.bench and costs.measures(form):

@@ -6,15 +6,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.structure import ChannelSpace, count_cost
 from hyperprune.structure.calls import Call, parameters_of, tensors_in
+from hyperprune.structure.copying import duplicate
 from hyperprune.structure.hooks import around_calls, watching
 from hyperprune.structure.parts import Parts
+from hyperprune.structure.recording import fixed_randomness
 from hyperprune.structure.soundness import Entangled, untouched
 from hyperprune.structure.tracing import trace_calls
 
@@ -135,6 +137,29 @@ def _space(
                     _verify(space, calls)
                     return space
         raise
+
+
+@torch.no_grad()
+def without_labels(model: nn.Module, call: Call) -> Call:
+    """Without the keywords that only add a loss to what the model returns, as transformers' `labels` do."""
+
+    def outputs(given: Call) -> tuple[int, list[Tensor]]:
+        with suppress(Exception), fixed_randomness(given.tensors):
+            found = list(tensors_in(given.copy().on(duplicate(model, share_weights=True).eval())))
+            return sum(not x.ndim for x in found), [x for x in found if x.ndim]
+        return 0, []
+
+    losses, predictions = outputs(call) if call.kwargs else (0, [])
+
+    def without(*names: str) -> Call:
+        return Call(call.args, {name: each for name, each in call.kwargs.items() if name not in names})
+
+    def only_loses_loss(fewer: Call) -> bool:
+        left, found = outputs(fewer)
+        return left < losses and len(found) == len(predictions) and all(map(torch.equal, found, predictions))
+
+    labels = [name for name in call.kwargs if losses and predictions and only_loses_loss(without(name))]
+    return without(*labels) if labels and only_loses_loss(without(*labels)) else call
 
 
 def _arguments(call: Call) -> tuple[int, set[str]]:

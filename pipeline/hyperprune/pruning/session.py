@@ -25,7 +25,7 @@ from hyperprune.pruning.calibration import FromLoader, replay
 from hyperprune.pruning.finetune import distilled, finetune
 from hyperprune.pruning.loader import Endless
 from hyperprune.pruning.recover import recover, sketch
-from hyperprune.pruning.rehearsal import Rehearsal, space_for
+from hyperprune.pruning.rehearsal import Rehearsal, space_for, without_labels
 from hyperprune.pruning.result import takes_pictures
 from hyperprune.pruning.search import IMITATION, Found, Limits, imitating, search
 from hyperprune.pruning.trials import (
@@ -93,7 +93,8 @@ class Session:
         traced = parts.traced(whole)
         given = None if example is None else Call.of(traced, example).map(lambda x: x.to(data.device))
         self.space, self.example = space_for(traced, parts, rehearsals, given, excluded, levers)
-        self.call = _few([self.example] * (parts.paths == ["net"]) + calls.get("net", []))
+        call = _few([self.example] * (parts.paths == ["net"]) + calls.get("net", []))
+        self.call = call and without_labels(whole.net, call).map(Tensor.cpu)
 
         self.space.cut(self.space.full()).apply(traced)  # the gates need plain weights
         self._dense = duplicate(whole)
@@ -276,8 +277,8 @@ def _scores(objective: Objective, model: UserModel, batches: Iterable[Batch]) ->
 
 
 def _few(calls: list[Call]) -> Call | None:
-    """The first of `calls`, on the CPU. If it has a single example, it gains those of the others."""
+    """The first of `calls`. If it has a single example, it gains those of the others."""
     if not calls:
         return None
     first, *others = calls
-    return first.extended(others if first.batch == 1 and not takes_pictures(first) else []).map(Tensor.cpu)
+    return first.extended(others if first.batch == 1 and not takes_pictures(first) else [])

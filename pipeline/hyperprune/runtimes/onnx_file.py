@@ -5,6 +5,7 @@ import io
 import warnings
 from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,10 +17,12 @@ from torch import Tensor, nn
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.runtimes.probes import lengths, paddings, require_all_courses
 from hyperprune.store import onnx_data
 from hyperprune.store.onnx_data import ONNX, Onnx, Spilled, packed
 from hyperprune.structure.calls import Call, parameters_of, tensors_in
 from hyperprune.structure.copying import duplicate
+from hyperprune.structure.parallel import one_replica
 
 INPUT, OUTPUT = "input", "logits"
 OPSET = 20  # the first with Gelu, and the last that the tracing exporter knows
@@ -29,7 +32,10 @@ TOLERANCE = 1e-3  # of an output's scale; the runtime folds norms and orders its
 class _Ports(NamedTuple):
     inputs: Sequence[str] = (INPUT,)
     outputs: Sequence[str] = (OUTPUT,)
-    batched: Sequence[str] = (INPUT, OUTPUT)  # those whose first axis is free
+    free: Mapping[str, Mapping[int, str]] = {
+        INPUT: {0: "batch"},
+        OUTPUT: {0: "batch"},
+    }  # axes, with their names
 
 
 _CLASSIFIER = _Ports()
@@ -105,24 +111,27 @@ def feeds_for(
     return feeds
 
 
+@one_replica()
 def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> Onnx:
     """For a model of one input and one output."""
     x = example.cpu().contiguous()
-    trials = [[x[:1]], [torch.cat([x[:2], 1 - x[:1]])]] if checked else []
+    trials = [Call([x[:1]]), Call([torch.cat([x[:2], 1 - x[:1]])])] if checked else []
     return _export(duplicate(model).cpu().eval(), [x[:1].repeat_interleave(2, 0)], trials, _CLASSIFIER)
 
 
+@one_replica()
 def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> Onnx:
     """For any model. Each tensor in `call` is an input, its other arguments are fixed, and each tensor that
-    the model returns is an output. The file is checked on other examples of `call` than it is traced on.
+    the model returns is an output. The file is checked on other examples of `call` than it is traced on,
+    with and without padding. Sequences of tokens have a free length where the file passes with one.
     """
     call, model = call.map(lambda x: x.cpu().contiguous()), duplicate(model).cpu().eval()
     other = call.map(lambda x: x.flip(0) if x.shape[:1] == (call.batch,) else x)
-    traced = call.resized(1).resized(2) if free_batch else call
+    given = call.resized(1).resized(2) if free_batch else call
     trials = [other.resized(1), other.resized(3)] if free_batch else [other]
     try:
         with torch.no_grad():
-            returned, again = (each.copy().on(model) for each in (traced, trials[-1]))
+            returned, again = (each.copy().on(model) for each in (given, trials[-1]))
     except Exception as error:
         if free_batch:  # its first axis has one length only
             return call_to_onnx(model, call, free_batch=False)
@@ -141,10 +150,29 @@ def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> Onnx:
         f"output_{name}" if name in inputs or name.isdigit() else name for name in _named("", returned)
     ]
     outputs = outputs if len(outputs) > 1 else ["output"]
-    pairs = zip(tensors_in([traced, returned]), tensors_in([trials[-1], again]), strict=False)
-    free = [name for name, (a, b) in zip(inputs + outputs, pairs, strict=False) if a.shape[:1] != b.shape[:1]]
-    ports = _Ports(inputs, outputs, free)
-    return _export(_Flat(model, call).eval(), traced.tensors, [each.tensors for each in trials], ports)
+
+    def changing(*others: Any) -> dict[str, list[int]]:
+        """The axes of each port that are of another length in these inputs and outputs."""
+        ports = zip(inputs + outputs, tensors_in([given, returned]), tensors_in(others), strict=False)
+        return {
+            name: [i for i, n in enumerate(a.shape) if b.shape[i : i + 1] != (n,)] for name, a, b in ports
+        }
+
+    free = {name: {0: "batch"} for name, axes in changing(trials[-1], again).items() if 0 in axes}
+    traced = [*paddings(model, given), given][0]  # a shortcut for full masks must not get into the file
+    resized = lengths(model, trials[-1]) if free_batch else []
+    trials += paddings(model, trials[-1])
+    require_all_courses(model, traced, trials)
+    export = partial(_export, _Flat(model, call).eval(), traced.tensors)
+    if resized:
+        with contextlib.suppress(HyperpruneError), torch.no_grad():
+            freer = {
+                name: {i: f"{name}_length{i if i > 1 else ''}" for i in axes} | free.get(name, {})
+                for name, axes in changing(resized[-1], resized[-1].copy().on(model)).items()
+            }
+            more = [each for other in resized for each in paddings(model, other)]
+            return export(trials + more, _Ports(inputs, outputs, freer))
+    return export(trials, _Ports(inputs, outputs, free))
 
 
 def _input_names(model: nn.Module, call: Call) -> list[str]:
@@ -182,7 +210,7 @@ class _Flat(nn.Module):
         return tuple(tensors_in(call.on(self.model)))
 
 
-def _export(model: nn.Module, example: list[Tensor], trials: list[list[Tensor]], ports: _Ports) -> Onnx:
+def _export(model: nn.Module, example: list[Tensor], trials: list[Call], ports: _Ports) -> Onnx:
     """With the quick tracing exporter, or with `torch.export` where that fails its check."""
     failures = []
     for exporter in (_by_tracing, _by_export):
@@ -199,12 +227,11 @@ def _export(model: nn.Module, example: list[Tensor], trials: list[list[Tensor]],
 
 
 def _by_tracing(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) -> Onnx:
-    axes = {name: {0: "batch"} for name in ports.batched}
     names: Any = {"input_names": ports.inputs, "output_names": ports.outputs}
     with TemporaryDirectory() as scratch:  # where it gives each tensor of a large model a file
         file = Path(scratch, ONNX)
         torch.onnx.export(
-            model, example, str(file), **names, dynamic_axes=axes, opset_version=OPSET, dynamo=False
+            model, example, str(file), **names, dynamic_axes=ports.free, opset_version=OPSET, dynamo=False
         )
         if sum(path.stat().st_size for path in file.parent.iterdir()) <= onnx_data.LIMIT:
             return file.read_bytes()
@@ -214,8 +241,11 @@ def _by_tracing(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER)
 
 
 def _by_export(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) -> Onnx:
-    batch = torch.export.Dim("batch")
-    shapes: Any = tuple({0: batch} if name in ports.batched else None for name in ports.inputs)
+    batch, length = torch.export.Dim("batch"), torch.export.Dim.DYNAMIC
+    shapes: Any = tuple(
+        {axis: length if axis else batch for axis in ports.free.get(name, ())} or None
+        for name in ports.inputs
+    )
     shapes = (shapes,) if isinstance(model, _Flat) else shapes
     names: Any = {"input_names": ports.inputs, "output_names": ports.outputs}
     program = torch.onnx.export(
@@ -232,10 +262,10 @@ def _by_export(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) 
 
 
 @torch.no_grad()
-def _check(onnx: Onnx, model: nn.Module, trials: list[list[Tensor]], ports: _Ports) -> None:
+def _check(onnx: Onnx, model: nn.Module, trials: list[Call], ports: _Ports) -> None:
     runtime = session(onnx)
     read = {each.name for each in runtime.get_inputs()}  # an unused one is left out
-    for inputs in trials:
+    for inputs in (each.tensors for each in trials):
         feed = {name: x.numpy() for name, x in zip(ports.inputs, inputs, strict=True) if name in read}
         outputs = runtime.run(None, feed)
         for found, expected in zip(outputs, tensors_in(model(*map(torch.clone, inputs))), strict=True):

@@ -22,6 +22,8 @@ from hyperprune.store.pretrained import ENTRY, dense_network, entry_for
 from hyperprune.store.tensors import extra_state, notes_of, save_weights, stored_weights
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate
+from hyperprune.structure.history import catch_up, history, remember
+from hyperprune.structure.parallel import was_parallel
 from hyperprune.structure.pretrained.saving import handed_back
 from hyperprune.structure.soundness import unsound_weights
 from hyperprune.structure.tracing import copy_of
@@ -57,7 +59,7 @@ def save_bare(
             (folder / name).unlink(missing_ok=True)
         parts = {own: part for name, file in files.items() for own, part in contents(file, name).items()}
         save_weights(weights, folder / WEIGHTS, _SIGNATURE | {name: _hash(parts[name]) for name in parts})
-        cuts = [cut.to_json()]
+        cuts = history(net) or [cut.to_json()]
         write_json(folder / CARD, {"cuts": cuts, **entry_for(net, cuts), **_SIGNATURE}, 1)
         for name, file in files.items():
             write_onnx(file, folder, name)
@@ -112,8 +114,8 @@ def fresh_network(card: Card, build: Build | None = None) -> nn.Module:
 
 
 def apply_cuts(net: nn.Module, cuts: list[dict[str, Any]]) -> nn.Module:
-    for cut in cuts:
-        Cut.from_json(cut).apply(net)
+    for cut in map(Cut.from_json, cuts):
+        remember(cut.apply(net), cut)
     return net
 
 
@@ -130,7 +132,11 @@ def restore_weights(net: nn.Module, path: Path) -> None:
 def apply(folder: str | os.PathLike[str], model: nn.Module, weights: bool = True) -> nn.Module:
     """A copy of the dense `model`, cut as the folder's network is, and with its `weights` unless false."""
     content = card_content(Path(folder))
-    net = apply_cuts(arranged(duplicate(model), content.get("options", {})), content["cuts"])
+    if was_parallel(name for cut in content["cuts"] for name in Cut.from_json(cut).tensors) and not hasattr(
+        model, "module"
+    ):
+        return apply(folder, nn.ModuleDict({"module": model}), weights).get_submodule("module")
+    net = catch_up(arranged(duplicate(model), content.get("options", {})), content["cuts"])
     if weights:
         restore_weights(net, Path(folder, WEIGHTS))
     return handed_back(net)

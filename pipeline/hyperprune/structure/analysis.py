@@ -6,7 +6,8 @@ import numpy as np
 from torch import nn
 
 from hyperprune.structure.flow import Axes, Flow, Reading
-from hyperprune.structure.graph import Graph, Node
+from hyperprune.structure.graph import Graph, Node, Value
+from hyperprune.structure.macs import CONVOLUTIONS
 from hyperprune.structure.ops import follow
 
 
@@ -16,7 +17,9 @@ def analyse(model: nn.Module, graphs: Sequence[Graph], excluded: Collection[str]
         for node in graph.nodes:
             follow(flow, node)
             if node.place in reading.bound:
-                _bind(flow, node)
+                _bind(flow, node, sizing_tensors(graph, node)[reading.bound[node.place] :][:1])
+            if node.place in reading.compared:
+                _match(flow, node)
         flow.pin_all(graph.outputs, "the model returns them")
         flow.pin_all(graph.stored, "code outside the model reads them")
     for path, module in flow.modules.items():
@@ -31,9 +34,22 @@ def analyse(model: nn.Module, graphs: Sequence[Graph], excluded: Collection[str]
     return flow
 
 
-def _bind(flow: Flow, node: Node) -> None:
-    """The code sizes the node's output by its module's input, as in `view(n, heads, width // heads)`."""
-    outer = [ids for value in node.scope.inputs[:1] for ids in flow[value] if ids is not None]
+def sizing_tensors(graph: Graph, node: Node) -> list[Value]:
+    """What the code may take the node's sizes from: its module's input, or those of the layers before it."""
+    earlier = graph.nodes[node.scope.span.start : graph.nodes.index(node)]
+    read = [each.first for each in reversed(earlier) if each.op in ("linear", *CONVOLUTIONS)]
+    return list(dict.fromkeys(node.scope.inputs[:1] + read))
+
+
+def _match(flow: Flow, node: Node) -> None:
+    """The code takes another course unless the node's inputs keep equal shapes."""
+    for shape in dict.fromkeys(value.shape for value in node.inputs):
+        flow.broadcast(node, [(flow[x], shape) for x in node.inputs if x.shape == shape], len(shape))
+
+
+def _bind(flow: Flow, node: Node, sources: Sequence[Value]) -> None:
+    """The code sizes the node's output by another tensor, as in `view(n, heads, width // heads)`."""
+    outer = [ids for value in sources for ids in flow[value] if ids is not None]
     inner = [ids for ids in flow[node.output] if ids is not None]
     if outer and not inner and len(longest := max(outer, key=len)) in node.output.shape:
         flow.meet(node, longest, None)

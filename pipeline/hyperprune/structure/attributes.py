@@ -19,6 +19,7 @@ from hyperprune.structure.rules import rule_for
 from hyperprune.structure.ties import Ids
 
 WIDTH = re.compile(r"dim|chan|chs|feat|width|planes|hidden|embed|d_model|filters")
+GROUPS = re.compile(r"(n_?|num_|conv_)?groups?|g")
 NEVER = re.compile(
     r"head_?(dim|size|ch|width)|(dim|d|size|ch)_?(per_)?head|per_head|kernel|stride|window|patch"
 )
@@ -71,18 +72,21 @@ def _guess(flow: Flow, grouping: Grouping, path: str, calls: list[Scope]) -> dic
     for name, sizes in numbers.items():
         read = name in names_read
         width_like = bool(WIDTH.search(name) or HEAD_COUNT.search(name)) and not NEVER.search(name)
-        if not read and name == "groups":  # kept for merging its convolutions later, so it follows theirs
-            inside = [
-                flow.attributes.get((inner, name), [None])[0]
-                for inner, _ in module.named_modules(prefix=path)
-            ]
-            if len(found := _of_length(grouping, inside, sizes[0])) == len(sizes) == 1:
+        if not read and GROUPS.fullmatch(name):  # kept for merging its branches later, so it follows theirs
+            found = _of_length(grouping, _group_counts(flow, path), sizes[0])
+            if len(found) == len(sizes) == 1:
                 guesses[name] = [found[0]]
         if not read and not width_like:
             continue
         likely = [_of_length(grouping, asked, size) for size in sizes]
         possible = [_of_length(grouping, seen[:: -1 if "out" in name else 1], size) for size in sizes]
         if not read:  # no trial can check it, so it changes only when there is one thing it can mean
+            if side := re.match(r"(in|out)(put)?_", name):
+                ends = [x for scope in calls for x in (scope.inputs if side[1] == "in" else scope.outputs)]
+                own = [_of_length(grouping, [ids for x in ends for ids in flow[x]], size) for size in sizes]
+                possible = [
+                    near if len(found) > 1 else found for near, found in zip(own, possible, strict=True)
+                ]
             guesses[name] = [found[0] if len(found) == 1 else None for found in possible]
             continue
         lists: list[Slots] = [
@@ -103,6 +107,17 @@ def _guess(flow: Flow, grouping: Grouping, path: str, calls: list[Scope]) -> dic
         }
         guesses[name] = flow.choose(calls[0].kind, f"{prefix}.{name}", list(distinct.values()))
     return guesses
+
+
+def _group_counts(flow: Flow, path: str) -> list[Ids | None]:
+    """What counts the groups of the convolutions in a module. A norm alone merges into a depthwise one."""
+    inside = dict(flow.modules[path].named_modules(prefix=path))
+    name = (
+        "groups"
+        if any(isinstance(each, nn.modules.conv._ConvNd) for each in inside.values())
+        else "num_features"
+    )
+    return [flow.attributes.get((inner, name), [None])[0] for inner in inside]
 
 
 def _sizes(held: Any) -> list[int]:

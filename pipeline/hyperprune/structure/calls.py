@@ -60,6 +60,8 @@ def parameters_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:
 
 
 def _signature(model: nn.Module) -> inspect.Signature:
+    if isinstance(model, nn.DataParallel):
+        return _signature(model.module)
     try:
         return inspect.signature(model.forward)
     except ValueError:  # built in, or scripted

@@ -1,7 +1,7 @@
 """A cut as plain data, which can be stored and applied to a fresh dense model without tracing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from hyperprune.errors import InputError, gist, some
 from hyperprune.structure.copying import fold
 from hyperprune.structure.edits import Edit, joined
 from hyperprune.structure.offset import Offset
+from hyperprune.structure.quantisers import unsized_ranges
 from hyperprune.structure.removal import Removal
 from hyperprune.structure.resize import Resize
 
@@ -57,9 +58,11 @@ class Cut:
             fold(modules[path])
         tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
         tensors.update(model.named_buffers(remove_duplicate=False))
-        _refuse(self._misfits(modules, tensors))
+        unsized = unsized_ranges(model)
+        cuts = {name: cut for name, cut in self.tensors.items() if name not in unsized}
+        _refuse(replace(self, tensors=cuts)._misfits(modules, tensors))
 
-        smaller = {id(tensors[name]): cut.apply(tensors[name]) for name, cut in self.tensors.items()}
+        smaller = {id(tensors[name]): cut.apply(tensors[name]) for name, cut in cuts.items()}
         for name, tensor in tensors.items():  # under all of its names, so that what was tied stays tied
             if id(tensor) in smaller:
                 path, _, attribute = name.rpartition(".")

@@ -133,7 +133,7 @@ def _trial(
         for removal in depth.removals(gone):
             removal.apply(smaller)
         smaller.register_forward_hook(_refuse_stand_ins)
-        graph = record(smaller.train(given.training), given.inputs)
+        graph = record(smaller.train(given.training), given.inputs, given.answers)
         if graph.error is not None:
             return gist(graph.error)
         graph.stored = graph.stored if dense.graph.stored else []

@@ -48,7 +48,9 @@ class Reading:
     """How to read what the graph leaves open. Trial cuts correct it."""
 
     choices: Mapping[str, int] = field(default_factory=dict)  # the option taken, where not the first
-    bound: frozenset[str] = frozenset()  # places whose width the code takes from the module's input
+    # Places whose width the code takes from the module's input (0), or from that of the n-th layer back.
+    bound: Mapping[str, int] = field(default_factory=dict)
+    compared: frozenset[str] = frozenset()  # places whose inputs the code requires to be of one shape
     pins: tuple[Pin, ...] = ()
 
 

@@ -17,6 +17,7 @@ from hyperprune.structure.flow import Flow
 from hyperprune.structure.graph import CallKey
 from hyperprune.structure.grouping import Grouping
 from hyperprune.structure.hooks import around_calls
+from hyperprune.structure.parallel import one_replica
 from hyperprune.structure.recomputation import differentiated, no_checkpointing
 from hyperprune.structure.statistics import GATED_FUNCTIONS, CallCounter, GatedCall, Reduction, adds_tensors
 from hyperprune.structure.ties import Ids
@@ -98,7 +99,7 @@ class Gating:
             layers = {
                 path: model.get_submodule(path) for name in self._columns for path, _ in self._homes[name]
             }
-            with no_checkpointing(), differentiated(layers), ExitStack() as stack:
+            with no_checkpointing(), one_replica(), differentiated(layers), ExitStack() as stack:
                 for entry in entries if self._reductions or self._additions else ():
                     calls = self._calls(model, gates, spread, entry)
                     stack.enter_context(around_calls(model.get_submodule(entry), calls.running))
@@ -151,7 +152,7 @@ class _GatedCalls(TorchFunctionMode):
     def running(self, *_: Any) -> Iterator[None]:
         """For one forward pass."""
         self.counter.seen.clear()
-        with self, no_checkpointing():
+        with self, no_checkpointing(), one_replica():
             yield
 
     def start(self, *_: Any) -> None:

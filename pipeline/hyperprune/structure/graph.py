@@ -1,11 +1,13 @@
 """What one forward pass did: its ATen operations, their tensors' shapes, and the modules that ran them."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 # A call of a torch function: the module that made it, the function, and how many such calls came before.
 CallKey = tuple[str, str, int]
+Site = Hashable  # where the code reads a tensor's values; the same in every repeat of its block
+Answer = bool | int | float
 
 
 @dataclass(eq=False)
@@ -15,6 +17,7 @@ class Value:
     number: int
     shape: tuple[int, ...]
     live: bool = False  # computed from the model's inputs
+    learnt: bool = False  # computed from its weights, so that a cut changes it
     name: str | None = None  # of a parameter or buffer
     content: Any = None  # of a small constant, which may have been computed from a width
 
@@ -70,6 +73,20 @@ class Node:
         return f"{self.op} in {self.scope.title}"
 
 
+@dataclass(frozen=True)
+class Check:
+    """The code takes values out of a tensor that was computed from the inputs, as in `if mask.all()`."""
+
+    title: str
+    answer: Answer | None  # None for many values at once
+    learnt: bool
+    of_finiteness: bool
+
+    @property
+    def yes_or_no(self) -> bool:
+        return isinstance(self.answer, bool)
+
+
 @dataclass
 class Graph:
     nodes: list[Node] = field(default_factory=list)
@@ -77,7 +94,10 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     stored: list[Value] = field(default_factory=list)  # activations that outlive the pass, as hooks keep them
     calls: set[CallKey] = field(default_factory=set)
+    checks: dict[Site, Check] = field(default_factory=dict)  # the first at each site, in order
+    dependence: str | None = None  # why no recording can stand for the pass on other data
     error: Exception | None = None  # what ended the pass early
+    operation_failed: bool = False  # and it was not the model's own code that raised the error
 
 
 def values_in(argument: Any) -> Iterator[Value]:

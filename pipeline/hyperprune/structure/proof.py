@@ -14,13 +14,14 @@ import numpy as np
 from torch import nn
 
 from hyperprune.errors import InputError
-from hyperprune.structure.analysis import analyse
+from hyperprune.structure.analysis import analyse, sizing_tensors
 from hyperprune.structure.flow import Flow, Pin, Reading
 from hyperprune.structure.grouping import Group
 from hyperprune.structure.layout import Layout
 from hyperprune.structure.trial import Failure, Pass, try_cut
 
 MOST_ALTERNATIVES = 12  # readings tried at one failure
+MOST_SOURCES = 4  # tensors tried as the one that a size is taken from
 FEW_UNITS = 8  # groups this small keep equally many by chance too often
 COARSE = 4  # with fewer units than this, a layer in groups is tried the other way
 # Two random cuts, one in each mode; one unit of every group; and one unit off alternate small groups.
@@ -122,7 +123,8 @@ class Prover:
     def alternatives(
         self, candidate: Candidate, trial: int, failure: Failure
     ) -> Iterator[tuple[str, Reading]]:
-        reading, node = candidate.reading, self.pass_of(trial).graph.nodes[failure.index]
+        reading, graph = candidate.reading, self.pass_of(trial).graph
+        node = graph.nodes[failure.index]
         offers = candidate.flow.offers.get(node.scope.kind, {})
         changes = {
             key: [
@@ -135,10 +137,17 @@ class Prover:
         for key in offers:  # attributes first: another axis may get further only by leaving the block whole
             if key.startswith(f"{node.scope.kind}."):
                 yield from changes[key]
-        if node.place not in reading.bound and {"size", "shape", "sizes"} & node.args.keys():
-            yield "bound", replace(reading, bound=reading.bound | {node.place})
+        sized = node.place not in reading.bound and {"size", "shape", "sizes"} & node.args.keys()
+        bindings = [
+            (f"bound={source}", replace(reading, bound={**reading.bound, node.place: source}))
+            for source in range(len(sizing_tensors(graph, node)[:MOST_SOURCES]) if sized else 0)
+        ]
+        yield from bindings
         for earlier in node.scope.nodes[node.scope.nodes.index(node) :: -1]:
             yield from changes.get(earlier.place, [])
+        shapes = [value.shape for value in node.inputs if value.live]
+        if node.place not in reading.compared and len(set(shapes)) < len(shapes):
+            yield "compared", replace(reading, compared=reading.compared | {node.place})
 
     def pin(self, candidate: Candidate, trial: int, failure: Failure) -> Candidate:
         """Pin the nearest group that is needed for the failure, found by doubling and then halving."""

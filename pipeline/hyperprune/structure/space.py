@@ -21,8 +21,10 @@ from hyperprune.structure.depth import Depth
 from hyperprune.structure.flow import Flow
 from hyperprune.structure.gating import Gated, Gating
 from hyperprune.structure.grouping import Group, Whole
+from hyperprune.structure.history import remember
 from hyperprune.structure.layout import Layout
 from hyperprune.structure.pretrained.saving import handed_back
+from hyperprune.structure.quantisers import without_rounding
 from hyperprune.structure.recording import fixed_randomness
 from hyperprune.structure.selection import Structure
 
@@ -138,10 +140,8 @@ class ChannelSpace:
 
     def extract(self, structure: Structure) -> nn.Module:
         """A smaller copy of the model, of its own class, that computes what `masked` does."""
-        return handed_back(self._cut_out(structure))
-
-    def _cut_out(self, structure: Structure) -> nn.Module:
-        return self.cut(structure).apply(duplicate(self.model))
+        cut = self.cut(structure)
+        return handed_back(remember(cut.apply(duplicate(self.model)), cut))
 
     @torch.no_grad()
     def magnitudes(self) -> list[Tensor]:
@@ -163,7 +163,8 @@ class ChannelSpace:
     def verify(self, structure: Structure, inputs: Example | Call) -> float:
         """The largest gap between masked and extracted outputs, over their scale where that exceeds 1."""
         inputs = Call.of(self.model, inputs)
-        masked, extracted = self.masked(structure), self._cut_out(structure)
+        extracted = without_rounding(self.cut(structure).apply(duplicate(self.model)))
+        masked = without_rounding(self.masked(structure))
         gap = _gap(masked, extracted, inputs)
         if not gap <= TOLERANCE:  # rounding grows through a deep network, so let float64 decide
             inputs = inputs.map(lambda x: double(x) if x.is_floating_point() else for_float64(x))

@@ -1,20 +1,24 @@
 """The ways in: `trace` finds a model's channel space, and `count_cost` just counts."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
-from itertools import chain
+from itertools import chain, zip_longest
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from hyperprune.errors import InputError, gist, suggest
 from hyperprune.structure.calls import Call, Example
 from hyperprune.structure.copying import duplicate, fold
 from hyperprune.structure.cost import Cost
+from hyperprune.structure.courses import explore, require_all_layers
 from hyperprune.structure.depth import Depth, prove_depth
 from hyperprune.structure.macs import dense_macs
+from hyperprune.structure.parallel import undistributed
 from hyperprune.structure.proof import Prover
+from hyperprune.structure.quantisers import size_ranges
 from hyperprune.structure.recording import DependsOnData
 from hyperprune.structure.soundness import Entangled, require_sound_weights, untouched
 from hyperprune.structure.space import ChannelSpace, ModelSource
@@ -34,7 +38,7 @@ def trace(
     `exclude` holds glob patterns of modules whose output channels stay whole, and whose branches stay.
     With `depth`, residual branches can be removed too; without `width`, no channels can.
     """
-    require_traceable(model)
+    require_traceable(model := undistributed(model))
     calls = [Call.of(model, example_input)]
     return trace_calls(model, calls, excluded_by(model, exclude), model, depth=depth, width=width)
 
@@ -56,10 +60,15 @@ def trace_calls(
     with torch.inference_mode(False):
         own = copy_of(model)
         folded = tuple(path for path, module in list(own.named_modules()) if fold(module))
-        passes = []
-        for call in calls:
-            evaluation = _evaluation_pass(own, call, original)
-            passes.append([evaluation, *_training_pass(own, call, original, evaluation)])
+        with suppress(Exception), untouched(original):  # the first pass says why it fails
+            size_ranges(own, calls[0])
+        try:
+            passes = _passes(own, calls, original)
+        except DependsOnData as error:
+            raise InputError(
+                f"The model cannot be traced: {error}. Use tensor operations such as torch.where, "
+                "or prune a part of the model that ends before it."
+            ) from None
         for each in () if lends else chain(*passes):
             each.graph.stored.clear()
         prover = Prover(own, passes, excluded)
@@ -67,6 +76,19 @@ def trace_calls(
         branches = prove_depth(own, prover.passes, excluded) if depth else Depth()
         origin = ModelSource(folded, sum(p.numel() for p in model.parameters()), passes[0][0].inputs.batch)
         return ChannelSpace(own, origin, proven.flow, proven.layout, branches)
+
+
+def _passes(model: nn.Module, calls: Sequence[Call], original: nn.Module) -> list[list[Pass]]:
+    """For each call, and each further course that it can take, a pass in each mode."""
+    passes = []
+    for call in calls:
+        evaluation = _evaluation_pass(model, call, original)
+        passes.append(modes := [evaluation, *_training_pass(model, call, original, evaluation)])
+        with untouched(original):
+            others = [explore(model, each).others for each in modes]
+        passes += [list(filter(None, pair)) for pair in zip_longest(*others)]
+    require_all_layers(model, [each.graph for each in chain(*passes)])
+    return passes
 
 
 def count_cost(model: nn.Module, example_input: Example | Call) -> Cost[int]:
@@ -88,6 +110,9 @@ def require_traceable(model: nn.Module) -> None:
     _require_built(model)
     if any(isinstance(m, torch.jit.ScriptModule) or hasattr(m, "_orig_mod") for m in model.modules()):
         raise InputError("The model cannot be traced: it is scripted or compiled. Pass the plain model.")
+    for path, module in model.named_modules():
+        if isinstance(module, DistributedDataParallel):
+            raise InputError(f"{path} is in DistributedDataParallel. Put its `.module` in its place.")
     require_sound_weights(model)
 
 
@@ -125,11 +150,8 @@ def _first_that_runs(
             graph = run(model, attempt, training, strict=original is not None)
         if isinstance(graph.error, Entangled):
             raise graph.error
-        if isinstance(graph.error, DependsOnData):
-            raise InputError(
-                f"The model cannot be traced: {graph.error}. Use tensor operations such as torch.where, "
-                "or prune a part of the model that ends before it."
-            )
+        if graph.dependence:
+            raise DependsOnData(graph.dependence)
         if graph.error is None:
             break
     return Pass(attempt, training, graph)

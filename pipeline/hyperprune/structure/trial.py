@@ -4,7 +4,8 @@ The two graphs must have the same operations, wiring and constants, and just the
 predict. No values are compared, so the verdict does not depend on the weights or the example.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -14,7 +15,7 @@ from hyperprune.structure.attributes import SIZE_ARGUMENTS
 from hyperprune.structure.calls import Call
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.flow import Flow
-from hyperprune.structure.graph import Graph, Node, Value
+from hyperprune.structure.graph import Answer, Graph, Node, Site, Value
 from hyperprune.structure.layout import Layout, Mask
 from hyperprune.structure.macs import CONVOLUTIONS
 from hyperprune.structure.recording import record
@@ -28,6 +29,7 @@ class Pass:
     inputs: Call
     training: bool
     graph: Graph
+    answers: Mapping[Site, Answer] = field(default_factory=dict)  # forced on its value checks
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,22 @@ class Failure:
     problem: str
 
 
-def run(model: nn.Module, inputs: Call, training: bool, strict: bool = True) -> Graph:
+def run(
+    model: nn.Module,
+    inputs: Call,
+    training: bool,
+    answers: Mapping[Site, Answer] | None = None,
+    strict: bool = True,
+) -> Graph:
     twin = duplicate(model, share_weights=True)
     twin.train(training)
-    return record(twin, inputs, strict)
+    return record(twin, inputs, answers, strict)
 
 
 def try_cut(model: nn.Module, dense: Pass, flow: Flow, layout: Layout, mask: Mask) -> Failure | None:
     smaller = layout.cut(model, mask).apply(duplicate(model, share_weights=True))
     smaller.train(dense.training)
-    graph = record(smaller, dense.inputs)
+    graph = record(smaller, dense.inputs, dense.answers)
     comparison = _Comparison(flow, mask[layout.grouping.slots])
     for index, (before, after) in enumerate(zip(dense.graph.nodes, graph.nodes, strict=False)):
         if problem := comparison.difference(before, after):
@@ -53,6 +61,8 @@ def try_cut(model: nn.Module, dense: Pass, flow: Flow, layout: Layout, mask: Mas
     reached = min(len(graph.nodes), len(dense.graph.nodes) - 1)
     if graph.error is not None:
         return Failure(reached, gist(graph.error))
+    if graph.dependence:
+        return Failure(reached, graph.dependence)
     if len(graph.nodes) != len(dense.graph.nodes) or not comparison.same(dense.graph.outputs, graph.outputs):
         return Failure(reached, "the code takes another course")
     return None

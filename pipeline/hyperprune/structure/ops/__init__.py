@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.ao.nn.intrinsic import _FusedModule
 
 from hyperprune.structure.flow import Flow
 from hyperprune.structure.graph import Node
@@ -30,7 +31,7 @@ REARRANGING = {
     "select",
     "expand",
 }
-REARRANGING |= {"chunk", "split", "split_with_sizes", "unbind"}
+REARRANGING |= {"chunk", "split", "split_with_sizes", "unbind", "quantiser"}
 
 
 @cache
@@ -50,6 +51,7 @@ def follow(flow: Flow, node: Node) -> None:
     except (LookupError, TypeError, ValueError):  # an overload with other arguments than the rule knows
         flow.pin_all(node.inputs + node.outputs, f"this form of {reason}")
         return
-    scaled = node.op in ("mul", "div") and len(node.inputs) == 1
+    folds_norm = isinstance(flow.modules.get(node.scope.path), _FusedModule) and not node.output.live
+    scaled = node.op in ("mul", "div") and (len(node.inputs) == 1 or folds_norm)
     if (scaled or node.op in REARRANGING) and (origin := flow.origin(node.first)):
         flow.origins.update(dict.fromkeys(node.outputs, origin))

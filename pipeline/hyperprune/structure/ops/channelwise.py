@@ -20,7 +20,7 @@ ELEMENTWISE = """
 """
 FACTORIES = "empty full ones rand randn zeros new_empty new_full new_ones new_zeros"
 REDUCTIONS = "sum mean var std var_mean std_mean amax amin max min linalg_vector_norm"
-REDUCTIONS += " argmax argmin all any logsumexp median prod"
+REDUCTIONS += " argmax argmin all any _is_all_true _is_any_true logsumexp median prod"
 
 # Operations on the last few axes, and how many.
 SPATIAL = {
@@ -178,6 +178,13 @@ def declared(flow: Flow, node: Node) -> None:
         ]
 
 
+def quantiser(flow: Flow, node: Node) -> None:
+    axes, axis = flow[node.first], node.args["axis"]
+    if ranges := [flow[each][0] for each in node.args["ranges"] if each.shape > (1,)]:
+        axes[axis] = flow.meet(node, axes[axis], *ranges)
+    flow[node.output] = axes
+
+
 OPS: dict[str, Callable[[Flow, Node], None]] = {
     **dict.fromkeys(ELEMENTWISE.split(), elementwise),
     **dict.fromkeys(FACTORIES.split(), factory),
@@ -193,4 +200,5 @@ OPS: dict[str, Callable[[Flow, Node], None]] = {
     "softmax": softmax,
     "glu": glu,
     "channelwise": declared,
+    "quantiser": quantiser,
 }
