@@ -1,6 +1,7 @@
 """What `trace` accepts and refuses, and what users can tell it."""
 
 import copy
+import functools
 import random
 
 import numpy as np
@@ -113,6 +114,12 @@ def test_exclude(exclude, left):
     assert names(space) == left
     assert any(whole.reason == "excluded" for whole in space.whole)
     check_space(space, model, ROWS)
+
+
+def test_a_tensor_that_the_code_caches_for_all_instances_is_a_constant():
+    order = functools.cache(lambda count: torch.arange(count).flip(0))
+    model = around(Apply(lambda x: x[order(len(x))]))
+    check_space(trace(model, ROWS), model, ROWS[:2])
 
 
 def test_a_pattern_that_matches_nothing_gets_a_suggestion():

@@ -8,7 +8,7 @@ repeat of the block, so the number of trials does not grow with depth.
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 from torch import nn
@@ -16,6 +16,7 @@ from torch import nn
 from hyperprune.errors import InputError
 from hyperprune.structure.analysis import analyse, sizing_tensors
 from hyperprune.structure.flow import Flow, Pin, Reading
+from hyperprune.structure.graph import Graph, Node
 from hyperprune.structure.grouping import Group
 from hyperprune.structure.layout import Layout
 from hyperprune.structure.trial import Failure, Pass, try_cut
@@ -109,8 +110,10 @@ class Prover:
         self, candidate: Candidate, trial: int, failure: Failure, tried: set[tuple[str, str]]
     ) -> Candidate | None:
         """Another reading of the failing block that gets further, if there is one."""
-        place = self.pass_of(trial).graph.nodes[failure.index].place
-        for key, reading in islice(self.alternatives(candidate, trial, failure), MOST_ALTERNATIVES):
+        graph = self.pass_of(trial).graph
+        place = (node := graph.nodes[failure.index]).place
+        likely = islice(self.alternatives(candidate, trial, failure), MOST_ALTERNATIVES)
+        for key, reading in chain(likely, self.last_resorts(candidate.reading, graph, node)):
             if (key, place) in tried:  # once only, so that two corrections cannot undo each other for ever
                 continue
             tried.add((key, place))
@@ -137,17 +140,23 @@ class Prover:
         for key in offers:  # attributes first: another axis may get further only by leaving the block whole
             if key.startswith(f"{node.scope.kind}."):
                 yield from changes[key]
-        sized = node.place not in reading.bound and {"size", "shape", "sizes"} & node.args.keys()
-        bindings = [
-            (f"bound={source}", replace(reading, bound={**reading.bound, node.place: source}))
-            for source in range(len(sizing_tensors(graph, node)[:MOST_SOURCES]) if sized else 0)
-        ]
-        yield from bindings
+        yield from self.bindings(reading, graph, node)[:1]
         for earlier in node.scope.nodes[node.scope.nodes.index(node) :: -1]:
             yield from changes.get(earlier.place, [])
+
+    def last_resorts(self, reading: Reading, graph: Graph, node: Node) -> Iterator[tuple[str, Reading]]:
+        """These tie groups together, which is still better than leaving one whole."""
+        yield from self.bindings(reading, graph, node)[1:]
         shapes = [value.shape for value in node.inputs if value.live]
         if node.place not in reading.compared and len(set(shapes)) < len(shapes):
             yield "compared", replace(reading, compared=reading.compared | {node.place})
+
+    def bindings(self, reading: Reading, graph: Graph, node: Node) -> list[tuple[str, Reading]]:
+        sized = node.place not in reading.bound and {"size", "shape", "sizes"} & node.args.keys()
+        return [
+            (f"bound={source}", replace(reading, bound={**reading.bound, node.place: source}))
+            for source in range(len(sizing_tensors(graph, node)[:MOST_SOURCES]) if sized else 0)
+        ]
 
     def pin(self, candidate: Candidate, trial: int, failure: Failure) -> Candidate:
         """Pin the nearest group that is needed for the failure, found by doubling and then halving."""

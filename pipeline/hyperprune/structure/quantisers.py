@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.ao.quantization import FakeQuantizeBase, ObserverBase, disable_fake_quant, disable_observer
 
-from hyperprune.structure.calls import Call
-from hyperprune.structure.copying import duplicate, named_tensors
+from hyperprune.structure.copying import named_tensors
 from hyperprune.structure.edits import joined
 
 QUANTISERS = (FakeQuantizeBase, ObserverBase)
@@ -38,14 +37,11 @@ def _ranges(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield from ((joined(path, name), tensor) for name, tensor in ranges_of(module).items())
 
 
-@torch.no_grad()
-def size_ranges(model: nn.Module, call: Call) -> None:
-    """Give those the values that a first pass would. The ranges of activations as a whole stay unset."""
-    if unsized := unsized_ranges(model):
-        call.copy().on(twin := duplicate(model, share_weights=True).eval())
-        ours, theirs = named_tensors(model), named_tensors(twin)
-        for name in unsized & ours.keys():
-            ours[name].data = theirs[name].data
+def size_ranges(model: nn.Module, used: nn.Module) -> None:
+    """Take those from a copy that has run. The ranges of activations as a whole stay unset."""
+    ours, theirs = named_tensors(model), named_tensors(used)
+    for name in unsized_ranges(model) & ours.keys():
+        ours[name].data = theirs[name].data
 
 
 def without_rounding(model: nn.Module) -> nn.Module:

@@ -24,6 +24,7 @@ from hyperprune.structure.graph import Graph, Value
 from hyperprune.structure.macs import CONVOLUTIONS, FORMULAS, dense_macs
 from hyperprune.structure.recording import record
 from hyperprune.structure.resize import EXTRA_TOKENS, Positions, Resize, Shrink, Size, shrink_of
+from hyperprune.structure.trial import warmed_up
 
 _SHARES = 0.5, 0.88  # of the side
 _FEWEST, _MOST = 3, 5  # sizes to choose from
@@ -217,6 +218,7 @@ def _run(model: nn.Module, inputs: Call, training: bool, edit: Resize | None = N
         twin = _with_buffers(model).train(training)
         if edit:
             edit.apply(twin)
+    warmed_up(twin, inputs, training)
     return record(twin, inputs, strict=False)
 
 

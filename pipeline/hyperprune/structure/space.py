@@ -163,8 +163,7 @@ class ChannelSpace:
     def verify(self, structure: Structure, inputs: Example | Call) -> float:
         """The largest gap between masked and extracted outputs, over their scale where that exceeds 1."""
         inputs = Call.of(self.model, inputs)
-        extracted = without_rounding(self.cut(structure).apply(duplicate(self.model)))
-        masked = without_rounding(self.masked(structure))
+        masked, extracted = map(without_rounding, (self.masked(structure), self.extract(structure)))
         gap = _gap(masked, extracted, inputs)
         if not gap <= TOLERANCE:  # rounding grows through a deep network, so let float64 decide
             inputs = inputs.map(lambda x: double(x) if x.is_floating_point() else for_float64(x))

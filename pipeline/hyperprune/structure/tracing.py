@@ -1,7 +1,7 @@
 """The ways in: `trace` finds a model's channel space, and `count_cost` just counts."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from itertools import chain, zip_longest
 
@@ -18,11 +18,11 @@ from hyperprune.structure.depth import Depth, prove_depth
 from hyperprune.structure.macs import dense_macs
 from hyperprune.structure.parallel import undistributed
 from hyperprune.structure.proof import Prover
-from hyperprune.structure.quantisers import size_ranges
+from hyperprune.structure.quantisers import size_ranges, unsized_ranges
 from hyperprune.structure.recording import DependsOnData
 from hyperprune.structure.soundness import Entangled, require_sound_weights, untouched
 from hyperprune.structure.space import ChannelSpace, ModelSource
-from hyperprune.structure.trial import Pass, run
+from hyperprune.structure.trial import Pass, run, warmed_up
 
 
 def trace(
@@ -60,8 +60,9 @@ def trace_calls(
     with torch.inference_mode(False):
         own = copy_of(model)
         folded = tuple(path for path, module in list(own.named_modules()) if fold(module))
-        with suppress(Exception), untouched(original):  # the first pass says why it fails
-            size_ranges(own, calls[0])
+        if unsized_ranges(own):
+            with untouched(original):
+                size_ranges(own, warmed_up(own, calls[0], False))
         try:
             passes = _passes(own, calls, original)
         except DependsOnData as error:
@@ -147,6 +148,7 @@ def _first_that_runs(
     """With the `original` that `model` was copied from, the pass is strict, and must keep away from that."""
     for attempt in (inputs.resized(size), inputs):
         with nullcontext() if original is None else untouched(original):
+            warmed_up(model, attempt, training)
             graph = run(model, attempt, training, strict=original is not None)
         if isinstance(graph.error, Entangled):
             raise graph.error

@@ -5,9 +5,11 @@ predict. No values are compared, so the verdict does not depend on the weights o
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from hyperprune.errors import gist
@@ -18,7 +20,9 @@ from hyperprune.structure.flow import Flow
 from hyperprune.structure.graph import Answer, Graph, Node, Site, Value
 from hyperprune.structure.layout import Layout, Mask
 from hyperprune.structure.macs import CONVOLUTIONS
-from hyperprune.structure.recording import record
+from hyperprune.structure.parallel import one_replica
+from hyperprune.structure.recomputation import no_checkpointing
+from hyperprune.structure.recording import fixed_randomness, record
 from hyperprune.structure.ties import Ids
 
 
@@ -48,6 +52,18 @@ def run(
     twin = duplicate(model, share_weights=True)
     twin.train(training)
     return record(twin, inputs, answers, strict)
+
+
+def warmed_up(model: nn.Module, inputs: Call, training: bool) -> nn.Module:
+    """A copy that has run once, so that what its code caches for all instances is there in every recording.
+
+    A recording would leave inference tensors in that cache, with which no instance could train.
+    """
+    with torch.inference_mode(False), torch.no_grad(), no_checkpointing(), one_replica():
+        (twin := duplicate(model, share_weights=True)).train(training)
+        with suppress(Exception), fixed_randomness(inputs.tensors):  # a recording says why it fails
+            inputs.copy().on(twin)
+    return twin
 
 
 def try_cut(model: nn.Module, dense: Pass, flow: Flow, layout: Layout, mask: Mask) -> Failure | None:
