@@ -118,7 +118,7 @@ def test_exclude(exclude, left):
 
 def test_a_tensor_that_the_code_caches_for_all_instances_is_a_constant():
     order = functools.cache(lambda count: torch.arange(count).flip(0))
-    model = around(Apply(lambda x: x[order(len(x))]))
+    model = randomised(lambda: around(Apply(lambda x: x[order(len(x))])))
     check_space(trace(model, ROWS), model, ROWS[:2])
 
 
