@@ -61,6 +61,14 @@ def test_a_model_folder_of_format_2_opens():
     torch.testing.assert_close(logits, torch.tensor(EXPECTED["classifier"]), atol=1e-5, rtol=1e-4)
 
 
+def test_a_saved_transformers_model_opens_without_build():
+    """A ViT with a smaller hidden size, from `result.save`."""
+    folder = SAMPLES.with_name("version2") / "transformers"
+    model, expected = hyperprune.load(folder), json.loads((folder / "expected.json").read_text())
+    torch.testing.assert_close(model(IMAGES).logits, torch.tensor(expected), atol=1e-5, rtol=1e-4)
+    assert model.config.id2label == {0: "dog", 1: "cat"}
+
+
 def test_the_files_of_a_goal_open():
     """A ResNet-20 with fewer channels and blocks, that shrinks its pictures."""
     folder = SAMPLES.with_name("version2") / "levers"

@@ -25,6 +25,7 @@ def given(tmp_path_factory):
     return saved.save(saved.trained(saved.vit()), folder / "vit"), saved.photos(folder / "photos")
 
 
+@pytest.mark.slow
 def test_the_best_folder_opens_in_a_pipeline(given, tmp_path):
     settings = [f"model.name=hf:{given[0]}", f"data.source={given[1]}", "name=run", f"output={tmp_path}"]
     settings += ["search.fit_config=true", "search.steps=4", "retrain.epochs=1", "report.tolerance=100"]

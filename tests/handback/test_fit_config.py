@@ -60,6 +60,7 @@ def test_an_excluded_layer_holds_those_that_share_its_value(tmp_path):
     assert config.intermediate_size == 48 and config.hidden_size < 32
 
 
+@pytest.mark.slow
 def test_a_goal_is_met_without_the_levers_that_no_config_describes(tmp_path):
     result = pruned(tiny("convnext"), "size=200kB")
     result.export(tmp_path / "ours")

@@ -105,6 +105,12 @@ def test_a_cut_that_no_config_describes_is_not_saved(tmp_path, name, keep, cause
     assert not list(tmp_path.iterdir())
 
 
+def test_a_masked_model_is_not_saved_without_its_gates(tmp_path):
+    space = hyperprune.trace(model := tiny("vit"), inputs_for(model))
+    with pytest.raises(InputError, match="nothing was written"):
+        space.masked(space.sample()).save_pretrained(tmp_path)
+
+
 def test_a_model_that_shrinks_its_pictures_is_not_saved(tmp_path):
     """Its config would build a model that runs, on the full size."""
     model, batches = tiny("resnet"), [(torch.randn(3, 3, 64, 64), torch.arange(3))]

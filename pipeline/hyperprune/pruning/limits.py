@@ -42,8 +42,8 @@ def allowed_levers(
     if not isinstance(fit_config, bool):
         raise InputError(f"fit_config: expected True or False, not {type(fit_config).__name__}.")
     if fit_config:
-        if asked := [name for name in given or () if name in BEYOND_CONFIG]:
-            raise InputError(f"levers: {asked[0]} {BEYOND_CONFIG[asked[0]]} Remove it, or fit_config.")
+        if barred := [name for name in given or () if name in BEYOND_CONFIG]:
+            raise InputError(f"levers: {barred[0]} {BEYOND_CONFIG[barred[0]]} Remove it, or fit_config.")
         levers = [name for name in levers if name not in BEYOND_CONFIG]
     if timing.runtime == "onnxruntime":
         return levers

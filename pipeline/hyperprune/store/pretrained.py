@@ -25,7 +25,7 @@ def entry_for(net: Any, cuts: list[dict[str, Any]]) -> dict[str, Any]:
         return {}
     try:
         values = json.loads(json.dumps(uncut_values(net) | {"architectures": [type(net).__name__]}))
-        entry = {"config": harmless(values), "absent": [], "dtype": str(net.dtype)}
+        entry: dict[str, Any] = {"config": harmless(values), "absent": [], "dtype": str(net.dtype)}
         entry |= {name: bool(values.get(name)) for name in _OUTPUTS}
         entry["absent"] = absent_from(net, _dense(entry))
         again = _dense(entry)

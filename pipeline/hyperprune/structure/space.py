@@ -23,7 +23,7 @@ from hyperprune.structure.gating import Gated, Gating
 from hyperprune.structure.grouping import Group, Whole
 from hyperprune.structure.history import remember
 from hyperprune.structure.layout import Layout
-from hyperprune.structure.pretrained.saving import handed_back
+from hyperprune.structure.pretrained.saving import guarded, handed_back
 from hyperprune.structure.quantisers import without_rounding
 from hyperprune.structure.recording import fixed_randomness
 from hyperprune.structure.selection import Structure
@@ -127,7 +127,7 @@ class ChannelSpace:
     def masked(self, structure: Structure) -> nn.Module:
         """A full-size copy of the model with the dropped channels and branches switched off."""
         gates = self.gates(structure)
-        return self._gating.fix(duplicate(self.model), gates)
+        return guarded(self._gating.fix(duplicate(self.model), gates))
 
     def cut(self, structure: Structure) -> Cut:
         """The record of what `extract` does, to store and apply to a fresh dense model."""

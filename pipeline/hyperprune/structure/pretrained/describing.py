@@ -51,10 +51,7 @@ def describe(net: Any, unread: Callable[[], Collection[str]]) -> Description:
     """By shapes alone, so it is yet to be proved. `unread` names the tensors that `net` does not read."""
     if any(map(shrink_of, net.modules())):
         raise Undescribed("it shrinks its pictures itself")
-    try:
-        known = survey(net)
-    except Exception as error:
-        raise Undescribed(f"{type(net).__name__} cannot be built from a config ({gist(error)})") from None
+    known = survey(net)
     factors, kept = _factors(known, sizes_of(net)), dict[str, list[int]]()
     new: dict[Place, Any] = dict(factors)
     modules = dict(net.named_modules())
@@ -101,7 +98,7 @@ def _factors(known: Survey, sizes: dict[Size, float]) -> dict[Place, float]:
             kind = 0 if cut else 2
         else:
             kind = 1 if is_constant(size, sizes[size]) else 3 if cut else 4
-        return kind, np.count_nonzero(known.powers[size]), -sizes[size]  # a small length may be rounded
+        return kind, int(np.count_nonzero(known.powers[size])), -sizes[size]  # small lengths are rounded
 
     sure = [size for size in sorted(known.powers.keys() & sizes.keys(), key=doubt) if doubt(size)[0] < 4]
     chosen = [sure[i] for i in independent([known.powers[size] for size in sure])]

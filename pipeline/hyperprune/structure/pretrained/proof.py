@@ -24,13 +24,14 @@ _SIDE, _TOKENS, _SAMPLES = 224, 8, 4000  # of a made-up picture, text and sound
 
 def proved(net: Any) -> Description:
     """Raises Undescribed, unless the class's own model of that description computes what `net` does."""
-    found = describe(net, partial(unread, net))
-    own = _stirred(net)
-    call, expected = _first_that_runs(own)
     try:
+        found, own = describe(net, partial(unread, net)), _stirred(net)
+        call, expected = _first_that_runs(own)
         outputs = _outputs(plain(own, found).eval(), call)
-    except Exception as error:
-        raise Undescribed(f"the model of the config with its shapes fails ({gist(error)})") from None
+    except Undescribed:
+        raise
+    except Exception as error:  # in the model's own code, which must not cost anyone a finished cut
+        raise Undescribed(f"{type(net).__name__} fails when built from a config ({gist(error)})") from None
     if len(outputs) != len(expected) or not all(map(_agree, outputs, expected)):
         raise Undescribed("the model of the config with its shapes gives other outputs")
     return found

@@ -8,9 +8,17 @@ from typing import Any, TypeVar
 from torch import nn
 
 from hyperprune.errors import InputError
-from hyperprune.structure.pretrained.building import Values, config_from, is_transformers, outermost
+from hyperprune.structure.pretrained.building import (
+    Values,
+    built,
+    config_from,
+    is_transformers,
+    outermost,
+    shapes_of,
+)
 from hyperprune.structure.pretrained.describing import Description, Undescribed
 from hyperprune.structure.pretrained.proof import plain, proved, weights_for
+from hyperprune.structure.resize import shrink_of
 
 M = TypeVar("M", bound=nn.Module)
 _UNCUT = "_uncut_config"  # on the model: what its config had, for each value that a cut has changed
@@ -25,16 +33,30 @@ def handed_back(model: M) -> M:
 
     One that has only become narrower gets the config that describes it, and is then like any other.
     """
-    for net in outermost(model).values():
-        inner = [each for each in net.modules() if is_transformers(each)]
-        for each in inner:
-            vars(each)["save_pretrained"] = _Saver(each)
+    for net in filter(_differs, outermost(model).values()):
+        guarded(net)
         with suppress(Undescribed):
             if not ((found := proved(net)).kept or found.idle):
                 _reconfigure(net, found.values)
-                for each in inner:
+                for each in filter(is_transformers, net.modules()):
                     del vars(each)["save_pretrained"]
     return model
+
+
+def guarded(model: M) -> M:
+    """`model`, whose transformers models now prove their folder before they write it."""
+    for net in filter(is_transformers, model.modules()):
+        vars(net)["save_pretrained"] = _Saver(net)
+    return model
+
+
+def _differs(net: Any) -> bool:
+    """From what its config builds. One that the cut has passed over is left as it was."""
+    with suppress(Exception):
+        usual = built(type(net), config_from(type(net.config), net.config.to_dict()))
+        edited = net._forward_hooks or any(map(shrink_of, net.modules()))
+        return bool(edited) or shapes_of(net) != shapes_of(usual)
+    return True
 
 
 def uncut_values(net: Any) -> Values:

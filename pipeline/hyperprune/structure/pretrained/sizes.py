@@ -38,7 +38,7 @@ class Survey:
 
 
 def survey(net: Any) -> Survey:
-    return _survey(type(net), type(net.config), json.dumps(net.config.to_dict(), default=str))
+    return _survey(net.__class__, net.config.__class__, json.dumps(net.config.to_dict(), default=str))
 
 
 @lru_cache(4)
