@@ -18,6 +18,7 @@ class Columns(NamedTuple):
     label: str | None = None
     split: str | None = None
     folders: list[str] | None = None
+    labelled: bool | None = None
 
 
 UNNAMED = Columns()
@@ -41,6 +42,11 @@ class DataConfig:
         None,
         "In a folder: its subfolders `[TRAIN]`, `[TRAIN, TEST]` or `[TRAIN, VAL, TEST]`, or `[]` if they are "
         "the classes.",
+    )
+    labelled: bool | None = setting(
+        None,
+        "If false, any labels are ignored, and a trained model is pruned to agree with itself. "
+        "Default: false for a folder without class folders.",
     )
     unlabelled: str | None = setting(
         None, "A folder of further images, at any depth, which contrastive pretraining uses without labels."
@@ -129,4 +135,6 @@ class DataConfig:
 
     @property
     def columns(self) -> Columns:
-        return Columns(self.path_column, self.label_column, self.split_column, self.split_folders)
+        return Columns(
+            self.path_column, self.label_column, self.split_column, self.split_folders, self.labelled
+        )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hyperprune.config.fields import setting
-from hyperprune.config.paths import HF
+from hyperprune.config.paths import HF, split_function
 
 SMALL_IMAGE_MODELS = ("resnet20", "resnet32", "resnet56", "resnet110", "mobilenetv2", "convnet", "tinynet")
 BUILT_IN_MODELS = (*SMALL_IMAGE_MODELS, "resnet18", "resnet34", "resnet50")
@@ -87,6 +87,11 @@ class ModelConfig:
     transform_input: bool | None = setting(
         None, "That argument of torchvision's GoogLeNet and Inception. Default: true with given weights."
     )
+
+    @property
+    def may_be_trained(self) -> bool:
+        """A function may load weights of its own."""
+        return bool(self.weights or split_function(self.name)) or self.name.startswith(HF)
 
 
 def short_name(name: str) -> str:

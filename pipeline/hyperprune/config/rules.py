@@ -17,6 +17,7 @@ from hyperprune.config.nas import searches_operations
 from hyperprune.config.paths import HF, file_named, split_function
 from hyperprune.config.schema import Config
 from hyperprune.config.supernets import check_space, resolve_supernet
+from hyperprune.config.tasks import check_task
 from hyperprune.config.video import is_three_d
 from hyperprune.config.video_rules import check_video
 from hyperprune.errors import suggest
@@ -41,6 +42,7 @@ def check_combinations(config: Config) -> None:
         raise SettingError(
             "video", "is missing, but the model or the data is for video. Set video.segments, say to 8."
         )
+    check_task(config)
     _check_batches(config)
     config.slurm.check()
     budgets, methods = budgets_of(config), methods_of(config)

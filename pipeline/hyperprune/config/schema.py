@@ -55,6 +55,11 @@ class Config:
     name: str = setting("run", "Result folder and MLflow experiment. Default: the config file's name.")
     output: str = setting("results", "Folder that holds the result folders.")
     seeds: list[int] = setting([0], "Each seed has its own dense network.", least=0, below=2**32)
+    task: str = setting(
+        "classification",
+        "`classification`, or `imitation` of any trained model with tensor outputs.",
+        choices=("classification", "imitation"),
+    )
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)

@@ -46,7 +46,7 @@ class Collection:
     arrays: bool  # the images have one size, which is kept
     classes: list[str] | None = None  # the names of labels 0, 1, ..., where the source has them
     flip: bool = False  # a mirror image is known to keep its class
-    labelled: bool = True  # if not, there is only "train", of one class
+    labelled: bool = True  # if not, all are of one class
     fixed: bool = False  # a published set, to which no image is ever added
     listed: bool = False  # it is a folder or a table, so runs can share what is made of its files
     reading: list[str] = field(default_factory=list)  # for the user: what was understood, or left out

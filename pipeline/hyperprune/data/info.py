@@ -9,7 +9,7 @@ from hyperprune.datasets.table import TABLE_SUFFIXES
 from hyperprune.files import read_json, write_json
 
 FORMAT = 1
-_IN_PLACE_FORMAT = 2  # of a `data.json` whose pictures stay in their own files
+_LATER_FORMAT = 2  # of a `data.json` of another task, or whose pictures stay in their own files
 SPLITS = ("train", "val", "test")
 UNLABELLED = "unlabelled"  # the name under which the images of `data.unlabelled` are stored
 SURVEY = "survey.npz"  # if the source is picture files: what a look at each told
@@ -58,19 +58,26 @@ class DataInfo:
     # Empty for pooled data. Each split holds its clients' rows one after another, in this order.
     clients: list[Client] = field(default_factory=list)
     unlabelled: int = 0  # images stored beside the splits, which only two-view feeds draw from
-    labelled: bool = True  # if not, all images are in the training split, with label 0
+    labelled: bool = True  # if not, every image is stored with the label 0
     drawn: list[str] = field(
         default_factory=list
     )  # the splits that were held out of the source's training split
     reading: list[str] = field(default_factory=list, compare=False)  # what was understood, as lines to print
     in_place: dict[str, InPlace] = field(default_factory=dict)  # by `setting_of` their splits
+    task: str = "classification"  # in `TASKS`
+
+    @property
+    def imitates(self) -> bool:
+        """Whether batches come without labels, for which the dense network's outputs then stand in."""
+        return self.task in ("agreement", "imitation")
 
     def save(self, folder: Path) -> None:
-        write_json(folder / "data.json", asdict(self), _IN_PLACE_FORMAT if self.in_place else FORMAT)
+        later = self.in_place or self.task != "classification"
+        write_json(folder / "data.json", asdict(self), _LATER_FORMAT if later else FORMAT)
 
     @classmethod
     def load(cls, folder: Path) -> "DataInfo":
-        content = read_json(folder / "data.json", _IN_PLACE_FORMAT)
+        content = read_json(folder / "data.json", _LATER_FORMAT)
         content["shape"] = tuple(content["shape"])
         content["augmentation"] = Augmentation(**content["augmentation"])
         content["clients"] = [Client(**client) for client in content.get("clients", [])]

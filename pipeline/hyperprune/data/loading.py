@@ -64,7 +64,7 @@ class _Rows:
         for number, indices, images in zip(itertools.count(start), wanted, store.fetch(ahead)):
             draws = batch_draws(seed, stream, number, (batch_size, *self._draws))
             inputs = self._augmented(images, self._share(draws), sizes[indices])
-            yield Batch(inputs, to_device(labels[indices], self.replica.device), batch_size)
+            yield Batch(inputs, self._targets(labels[indices]), batch_size)
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
         """Each example once over all processes, which take whole batches in turn."""
@@ -79,7 +79,10 @@ class _Rows:
         store, labels, _ = self._open(split)
         for indices, images in zip(wanted, store.fetch(wanted), strict=True):
             inputs = plain(images, self.info.preprocess, self.info.shape)
-            yield Batch(inputs, to_device(labels[indices], self.replica.device), len(indices))
+            yield Batch(inputs, self._targets(labels[indices]), len(indices))
+
+    def _targets(self, labels: np.ndarray) -> Tensor | None:
+        return None if self.info.imitates else to_device(labels, self.replica.device)
 
     def _pool(self) -> _Held:
         """What `feed` draws from."""

@@ -47,12 +47,13 @@ def prepare_data(
     partition: PartitionConfig | None = None,
     labels_optional: bool = False,
     output: Path | None = None,
+    task: str = "classification",
 ) -> DataInfo:
     """Check the source, fix its splits, and keep them in `folder`: as bytes, or as their files' names.
 
     `intake` may be just the side that the model was made for.
     With a `partition`, the examples are divided among clients, and stored client by client.
-    With `labels_optional`, the source may be a folder of images without classes.
+    With `labels_optional`, the source may be a folder of images without classes, all for training.
     Picture files are decoded only if no run of `output` has done so.
     """
     intake = Intake((intake, intake)) if isinstance(intake, int) else intake
@@ -62,7 +63,7 @@ def prepare_data(
         classes, labels = number_classes(source)
         looks = [split.looks for split in source.splits.values()]
         tones = choose_tones(looks, config.source, config, source.arrays, Tones.of(intake.trained_with or {}))
-        clients, parts = _divided(source, labels, classes, config, partition)
+        clients, parts = _divided(source, labels, classes, config, partition, labels_optional)
         classes, labels, clients = _in_order(head_order(intake.labels, classes), classes, labels, clients)
         if source.arrays and intake.frames(source.splits["train"].sizes[0, :2], config):
             source = replace(source, arrays=False)
@@ -106,11 +107,7 @@ def prepare_data(
     )
     reading = [
         *source.reading,
-        *(
-            class_lines(classes, values)
-            if source.labelled
-            else ["Classes: none, as the images have no labels."]
-        ),
+        *(class_lines(classes, values) if source.labelled else ["Labels: none."]),
         split_line(info, source, parts, config.limit),
         value_line(source, tones),
         preprocessing_line(info, source.splits["train"].sizes),
@@ -118,7 +115,9 @@ def prepare_data(
     ]
     for line in reading:
         log.info("%s", line)
-    info = replace(info, reading=reading, in_place=in_place)
+    if task == "classification" and not (source.labelled or labels_optional):
+        task = "agreement"
+    info = replace(info, reading=reading, in_place=in_place, task=task)
     info.save(folder)
     Data(folder).write_rows(labels_optional, config.store_mb)
     return info
@@ -130,9 +129,10 @@ def _divided(
     classes: list[str],
     config: DataConfig,
     partition: PartitionConfig | None,
+    labels_optional: bool,
 ) -> Division:
     given = usable(source, labels, classes)
-    if not source.labelled:
+    if labels_optional and not source.labelled:
         parts = given | dict.fromkeys(("val", "test"), Part("train", np.empty(0, np.int64)))
     elif partition:
         return divide(source, given, labels, len(classes), config, partition)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.paths import split_function
@@ -26,7 +28,11 @@ def read_source(
 ) -> Collection:
     """Read and check the source. What is returned may rely on files left in `scratch`, or beside it."""
     source = _read(config, scratch, partition, labels_optional, output)
+    if config.labelled is False:
+        source.labelled, source.classes = False, None
     for split, examples in source.splits.items():
+        if config.labelled is False:
+            examples.labels = np.zeros(len(examples.labels), np.int64)
         examples.name = examples.name or "the source" + f"'s {split}" * (len(source.splits) > 1)
     if "val" in source.splits and "test" not in source.splits:
         # ImageNet's layout. A test split cut from train would flatter weights that were trained on it.
@@ -51,7 +57,7 @@ def _read(
         return read_function(config)
     if path.is_dir():
         return read_listing(
-            list_source(path, partition, labels_optional, config.split_folders), name, False, survey, output
+            list_source(path, partition, labels_optional, config.columns), name, False, survey, output
         )
     if path.suffix.lower() == ".npz":
         return read_npz(path, scratch, config)

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hyperprune.config.data import UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.paths import STATE
 from hyperprune.datasets.entries import Entries, Paths
@@ -88,19 +89,52 @@ def list_folder(
         notices = "".join(f"\n{text}" for text in listing.notices)
         anywhere = {label for entries in listing.splits.values() for _, label in entries}
         if len(anywhere) > 1 or partition or not _has_images(root):
-            raise InputError(advice + notices)
-        raise NoLabelsError(f"{advice} Without labels, `pretrain.task: simclr` can use this folder.{notices}")
+            ignore = " To prune a trained model without labels, set data.labelled=false." * (
+                len(anywhere) > 1
+            )
+            raise InputError(advice + ignore + notices)
+        raise NoLabelsError(
+            f"{advice} Without labels, trained `model.weights` can be pruned on it, or "
+            f"`pretrain.task: simclr` can learn from it.{notices}"
+        )
+    return listing
+
+
+def lacks_classes(root: Path, named: list[str] | None) -> bool:
+    """Whether it has images, and no two class folders. It does not list them all."""
+    folders = (contents(split)[0] for split in find_splits(root, [], _has_images, named).values())
+    return len({each.name for inner in folders for each in inner if _has_images(each)}) < 2 and _has_images(
+        root
+    )
+
+
+def list_pictures(root: Path, named: list[str] | None) -> Listing:
+    """The images at any depth of `root`, or of its split folders, without labels."""
+    listing = Listing(labelled=False)
+    splits = find_splits(root, listing.notices, _has_images, named)
+    for split, folder in splits.items():
+        own = list_unlabelled(folder, "data.source")
+        listing.splits[split] = own.splits["train"]
+        listing.notices += own.notices
+    inner = [f"{each.name}/" for each in contents(splits["train"])[0] if _has_images(each)]
+    listing.reading = f"{root}: read as pictures without labels"
+    listing.reading += f", those in {', '.join(inner[:5] + ['...'] * bool(inner[5:]))} too" * bool(inner)
+    if splits["train"] != root:
+        listing.reading += "; " + ", ".join(f"{split} is {folder.name}/" for split, folder in splits.items())
+    listing.reading += "."
     return listing
 
 
 def list_source(
-    root: Path, partition: PartitionConfig | None, labels_optional: bool, named: list[str] | None = None
+    root: Path, partition: PartitionConfig | None, labels_optional: bool, named: Columns = UNNAMED
 ) -> Listing:
     """As `list_folder`. With `labels_optional`, a folder without classes is one training split."""
+    if named.labelled is False:
+        return list_pictures(root, named.folders)
     try:
-        return list_folder(root, partition, named)
+        return list_folder(root, partition, named.folders)
     except NoLabelsError:
-        if not labels_optional:
+        if named.labelled or not labels_optional:
             raise
     return list_unlabelled(root, "data.source")
 

@@ -6,8 +6,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from hyperprune.engine.kernels import sound_kernels
+from hyperprune.structure.calls import tensors_in
 from hyperprune.structure.recomputation import no_checkpointing
 
 
@@ -25,10 +27,12 @@ class Card:
     cuts: list[dict[str, Any]] = field(default_factory=list)  # applied in order to the dense network
     channels_last: bool = True  # false where the network's own code needs the plain layout, as `view` can
     bgr: bool = False  # whether the network reads the channels in reverse; `mean` and `std` are the input's
+    # For a network that returns something other than logits: each tensor's name, and one example's shape.
+    outputs: dict[str, list[int]] | None = None
 
 
 class Classifier(nn.Module):
-    """Takes float32 images in [0, 1] and returns logits. `net` is the network itself."""
+    """Takes float32 images in [0, 1] and returns logits, or its card's `outputs`. `net` is the network."""
 
     mean: Tensor
     std: Tensor
@@ -59,13 +63,23 @@ class Classifier(nn.Module):
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
         return self
 
-    def forward(self, images: Tensor) -> Tensor:
+    def train(self, mode: bool = True) -> Self:
+        """Detectors and the like return other things in training mode, so there only BatchNorm enters it."""
+        super().train(mode and self.card.outputs is None)
+        self.training = mode
+        for module in self.modules() if self.card.outputs is not None else ():
+            if isinstance(module, _BatchNorm | nn.RNNBase):  # cuDNN back-propagates the latter only so
+                module.train(mode)
+        return self
+
+    def forward(self, images: Tensor) -> Any:
         return self.through(self.net, images)
 
-    def through(self, net: Callable[..., Any], images: Tensor) -> Tensor:
-        """The logits, with `net` standing in for the network."""
+    def through(self, net: Callable[..., Any], images: Tensor) -> Any:
+        """With `net` standing in for the network."""
         with sound_kernels(images.device), no_checkpointing():
-            return logits_of(net(self.normalise(images)))
+            outputs = net(self.normalise(images))
+        return logits_of(outputs) if self.card.outputs is None else outputs
 
     def example(self, batch: int = 2) -> Tensor:
         """The same random images on every call."""
@@ -78,6 +92,13 @@ def logits_of(outputs: Any) -> Tensor:
     if isinstance(outputs, Mapping):
         return logits_of(outputs["logits"] if "logits" in outputs else list(outputs.values()))
     return logits_of(outputs[0]) if isinstance(outputs, tuple | list) else outputs
+
+
+def energy(outputs: Any) -> Tensor:
+    """A stand-in for a loss, which reaches every output of floats."""
+    return torch.stack(
+        [x.float().square().mean() for x in tensors_in(outputs) if x.is_floating_point()]
+    ).sum()
 
 
 def load_state(net: nn.Module, weights: Mapping[str, Any], strict: bool = True) -> None:

@@ -89,11 +89,22 @@ class Accuracy(Metric):
         return 1000 * self.standing(scores) + round(self.value(scores), 6)
 
 
+@dataclass(frozen=True)
+class _Agreement(Accuracy):
+    """Its classes are the dense network's answers, of which a rare one may be a mere slip."""
+
+    def on(self, scores: Scores) -> Metric:
+        return self
+
+    def logged(self, scores: Scores) -> dict[str, float]:
+        return {name: value for name, value in super().logged(scores).items() if name != MEAN_CLASS.key}
+
+
 def _groups(metric: Metric, scores: Scores) -> list[tuple[float, float]]:
     """The metric is a mean over these: each has its share of hits, and its examples."""
     if metric == MEAN_CLASS:
         return [(scores[f"{CLASS_HITS}/{k}"] / n, n) for k, n in class_counts(scores).items()]
-    return [(scores["top1"] / 100, scores["examples"])]
+    return [(scores[metric.key] / 100, scores["examples"])]
 
 
 def _wilson(share: float, examples: float) -> tuple[float, float]:
@@ -104,3 +115,4 @@ def _wilson(share: float, examples: float) -> tuple[float, float]:
 
 MEAN_CLASS = Accuracy("mean_class", "mean class accuracy")
 TOP1 = Accuracy("top1", "top-1", beside=(MEAN_CLASS,))
+AGREEMENT = _Agreement("agreement", "agreement")

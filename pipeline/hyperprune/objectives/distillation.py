@@ -1,6 +1,6 @@
 """Objectives that learn from a teacher: its logits (Hinton, Vinyals and Dean, 2015), or any outputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,11 @@ from hyperprune.structure.calls import Call, tensors_in
 from hyperprune.structure.hooks import around_calls
 
 _FAR = 2.0
-_FIDELITY = Metric("fidelity", "fidelity", percent=True)
+FIDELITY = Metric("fidelity", "fidelity", percent=True)
+IMITATION = 3.0  # the weight of a relative error in a search; much more would outweigh the budget
+Distance = Callable[
+    [Any, Any, float], Tensor
+]  # between a student's outputs and a teacher's, at a temperature
 
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -30,6 +34,17 @@ def relative_error(errors: Tensor, sizes: Tensor) -> Tensor:
     errors = errors / torch.where(sizes > 0, sizes, torch.inf)
     # A teacher with stale BatchNorm statistics can be a thousandfold off, and must not blow a step up.
     return (errors.clamp(max=_FAR) + _FAR * (errors.clamp(min=_FAR) / _FAR).log()).mean()
+
+
+def squares(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The squared error and the squared size of `theirs`, apart from what it masks with minus infinity."""
+    pair = torch.stack([ours - theirs, theirs]).float()
+    return pair.masked_fill(theirs.isneginf(), 0).square().flatten(1).sum(1)
+
+
+def fidelity(sums: Iterable[Tensor]) -> float:
+    """100 × (1 − the relative squared error), as a mean over the outputs, from the `squares` of each."""
+    return 100 * (1 - fmean(error / (size or 1) for error, size in map(Tensor.tolist, sums)))
 
 
 @dataclass(frozen=True)
@@ -51,19 +66,20 @@ class Wrapped:
 
 @dataclass(frozen=True)
 class Distillation(Wrapped):
-    """For networks that return logits."""
+    """Where a batch has no labels, the objective gets the teacher's outputs in their place."""
 
     teacher: Forward
     temperature: float
-    soft: float  # the weight of the teacher's logits
+    soft: float  # the weight of the teacher's outputs
     hard: float  # and of the objective's own loss
+    distance: Distance = distillation
 
     def loss(self, forward: Forward, batch: Batch) -> Metrics:
         with torch.no_grad():
             target = self.teacher(batch.inputs)
-        logits = forward(batch.inputs)
-        metrics = self.objective.loss(lambda _: logits, batch)
-        soft = distillation(logits, target, self.temperature)
+        outputs, labels = forward(batch.inputs), target if batch.labels is None else batch.labels
+        metrics = self.objective.loss(lambda _: outputs, batch._replace(labels=labels))
+        soft = self.distance(outputs, target, self.temperature)
         return metrics | {"loss": self.soft * soft + self.hard * metrics["loss"]}
 
 
@@ -74,7 +90,7 @@ class Imitation:
     teacher: nn.Module
     paths: Sequence[str]
     weight: float = 1.0
-    metric: Metric = _FIDELITY
+    metric: Metric = FIDELITY
 
     @contextmanager
     def comparing(self, student: Any) -> Iterator[list[Tensor]]:
@@ -84,14 +100,12 @@ class Imitation:
         @contextmanager
         def compared(path: str, call: Call) -> Iterator[list[Any]]:
             with torch.no_grad():
-                targets = _values(call.copy().on(self.teacher.get_submodule(path)))
+                targets = values_in(call.copy().on(self.teacher.get_submodule(path)))
             outputs: list[Any] = []
             yield outputs
-            for ours in _values(outputs):  # in training mode there may be more, or fewer
+            for ours in values_in(outputs):  # in training mode there may be more, or fewer
                 if alike := [i for i, target in enumerate(targets) if target.shape == ours.shape]:
-                    theirs = targets.pop(alike[0])
-                    pair = torch.stack([ours - theirs, theirs]).float()
-                    sums.append(pair.masked_fill(theirs.isneginf(), 0).square().flatten(1).sum(1))
+                    sums.append(squares(ours, targets.pop(alike[0])))
 
         with ExitStack() as stack:
             for path in self.paths:
@@ -112,9 +126,7 @@ class Imitation:
         return {f"output{i}": each for i, each in enumerate(sums)}
 
     def scores(self, statistics: Metrics) -> dict[str, float]:
-        """100 × (1 − the relative squared error), as a mean over the outputs."""
-        sums = [each.tolist() for name, each in statistics.items() if name.startswith("output")]
-        return {"fidelity": 100 * (1 - fmean(error / (size or 1) for error, size in sums))}
+        return {"fidelity": fidelity(each for name, each in statistics.items() if name.startswith("output"))}
 
 
 @dataclass(frozen=True)
@@ -129,6 +141,6 @@ class OutputDistillation(Wrapped):
         return metrics | {"loss": metrics["loss"] + self.imitation.error(sums)}
 
 
-def _values(outputs: Any) -> list[Tensor]:
+def values_in(outputs: Any) -> list[Tensor]:
     """Those that can be imitated: no indices, and no single number such as a loss."""
     return [x for x in tensors_in(outputs) if x.is_floating_point() and x.ndim]

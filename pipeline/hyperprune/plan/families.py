@@ -14,11 +14,13 @@ from hyperprune.config.search import CotrainConfig, LearntConfig
 from hyperprune.config.slimmable import InPlaceConfig, SlimmableConfig
 from hyperprune.plan import settings
 from hyperprune.plan.jobs import Plan
+from hyperprune.plan.labels import with_labels_settled
 from hyperprune.plan.nas import Nas
 from hyperprune.plan.planner import Planner
 
 
 def make_plan(config: Config) -> Plan:
+    config = with_labels_settled(config)
     if config.retrain.mode == "probe" and config.probe.solver == "descent" and not config.retrain.epochs:
         config = replace(
             config, retrain=replace(config.retrain, mode="finetune")
@@ -80,8 +82,9 @@ class _Channels(Planner):
         return [*jobs, self._add(folder, "channels:personalise", {"model": jobs[-1]}, own)]
 
     def _pretrain(self, folder: str, seed: int, methods: list[MethodEntry]) -> str:
-        if_new = self.config.model.finetune is False and self.config.pretrain.epochs > 0
-        own = settings.Pretrain(seed=seed, if_new=if_new, **self._training(self.config.pretrain))
+        train = self.config.pretrain if self.pretrains else replace(self.config.pretrain, epochs=0)
+        if_new = self.config.model.finetune is False and self.pretrains
+        own = settings.Pretrain(seed=seed, if_new=if_new, **self._training(train))
         if (
             self.config.federated and methods
         ):  # the dense devices get their own statistics, as the pruned ones do

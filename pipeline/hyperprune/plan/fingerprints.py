@@ -49,7 +49,7 @@ def fingerprint(
 
 def _of_data(path: Path, partition: PartitionConfig | None, columns: Columns) -> str:
     if path.is_dir():
-        return _of_listing(list_source(path, partition, True, columns.folders), path)
+        return _of_listing(list_source(path, partition, True, columns), path)
     if path.suffix.lower() in TABLE_SUFFIXES:
         return _of_listing(list_table(path, partition, columns), path.parent)
     return _of_file(path)

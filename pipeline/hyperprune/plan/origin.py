@@ -57,5 +57,6 @@ def _of_data(config: Config) -> str:
         files, flow = restore(FilesConfig, video), fingerprint("video.flow_weights", video["flow_weights"])
         data["video"] = [asdict(restore(NetworkConfig, video)), files.template, files.recording, flow]
     data["source"] = fingerprint("data.source", source, partition, files, config.data.columns)
+    data["task"] = config.task
     data["unlabelled"] = fingerprint("data.unlabelled", config.data.unlabelled)
     return digest(data | (asdict(partition) if partition else {}))

@@ -37,6 +37,13 @@ class Planner(ABC):
         rounds = config.federated and restore(RoundConfig, asdict(config.federated))
         self.fitting = settings.Fitting(config.engine.precision, config.engine.sync_bn, rounds)
 
+    @property
+    def pretrains(self) -> bool:
+        """A network that has only itself to learn from stays as it is given."""
+        config = self.config
+        learns = config.data.labelled is not False or config.pretrain.task != "supervised"
+        return learns and config.pretrain.epochs > 0
+
     def plan(self) -> Plan:
         config = self.config
         methods = methods_of(config)
@@ -102,9 +109,9 @@ class Planner(ABC):
             clients = settings.Clients(partition, exceptions, processes, batches_of(config))
         return {
             **{"data": config.data, "model": config.model, "video": config.video, "clients": clients},
-            **{"holding": holding_of(config), "pretrains": config.pretrain.epochs > 0, "budgets": budgets},
+            **{"holding": holding_of(config), "pretrains": self.pretrains, "budgets": budgets},
             **{"latency": self.timing, "teacher": self.teacher, "ensemble": self.ensemble},
-            "precision": config.engine.precision,
+            **{"task": config.task, "precision": config.engine.precision},
             "machine": settings.Machine(config.engine.device, config.launch.threads),
         }
 

@@ -86,6 +86,7 @@ class Machine:
 class Prepare(Settings):
     machine: Machine = field(default_factory=Machine, compare=False)
     precision: str = "auto"  # for that estimate too
+    task: str = "classification"
     # These three hold paths, so the job's origin stands for them in its key.
     data: DataConfig = field(compare=False)
     model: ModelConfig = field(compare=False)

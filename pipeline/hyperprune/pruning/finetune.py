@@ -7,7 +7,7 @@ from torch import nn
 from hyperprune.config.training import DistillConfig, RetrainConfig
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.objectives.devices import TrainParts
-from hyperprune.objectives.distillation import Distillation
+from hyperprune.objectives.distillation import Distance, Distillation, distillation
 from hyperprune.objectives.feature_distillation import FeatureDistillation, FeatureMaps
 from hyperprune.objectives.regularised import Regularised
 from hyperprune.protocols import Objective, Source
@@ -15,10 +15,15 @@ from hyperprune.structure import Cut
 
 
 def distilled(
-    objective: Objective, teacher: nn.Module, config: DistillConfig, maps: FeatureMaps | None, weight: float
+    objective: Objective,
+    teacher: nn.Module,
+    config: DistillConfig,
+    maps: FeatureMaps | None,
+    weight: float,
+    distance: Distance = distillation,
 ) -> Objective:
-    """A classifier's objective, with the teacher's logits and, at this `weight`, its last feature map."""
-    taught = Distillation(objective, teacher, config.temperature, config.alpha, 1 - config.alpha)
+    """The objective, with the teacher's outputs and, at this `weight`, its last feature map."""
+    taught = Distillation(objective, teacher, config.temperature, config.alpha, 1 - config.alpha, distance)
     return FeatureDistillation(taught, maps, weight) if maps else taught
 
 

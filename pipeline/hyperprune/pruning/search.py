@@ -10,7 +10,7 @@ from hyperprune.config.budget import Budget, short
 from hyperprune.config.search import BaselineConfig
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import Engine
-from hyperprune.objectives.distillation import Distillation
+from hyperprune.objectives.distillation import IMITATION, Distance, Distillation, distillation
 from hyperprune.objectives.feature_distillation import FeatureDistillation, FeatureMaps
 from hyperprune.protocols import Batch, Metrics, Objective, Source
 from hyperprune.runtimes.measure import Bench
@@ -30,7 +30,7 @@ from hyperprune.structure.gating import Gated
 from hyperprune.structure.parts import Parts
 
 log = logging.getLogger("hyperprune")
-IMITATION, _LOGITS, _TEMPERATURE = 3.0, 0.03, 4.0  # much more would outweigh the budget
+_LOGITS, _TEMPERATURE = 0.03, 4.0
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,12 @@ class Training:
     save: Callable[[int, Found], None] = lambda epoch, found: None  # keeps what an epoch would hand on
 
 
-def imitating(objective: Objective, dense: nn.Module, maps: FeatureMaps) -> Objective:
-    """In place of a classifier's labels: the dense network's last feature map, and a little of its logits."""
-    return FeatureDistillation(Distillation(objective, dense, _TEMPERATURE, _LOGITS, 0), maps, IMITATION)
+def imitating(
+    objective: Objective, dense: nn.Module, maps: FeatureMaps, distance: Distance = distillation
+) -> Objective:
+    """In place of the labels: the dense network's last feature map, and a little of its outputs."""
+    taught = Distillation(objective, dense, _TEMPERATURE, _LOGITS, 0, distance)
+    return FeatureDistillation(taught, maps, IMITATION)
 
 
 def search(

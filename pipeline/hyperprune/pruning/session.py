@@ -17,7 +17,7 @@ from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.scores import measure, scored
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.objectives.classification import Classification
-from hyperprune.objectives.distillation import Imitation, OutputDistillation
+from hyperprune.objectives.distillation import IMITATION, Imitation, OutputDistillation
 from hyperprune.objectives.feature_distillation import FeatureDistillation, FeatureMaps, feature_maps
 from hyperprune.objectives.user_loss import Checked, blamed
 from hyperprune.protocols import Batch, Objective, Replica, Scores
@@ -27,7 +27,7 @@ from hyperprune.pruning.loader import Endless
 from hyperprune.pruning.recover import recover, sketch
 from hyperprune.pruning.rehearsal import Rehearsal, space_for, without_labels
 from hyperprune.pruning.result import takes_pictures
-from hyperprune.pruning.search import IMITATION, Found, Limits, imitating, search
+from hyperprune.pruning.search import Found, Limits, imitating, search
 from hyperprune.pruning.trials import (
     RECOVERY_BATCHES,
     Divergence,

@@ -1,16 +1,17 @@
 """Trials, by which a search compares candidates: the rest of the recipe, in little."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hyperprune.accelerators import no_tf32
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.replicas import add_up
-from hyperprune.objectives.distillation import distillation
+from hyperprune.objectives.distillation import Distance, distillation
 from hyperprune.protocols import Batch, Replica
 from hyperprune.structure.copying import in_mode
 
@@ -39,25 +40,30 @@ def first_of(batches: Iterable[Batch]) -> Iterator[Batch]:
         yield batch
 
 
+@dataclass
 class Divergence:
-    """Of a classifier's outputs from the dense network's. It tells more than top-1 does of a few examples."""
+    """Of a network's outputs from the dense network's. It tells more than a score does of a few examples."""
 
-    def __init__(self, dense: nn.Module, batches: Callable[[], Iterable[Batch]], replica: Replica) -> None:
-        self._dense, self._batches, self._replica = dense, batches, replica
-
-    def __call__(self, model: nn.Module) -> float:
-        pairs = list(zip(self._logits(model), self._targets, strict=True))
-        total = sum(len(ours) * float(distillation(ours, theirs, _TEMPERATURE)) for ours, theirs in pairs)
-        sums = {"total": total, "examples": sum(len(ours) for ours, _ in pairs)}
-        added = add_up({name: torch.tensor(each) for name, each in sums.items()}, self._replica)
-        return added["total"] / added["examples"]
-
-    @cached_property
-    def _targets(self) -> list[Tensor]:
-        return self._logits(self._dense)
+    dense: nn.Module
+    batches: Callable[[], Iterable[Batch]]
+    replica: Replica
+    distance: Distance = distillation
 
     @torch.no_grad()
     @no_tf32()
-    def _logits(self, model: nn.Module) -> list[Tensor]:
+    def __call__(self, model: nn.Module) -> float:
+        sums = {"total": 0.0, "examples": 0.0}
         with in_mode(model, False):
-            return [model(batch.inputs) for batch in first_of(self._batches()) if batch.size]
+            for batch, theirs in zip(self._first(), self._targets, strict=True):
+                sums["total"] += batch.size * float(self.distance(model(batch.inputs), theirs, _TEMPERATURE))
+                sums["examples"] += batch.size
+        added = add_up({name: torch.tensor(each) for name, each in sums.items()}, self.replica)
+        return added["total"] / added["examples"]
+
+    @cached_property
+    def _targets(self) -> list[Any]:
+        with in_mode(self.dense, False):
+            return [self.dense(batch.inputs) for batch in self._first()]
+
+    def _first(self) -> Iterator[Batch]:
+        return (batch for batch in first_of(self.batches()) if batch.size)

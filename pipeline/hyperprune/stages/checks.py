@@ -6,7 +6,6 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_leaves
 
 from hyperprune.engine.replicas import all_gather, scored_by_all
 from hyperprune.engine.scores import measure, scored
@@ -16,6 +15,7 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.objectives.training import sample_of
 from hyperprune.protocols import Batch, Forward, Source
 from hyperprune.stages.context import Context
+from hyperprune.structure.calls import tensors_in
 from hyperprune.structure.copying import duplicate, in_mode
 from hyperprune.structure.recalibration import recalibrate
 
@@ -82,7 +82,7 @@ def _outputs(context: Context, model: Classifier, client: int | None) -> Iterato
     with in_mode(model, False):
         for split in ("train", "val"):
             for batch in islice(batches(split), _CHECKED_BATCHES):
-                yield from tree_leaves(model(batch.inputs))
+                yield from tensors_in(model(batch.inputs))
 
 
 def _advice(context: Context) -> str:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,7 +27,7 @@ from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import answering
 from hyperprune.models.trained import redraw
 from hyperprune.models.zoo import Build, builder
-from hyperprune.objectives.tasks import TASKS
+from hyperprune.objectives.tasks import TASKS, TaskKind
 from hyperprune.plan.jobs import FORMAT, PREPARE, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Fitting
 from hyperprune.protocols import Batch, Clients, Objective, Replica
@@ -172,7 +172,7 @@ class Context:
 
         A task that draws from more `examples` than the training split, or has `defaults` of its own, says so.
         """
-        info = self.data.info
+        info, defaults = self.data.info, {**self.task.defaults, **defaults}
         size = None if trained is None else typical_size(trained)
         config = replace(
             given, **{name: value for name, value in defaults.items() if getattr(given, name) is None}
@@ -182,9 +182,14 @@ class Context:
             self.note({"resolved": {k: v for k, v in asdict(config).items() if getattr(given, k) is None}})
         return config
 
+    @cached_property
+    def task(self) -> TaskKind:
+        given = cache(lambda: self._open(Path(PREPARE)))
+        return TASKS[self.data.info.task](self.data.info, lambda inputs: given()(inputs))
+
     def objective(self, train: TrainConfig | None = None) -> Objective:
         """What the job learns with the settings `train`, and what it scores by."""
-        return TASKS["classification"](train or TrainConfig())
+        return self.task.objective(train or TrainConfig())
 
     def fresh_network(self, card: Card, but: Collection[str] = ()) -> nn.Module:
         """The dense network, with the new weights that this job's seed gives.

@@ -18,7 +18,7 @@ def seen_splits(context: Context) -> list[str]:
     """
     info, metric = context.data.info, context.objective().metric
     held_out = [split for split in ("val", "test") if info.counts[split]]
-    if not (info.counts["train"] and (info.drawn or len(held_out) == 2)):
+    if not (info.labelled and info.counts["train"] and (info.drawn or len(held_out) == 2)):
         return []
     model, weights = starting_model(context)
     if any(name not in weights for name, _ in model.net.named_parameters()):

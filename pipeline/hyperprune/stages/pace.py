@@ -12,7 +12,7 @@ from hyperprune.data import Data, DataInfo
 from hyperprune.engine.hardware import compute_dtype
 from hyperprune.engine.kernels import sound_kernels
 from hyperprune.errors import gist
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.classifier import Classifier, energy
 from hyperprune.plan.pace import Pace
 from hyperprune.plan.settings import Prepare, PrepareNas
 from hyperprune.pruning.trials import trial_examples
@@ -52,13 +52,13 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
     def train(batch: int) -> None:
         with sound_kernels(device):
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                loss = model.train()(model.example(batch)).float().square().mean()
+                loss = energy(model.train()(model.example(batch)))
             loss.backward()
         loss.item()  # waits for the device
 
     @torch.no_grad()
     def score(batch: int) -> None:
-        model.eval()(model.example(batch)).sum().item()
+        energy(model.eval()(model.example(batch))).item()
 
     prunes = not isinstance(settings, PrepareNas)  # whose table is of operations
     table = Table.load(folder / TABLE) if (folder / TABLE).exists() and prunes else None

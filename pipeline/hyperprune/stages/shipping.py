@@ -1,13 +1,14 @@
 """A model folder's file to ship: which it is, and running it."""
 
-from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hyperprune.config.budget import Budget
 from hyperprune.errors import HyperpruneError
+from hyperprune.protocols import Forward
 from hyperprune.runtimes.onnx_file import INPUT, session
 from hyperprune.store.onnx_data import INT8_ONNX, ONNX, size_of
 
@@ -27,14 +28,15 @@ def described(folder: Path) -> dict[str, str | int | None]:
     }
 
 
-def forward_of(file: Path, batch_size: int) -> Callable[[Tensor], Tensor]:
+def forward_of(file: Path, batch_size: int) -> Forward:
     """An INT8 file runs on `batch_size` examples at a time, as it may take its ranges from each batch."""
     runtime = session(file, torch.get_num_threads())
 
-    def forward(inputs: Tensor) -> Tensor:
+    def forward(inputs: Tensor) -> Tensor | list[Tensor]:
         parts = inputs.cpu().contiguous().split(batch_size if file.name == INT8_ONNX else len(inputs))
-        outputs = [torch.from_numpy(runtime.run(None, {INPUT: part.numpy()})[0]) for part in parts]
-        return torch.cat(outputs).to(inputs.device)
+        columns = zip(*(runtime.run(None, {INPUT: part.numpy()}) for part in parts), strict=True)
+        outputs = [torch.from_numpy(np.concatenate(each)).to(inputs.device) for each in columns]
+        return outputs if len(outputs) > 1 else outputs[0]
 
     return forward
 

@@ -12,12 +12,14 @@ from hyperprune.models.classifier import Card
 
 FORMAT = 3  # each is written only where a reader of the one before would feed the network wrongly
 CARD = "model.json"
+_OPTIONAL = {"bgr": False, "outputs": None}
 
 
 def save_card(card: Card, folder: Path) -> None:
-    content = {name: value for name, value in asdict(card).items() if name != "bgr" or value}
+    content = {name: value for name, value in asdict(card).items() if name not in _OPTIONAL or value}
     uncut = card.preprocess.get("framing", {}).get("mode", "center") != "center"
-    write_json(folder / CARD, content, FORMAT if "hf" in card.options else 2 if card.bgr or uncut else 1)
+    later = card.bgr or uncut or card.outputs
+    write_json(folder / CARD, content, FORMAT if "hf" in card.options else 2 if later else 1)
 
 
 def card_content(folder: Path) -> dict[str, Any]:
@@ -46,10 +48,15 @@ def is_shape(value: Any, *lengths: int) -> bool:
     return _list_of(value, lambda side: type(side) is int and 0 < side <= 16 * MAX_SIDE, *lengths)
 
 
+def _are_shapes(value: Any) -> bool:
+    shapes = list(value.values()) if isinstance(value, dict) else None
+    return _list_of(shapes, lambda shape: shape == [] or _list_of(shape, lambda side: type(side) is int))
+
+
 _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "name": ("text", lambda value: isinstance(value, str)),
     "options": ("a mapping", lambda value: isinstance(value, dict)),
-    "classes": ("a list of names", lambda value: _list_of(value, lambda name: isinstance(name, str))),
+    "classes": ("a list of names", lambda value: value == [] or _list_of(value, lambda x: type(x) is str)),
     "input_shape": ("the shape of an image or a clip", lambda value: is_shape(value, 3, 4)),
     "mean": ("a list of numbers", lambda value: _list_of(value, _number)),
     "std": ("a list of numbers above 0", lambda value: _list_of(value, lambda x: _number(x) and x > 1e-30)),
@@ -57,13 +64,14 @@ _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "cuts": ("a list of cuts", lambda value: all(isinstance(cut, dict) for cut in value)),
     "channels_last": ("true or false", lambda value: isinstance(value, bool)),
     "bgr": ("true or false", lambda value: isinstance(value, bool)),
+    "outputs": ("a mapping of shapes", lambda value: value is None or _are_shapes(value)),
 }
 
 
 def read_card(folder: Path) -> Card:
-    content: dict[str, Any] = {"bgr": False} | card_content(folder)
+    content: dict[str, Any] = _OPTIONAL | card_content(folder)
     if missing := [name for name in _ENTRIES if name not in content]:
-        if len(missing) < len(_ENTRIES) - 2:
+        if len(missing) < len(_ENTRIES) - len(_OPTIONAL) - 1:
             raise damaged(folder, f"it lacks {', '.join(missing)}")
         raise InputError(
             f"{folder / CARD}: lacks {', '.join(missing)}. "
@@ -73,6 +81,8 @@ def read_card(folder: Path) -> Card:
         if not holds(content[name]):
             raise damaged(folder, f"`{name}` is not {wanted}")
     card = Card(**{name: content[name] for name in _ENTRIES})
+    if not (card.classes or card.outputs):
+        raise damaged(folder, "`classes` is not a list of names")
     if len(card.mean) != len(card.std) or card.input_shape[-3] not in (1, len(card.mean)):
         raise damaged(folder, "`mean` and `std` do not have one value for each channel of `input_shape`")
     if len(card.input_shape) != 3 + ("video" in card.options):

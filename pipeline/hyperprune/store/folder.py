@@ -172,7 +172,7 @@ def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Modul
     model = load_classifier(Path(folder), build)
     if model.card.cuts:
         handed_back(model.net)
-    if build is not None:  # a function may ignore num_classes, so that the weights say nothing of them
+    if build is not None and not model.card.outputs:  # a function may ignore num_classes
         try:
             with torch.no_grad():
                 count = model(model.example()).shape[-1]

@@ -71,14 +71,14 @@ def save_model(file: Path | None, target: Path, logged: LoggedModel | None = Non
         model.save(target / "MLmodel")  # of no flavour, as MLflow writes for a model that it does not hold
         return
     about = json.loads(file.with_name("model.json").read_bytes())
-    floats = np.dtype("float32")
+    floats, outputs = np.dtype("float32"), about.get("outputs") or {"logits": [len(about["classes"])]}
     mlflow.onnx.save_model(
         onnx.load(file, load_external_data=False),
         target,
         mlflow_model=model,
         signature=ModelSignature(
             Schema([TensorSpec(floats, (-1, *about["input_shape"]), "input")]),
-            Schema([TensorSpec(floats, (-1, len(about["classes"])), "logits")]),
+            Schema([TensorSpec(floats, (-1, *shape), name) for name, shape in outputs.items()]),
         ),
         pip_requirements=[f"{name}=={version(name)}" for name in ("onnx", "onnxruntime")],
         onnx_execution_providers=["CPUExecutionProvider"],

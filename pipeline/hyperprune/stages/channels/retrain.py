@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import nn
 
-from hyperprune.config.training import FEATURES, DistillConfig, RetrainConfig
+from hyperprune.config.training import DistillConfig, RetrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.models.classifier import Classifier
 from hyperprune.objectives.feature_distillation import FeatureMaps, feature_maps
@@ -55,13 +55,13 @@ def training(
     if (teacher := _teacher(context, config.distill)) is None:
         return objective, steps
     inherited = config.mode == "finetune" and not config.distill.teacher and settings.inherited
-    weight = FEATURES * (inherited and context.pooled) if asked is None else asked
+    weight = context.task.features * (inherited and context.pooled) if asked is None else asked
     network = teacher.model if isinstance(teacher, Teacher) else teacher
     maps = maps_of(model, network) if weight and isinstance(network, Classifier) else None
     if asked and maps is None:
         log.warning("retrain.distill.features is passed over: the teacher has no feature map like this one's")
     context.note({"resolved": {"distill": {"features": weight if maps else 0}}})
-    return distilled(objective, teacher, config.distill, maps, weight), steps
+    return distilled(objective, teacher, config.distill, maps, weight, context.task.distance), steps
 
 
 def cuts_of(members: list[Member]) -> list[Cut]:

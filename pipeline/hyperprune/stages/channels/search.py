@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from hyperprune.config.search import BaselineConfig, FrozenConfig
-from hyperprune.config.training import FEATURES, RetrainConfig
+from hyperprune.config.training import RetrainConfig
 from hyperprune.engine.hardware import release_memory
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import typical_size
@@ -149,7 +149,8 @@ def _quantised(context: Context) -> Quantised | None:
 def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
     data, counts, engine = context.data, context.data.info.counts, trial_engine(context.engine)
     held_out = partial(Validation(context.inference_batch, sample_of(counts)).batches, data, context.seed)
-    divergence = Divergence(dense, held_out, context.replica)
+    task = context.task
+    divergence = Divergence(dense, held_out, context.replica, task.distance)
     batch = min(BATCH, context.inference_batch // 2)  # the search holds several networks already
     calibration = FromSource(data, counts["train"], dense.example(1), batch, context.seed, RECOVERY_BATCHES)
 
@@ -160,10 +161,14 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
         model = sketch(dense, model, cut.under("net"), calibration)
         release_memory()
         if retrained:
-            config = RetrainConfig(epochs=1, batch_size=max(batch, 2 * context.replica.count))
+            config = RetrainConfig(
+                epochs=1, batch_size=max(batch, 2 * context.replica.count), **task.defaults
+            )
             config = config.resolved(counts["train"], typical_size(model))
             maps = maps_of(model, dense) if context.pooled else None
-            objective = distilled(context.objective(), dense, config.distill, maps, FEATURES)
+            objective = distilled(
+                context.objective(), dense, config.distill, maps, task.features, task.distance
+            )
             steps = max(1, trial_examples(counts["train"]) // (config.batch_size or 1))
             finetune(model, objective, data, engine, config, StepRange(steps, steps))
         return divergence(model)
@@ -173,7 +178,7 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
 
 def _objective(context: Context, model: Classifier, dense: Classifier, config: BaselineConfig) -> Objective:
     labels = context.objective()
-    if not isinstance(config, FrozenConfig) or config.objective == "labels":
+    if not isinstance(config, FrozenConfig) or config.objective == "labels" or not context.task.one_head:
         return labels
     if not (config.objective or context.pooled):
         return labels
@@ -182,4 +187,4 @@ def _objective(context: Context, model: Classifier, dense: Classifier, config: B
     if maps is None or not (maps.final or config.objective):
         log.info("the head of %s reads no feature map, so the search follows the labels", model.card.name)
         return labels
-    return recipe.imitating(labels, dense, maps)
+    return recipe.imitating(labels, dense, maps, context.task.distance)

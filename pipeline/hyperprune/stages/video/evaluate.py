@@ -6,12 +6,12 @@ from typing import Any
 from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
 from hyperprune.models.classifier import Card
+from hyperprune.objectives.predictions import save_guesses
 from hyperprune.objectives.videos import Verdicts, judge
 from hyperprune.plan.settings import EvaluateVideo
 from hyperprune.protocols import Forward
 from hyperprune.stages.context import Context
 from hyperprune.stages.evaluate import rows_of, save_rows
-from hyperprune.stages.predictions import save_predictions
 from hyperprune.store.cards import read_card
 
 
@@ -38,5 +38,6 @@ def recorded(context: Context, split: str, verdicts: Verdicts, folder: Path) -> 
     if split == "test" and context.leads:
         data: Any = context.data
         labels, guesses = verdicts.labels.tolist(), verdicts.scores.argmax(1).tolist()
-        save_predictions(folder, "video", data.names(split), labels, guesses, data.info.classes)
+        pairs = list(zip(labels, guesses, strict=True))
+        save_guesses(folder, ("video", "label"), data.names(split), pairs, data.info.classes)
     return verdicts.figures(context.objective())
