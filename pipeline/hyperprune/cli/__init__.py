@@ -63,6 +63,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "files", metavar="FILE", type=Path, nargs="+", help="images or videos, or folders of them"
     )
     predict.add_argument("--top", type=_positive, default=1, help="labels for each image")
+    predict.add_argument(
+        "--output", type=Path, default=Path("predictions"), help="for outputs that are no labels"
+    )
 
     ui = command("ui", "Compare a run's variants in MLflow, on this machine only.")
     ui.add_argument("config", nargs="*", metavar="FOLDER | FILE.db | RECIPE | FILE.yaml | key=value")
@@ -99,7 +102,7 @@ def main() -> int:
         if name == "predict":
             from hyperprune.cli.predict import predict
 
-            return predict(args.model, args.files, args.top)
+            return predict(args.model, args.files, args.top, args.output)
         from hyperprune.cli.ui import ui
 
         return ui(args.config, args.port)

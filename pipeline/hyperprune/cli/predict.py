@@ -1,9 +1,12 @@
-"""`hyperprune predict`: one line for each image or video, with its labels and their probabilities."""
+"""`hyperprune predict`: one line for each image or video, with what the model makes of it."""
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,19 +18,22 @@ from hyperprune.stages.shipping import shipped
 from hyperprune.store.cards import damaged, is_shape, read_card
 from hyperprune.store.folder import load_classifier, require_logits
 from hyperprune.store.onnx_data import ONNX
+from hyperprune.structure.calls import tensors_in
 from hyperprune.workflow.machine import within_quota
 
 
-def predict(target: Path, files: list[Path], top: int) -> int:
+def predict(target: Path, files: list[Path], top: int, output: Path) -> int:
     """`target` is a model folder, or an ONNX file in one.
 
-    A file that cannot be read is named, and the others are still labelled.
+    A file that cannot be read is named, and the others are still answered. Outputs that are no labels are
+    written into the folder `output`.
     """
     named = target.suffix == ".onnx" and not target.is_dir()
     folder, onnx = (target.parent, target) if named else (target, shipped(target))
     card, status = read_card(folder), 0
     kind, find, read = _reader(folder, card)
     model = _model(folder, onnx, card)
+    answer = _Arrays(card, output) if card.outputs else partial(_labels, folder, card, top)
     if onnx and onnx != target and onnx.name != ONNX:
         print(f"Running {onnx}. For float32, name {folder / ONNX}.", file=sys.stderr)
     for given in files:
@@ -40,7 +46,7 @@ def predict(target: Path, files: list[Path], top: int) -> int:
                 image = read(path)
                 if list(image.shape) != card.input_shape:
                     raise ValueError(f"it gives {list(image.shape)}, not `input_shape`")
-                logits = model(image[None].contiguous())[0]
+                outputs = [x[0] for x in tensors_in(model(image[None].contiguous()))]
             except InputError as error:
                 print(f"error: {error}", file=sys.stderr)
                 status = 2
@@ -49,16 +55,40 @@ def predict(target: Path, files: list[Path], top: int) -> int:
                 raise damaged(
                     folder, f"`preprocess` makes no input for the network ({gist(error)})"
                 ) from None
-            require_logits(folder, card, len(logits))
-            if not logits.isfinite().all():
+            if not all(x.isfinite().all() for x in outputs):
                 raise InputError(
                     f"{folder}: the model's outputs for {path} are not finite, so its weights are damaged or "
                     "its training diverged. Use another model, or train again at a lower rate."
                 )
-            best = logits.softmax(0).topk(min(top, len(card.classes)))
-            labels = (f"{card.classes[i]}\t{p:.3f}" for p, i in zip(*best, strict=True))
-            print(path, *labels, sep="\t")
+            name = path.relative_to(given) if path != given else Path(path.name)
+            print(path, *answer(name, outputs), sep="\t")
     return status
+
+
+def _labels(folder: Path, card: Card, top: int, name: Path, outputs: list[Tensor]) -> list[str]:
+    (logits,) = outputs
+    require_logits(folder, card, len(logits))
+    best = logits.softmax(0).topk(min(top, len(card.classes)))
+    return [f"{card.classes[i]}\t{p:.3f}" for p, i in zip(*best, strict=True)]
+
+
+class _Arrays:
+    """Writes each picture's outputs, by their names, into an `.npz` file that is named after it."""
+
+    def __init__(self, card: Card, folder: Path) -> None:
+        self._names, self._folder, self._written = list(card.outputs or ()), folder, set[Path]()
+
+    def __call__(self, name: Path, outputs: list[Tensor]) -> list[str]:
+        if (file := self._folder / f"{name}.npz") in self._written:
+            raise InputError(f"{file}: two pictures have this name. Give their folder, or another --output.")
+        self._written.add(file)
+        arrays: dict[str, Any] = dict(zip(self._names, map(Tensor.numpy, outputs), strict=True))
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            np.savez(file, **arrays)
+        except OSError as error:
+            raise InputError(f"--output: {file} cannot be written ({error.strerror}). Change it.") from None
+        return [str(file)]
 
 
 def _reader(folder: Path, card: Card) -> tuple[str, Callable[[Path], list[Path]], Callable[[Path], Tensor]]:
@@ -78,7 +108,7 @@ def _reader(folder: Path, card: Card) -> tuple[str, Callable[[Path], list[Path]]
     return "videos", videos_in, lambda path: load_clip(path, card.preprocess)
 
 
-def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], Tensor]:
+def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], Any]:
     """The ONNX file where there is one, since it needs none of the user's code."""
     if "space" in card.options and "genotype" not in card.options:
         raise InputError(
@@ -92,4 +122,4 @@ def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], Te
         raise InputError(f"{onnx}: cannot be read ({gist(error)}). Copy it again.") from None
     if (shape := runtime.get_inputs()[0].shape[1:]) != card.input_shape:
         raise damaged(folder, f"`input_shape` is not that of {onnx.name}, {shape}")
-    return lambda images: torch.from_numpy(runtime.run(None, {INPUT: images.numpy()})[0])
+    return lambda images: [*map(torch.from_numpy, runtime.run(None, {INPUT: images.numpy()}))]

@@ -103,9 +103,8 @@ def list_folder(
 def lacks_classes(root: Path, named: list[str] | None) -> bool:
     """Whether it has images, and no two class folders. It does not list them all."""
     folders = (contents(split)[0] for split in find_splits(root, [], _has_images, named).values())
-    return len({each.name for inner in folders for each in inner if _has_images(each)}) < 2 and _has_images(
-        root
-    )
+    classes = {each.name for inner in folders for each in inner if _has_images(each)}
+    return len(classes) < 2 and _has_images(root)
 
 
 def list_pictures(root: Path, named: list[str] | None) -> Listing:

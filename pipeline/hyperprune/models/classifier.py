@@ -96,9 +96,8 @@ def logits_of(outputs: Any) -> Tensor:
 
 def energy(outputs: Any) -> Tensor:
     """A stand-in for a loss, which reaches every output of floats."""
-    return torch.stack(
-        [x.float().square().mean() for x in tensors_in(outputs) if x.is_floating_point()]
-    ).sum()
+    means = [x.float().square().mean() for x in tensors_in(outputs) if x.is_floating_point()]
+    return torch.stack(means).sum()
 
 
 def load_state(net: nn.Module, weights: Mapping[str, Any], strict: bool = True) -> None:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.errors import InputError
+from hyperprune.models.checkpoints import Weights
 from hyperprune.models.classifier import Classifier
+from hyperprune.models.fitting import Fitter
 from hyperprune.structure.copying import in_mode
 from hyperprune.structure.hooks import watching
 
@@ -32,6 +34,17 @@ def class_axes(build: Callable[[int], nn.Module], classes: int) -> Axes:
     }
     last = [layer for key, layer in layers.items() if own[key].ndim > 1][-1:]
     return {key: [0] for key, layer in layers.items() if layer in last}
+
+
+def head_size(weights: Weights, build: Callable[[int], nn.Module], source: str, key: str | None) -> int:
+    """The classes of the head among a checkpoint's `weights`. 0 if there is none, or if `build` fixes it."""
+    with suppress(InputError):  # loading the weights says what is wrong
+        net, wider = build(2), build(3)
+        given, grown = Fitter(net, lambda: wider).choose(weights, source, key).source.weights, _tensors(wider)
+        for name, tensor in _tensors(net).items():
+            if name in given and (tensor.shape[:1], grown.get(name, tensor).shape[:1]) == ((2,), (3,)):
+                return len(given[name])
+    return 0
 
 
 def _tensors(net: nn.Module) -> dict[str, Tensor]:

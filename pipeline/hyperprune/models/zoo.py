@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -38,6 +38,7 @@ class PretrainedConfig:
     mean: list[float] | None = None
     std: list[float] | None = None
     transform: Transform | None = None
+    classes: list[str] | None = None
 
 
 class Provider(Protocol):
@@ -96,7 +97,10 @@ class _Torchvision:
 
     def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
         models, model = self._look_up(name)
-        return _fetched(name, lambda: models.get_model(model, weights="DEFAULT")), self.config(name)
+        config = replace(
+            self.config(name), classes=models.get_model_weights(model).DEFAULT.meta["categories"]
+        )
+        return _fetched(name, lambda: models.get_model(model, weights="DEFAULT")), config
 
     def _look_up(self, name: str) -> tuple[Any, str]:
         from torchvision import models
@@ -120,7 +124,10 @@ class _Timm:
 
     def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
         timm, model = self._look_up(name)
-        return _fetched(name, lambda: timm.create_model(model, pretrained=True)), self.config(name)
+        subset = timm.data.infer_imagenet_subset(timm.get_pretrained_cfg(model).to_dict())
+        classes = timm.data.ImageNetInfo(subset).label_descriptions() if subset else None
+        weights = _fetched(name, lambda: timm.create_model(model, pretrained=True))
+        return weights, replace(self.config(name), classes=classes)
 
     def _look_up(self, name: str) -> tuple[Any, str]:
         try:
@@ -185,7 +192,9 @@ def published_weights(name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
 
 def call_builder(build: Build, classes: int) -> nn.Module:
     parameters = inspect.signature(build).parameters
-    if "num_classes" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+    if not classes and all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        net = build()  # with whatever outputs it has
+    elif "num_classes" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         net = build(num_classes=classes)
     else:
         net = build(classes) if parameters else build()

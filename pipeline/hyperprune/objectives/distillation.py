@@ -18,9 +18,7 @@ from hyperprune.structure.hooks import around_calls
 _FAR = 2.0
 FIDELITY = Metric("fidelity", "fidelity", percent=True)
 IMITATION = 3.0  # the weight of a relative error in a search; much more would outweigh the budget
-Distance = Callable[
-    [Any, Any, float], Tensor
-]  # between a student's outputs and a teacher's, at a temperature
+Distance = Callable[[Any, Any, float], Tensor]  # from a student's outputs to a teacher's, at a temperature
 
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

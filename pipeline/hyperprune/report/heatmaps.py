@@ -66,7 +66,7 @@ def confusion(results: Results, entry: Entry) -> Axes:
     mean = 100 * np.mean([cells[k, k] / count for k, count in examples.items()])
     shown = sorted(sorted(range(len(results.classes)), key=lambda k: -mistakes[k])[:_CLASSES])
     shares = np.array([[100 * cells[a, b] / max(examples[a], 1) for b in shown] for a in shown])
-    title = f"{shorten(entry.label, 30)}: mean class accuracy {mean:.2f}%"
+    title = f"{shorten(entry.label, 30)}: mean class {results.metric.noun} {mean:.2f}%"
     if len(shown) < len(results.classes):
         title = f"{shorten(entry.label, 30)}: the {_CLASSES} most confused classes"
     names, numbers = [shorten(str(results.classes[k]), 24) for k in shown], np.ma.masked_equal(shares, 0)

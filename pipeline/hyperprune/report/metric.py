@@ -14,7 +14,7 @@ class Metric:
 
     @property
     def noun(self) -> str:
-        return "accuracy" if self.percent else "score"
+        return "accuracy" if self.name in ("top1", "mean_class") else "score"
 
     def heading(self, before: str = "") -> str:
         """Of a column."""

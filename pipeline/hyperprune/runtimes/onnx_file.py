@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.models.classifier import Classifier
 from hyperprune.runtimes.probes import lengths, paddings, require_all_courses
 from hyperprune.store import onnx_data
 from hyperprune.store.onnx_data import ONNX, Onnx, Spilled, packed
@@ -113,7 +114,9 @@ def feeds_for(
 
 @one_replica()
 def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> Onnx:
-    """For a model of one input and one output."""
+    """For a model of one input, which returns logits or what its card says."""
+    if isinstance(model, Classifier) and model.card.outputs:
+        return call_to_onnx(model, Call([example]))
     x = example.cpu().contiguous()
     trials = [Call([x[:1]]), Call([torch.cat([x[:2], 1 - x[:1]])])] if checked else []
     return _export(duplicate(model).cpu().eval(), [x[:1].repeat_interleave(2, 0)], trials, _CLASSIFIER)
@@ -146,10 +149,7 @@ def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> Onnx:
     if free_batch and len(_named("", returned)) != len(_named("", again)):  # outputs of each example's own
         return call_to_onnx(model, call.resized(1), free_batch=False)
     inputs = _input_names(model, call)
-    outputs = [
-        f"output_{name}" if name in inputs or name.isdigit() else name for name in _named("", returned)
-    ]
-    outputs = outputs if len(outputs) > 1 else ["output"]
+    outputs = output_names(returned, inputs)
 
     def changing(*others: Any) -> dict[str, list[int]]:
         """The axes of each port that are of another length in these inputs and outputs."""
@@ -173,6 +173,12 @@ def call_to_onnx(model: nn.Module, call: Call, free_batch: bool = True) -> Onnx:
             more = [each for other in resized for each in paddings(model, other)]
             return export(trials + more, _Ports(inputs, outputs, freer))
     return export(trials, _Ports(inputs, outputs, free))
+
+
+def output_names(returned: Any, inputs: Sequence[str] = (INPUT,)) -> list[str]:
+    """In the file of `call_to_onnx`, which has these `inputs`."""
+    names = [f"output_{name}" if name in inputs or name.isdigit() else name for name in _named("", returned)]
+    return names if len(names) > 1 else ["output"]
 
 
 def _input_names(model: nn.Module, call: Call) -> list[str]:

@@ -23,6 +23,8 @@ from hyperprune.stages.sample import FEW, SURE, Feeding, Sample, drawn, listed
 log = logging.getLogger("hyperprune")
 _LEAST, _MOST, _VALUES = 64, 512, 2**24  # a sample has this many examples, and within those, values
 _PROBE_GAIN = 0.1  # as a share of the examples; training makes up for less
+# Of `Sample.surprise`, which is log 2 at best: the most that suits, and more than other pictures would add.
+_SUITS, _CLEAR = 0.9, 0.4
 _BYTE = [1 / 255]
 _UNBEATEN = ", and no usual normalisation is clearly better"
 
@@ -72,9 +74,9 @@ def check_conventions(
         assert isinstance(origin, VideoModelSource)
         origin.require_own_network()
     default = Feeding(origin.fed_by, card.mean, card.std, card.bgr, card.options.get("transform_input"))
-    judged = origin.trained and info.labelled and "space" not in card.options
-    rivals = _rivals(default, origin, info) if judged else []
-    unnamed = judged and reads_head and origin.config.head == "auto" and not origin.named
+    judged = origin.trained and (info.labelled or info.imitates) and "space" not in card.options
+    rivals, scored = _rivals(default, origin, info) if judged else [], info.task == "classification"
+    unnamed = judged and scored and reads_head and origin.config.head == "auto" and not origin.named
     most = min(max(_VALUES // math.prod(info.shape), _LEAST), _MOST) if rivals or unnamed else FEW
     sample = Sample(model, *drawn(folder, info, most))
     if not (logits := sample.logits(default)).isfinite().all():
@@ -83,7 +85,9 @@ def check_conventions(
             "their training diverged. Give an earlier checkpoint, or correct the model's code."
         )
     evidence = ""
-    if reads_head and (rivals or unnamed):
+    if not scored:
+        evidence = _check_statistics(sample, default, rivals, origin.place)
+    elif reads_head and (rivals or unnamed):
         # With data.mean and data.std the user vouches for a file's weights, and training mends others' head.
         doubted = not origin.fed_as_known if origin.from_file else unnamed and not trains
         doubted &= origin.config.head == "auto"
@@ -152,6 +156,22 @@ def _check_head(
             "classes in its order. If it is for other classes, set model.head=new."
         )
     return f" The weights score {own:.1f} on {size} examples{_UNBEATEN * (len(feedings) > 2)}."
+
+
+def _check_statistics(sample: Sample, default: Feeding, rivals: list[Feeding], place: str) -> str:
+    """Without a class for each example, only the first BatchNorm can tell."""
+    if not rivals:
+        return ""
+    if (own := sample.surprise(default)) is None:
+        return " Nothing in the network can confirm that, so set data.mean and data.std if it is wrong."
+    surprises = [sample.surprise(each) or math.inf for each in rivals]
+    if (least := min(surprises)) < min(_SUITS, own - _CLEAR):
+        best = rivals[surprises.index(least)]
+        raise InputError(
+            f"{place}: the weights' BatchNorm statistics suit another normalisation ({best.name}) far better "
+            f"than the one taken ({default.name}).\nSet {best.settings()}, or the values of their training."
+        )
+    return " No usual one suits the weights' BatchNorm statistics clearly better."
 
 
 def _classes_setting(names: list[str]) -> str:

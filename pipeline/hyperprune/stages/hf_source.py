@@ -94,11 +94,14 @@ class HfSource(ModelSource):
         return Intake(self._framing.crop, True, None, self._framing.saved(3), labels, strict=True)
 
     def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
-        if self._classifies:
+        if not info.imitates:
             self._named, labels = self._read_labels(info.classes)
             saved = self.options["hf"]
             self.options = self.options | {"hf": saved | {"config": labelled(saved["config"], labels)}}
         return super().fit(info, data)
+
+    def _own_classes(self, options: dict[str, Any]) -> list[str]:
+        return self.named or ([] if self._own or not self._classifies else super()._own_classes(options))
 
     def _read_labels(self, classes: list[str]) -> tuple[list[str] | None, list[str]]:
         """The head's classes in the data's spelling, and the labels of the network that is made of it."""

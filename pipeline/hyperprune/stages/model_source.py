@@ -17,9 +17,9 @@ from hyperprune.data import DataInfo
 from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist, some
 from hyperprune.models.assembly import around
-from hyperprune.models.classifier import Card, Classifier, load_state
+from hyperprune.models.classifier import Card, Classifier, energy, load_state
 from hyperprune.models.fitting import Fitter
-from hyperprune.models.heads import class_axes, resized, rows_for, with_rows
+from hyperprune.models.heads import class_axes, head_size, resized, rows_for, with_rows
 from hyperprune.models.trained import loaded_by, looks_untrained, redraw
 from hyperprune.models.weights import Weights, check_values, read_weights, take_weights
 from hyperprune.models.zoo import (
@@ -31,6 +31,7 @@ from hyperprune.models.zoo import (
     pretrained_config,
     published_weights,
 )
+from hyperprune.stages.outputs import outputs_of
 from hyperprune.store.cards import read_card
 from hyperprune.store.folder import WEIGHTS, apply_cuts
 from hyperprune.store.norms import read_norms
@@ -110,11 +111,22 @@ class ModelSource:
             options = {"channels": channels[0], **(self.searched or {"norm": self.config.norm})}
         elif self.config.name in SPACE_NAMES:
             channels = [options["channels"]]
+        if info.imitates:
+            info = replace(info, classes=self._own_classes(options))
         net, weights, cuts = self._network(info.classes, options)
-        card = self._card(info, options, cuts)
-        mean, std = self._normalisation(info, data, self._input_channels(net, card, channels))
+        card = replace(self._card(info, options, cuts), outputs={} if info.task == "imitation" else None)
+        card = self._described(self._taking(net, card, channels))
+        mean, std = self._normalisation(info, data, len(card.mean))
         card = replace(card, mean=mean, std=std)
         return Classifier(net, replace(card, channels_last=_trains(net, card))).eval(), weights
+
+    def _own_classes(self, options: dict[str, Any]) -> list[str]:
+        """Those of the given head, where no labels name any. Empty if the builder is to decide."""
+        if known := self.named or self.pretrained.classes or (self.earlier and self.earlier.classes):
+            return known
+        build, key = partial(build_network, self.config.name, options=options), self.config.weights_key
+        size = head_size(self.weights, build, self.place, key) if self.weights else 0
+        return [str(index) for index in range(size)]
 
     def _options(self, data: DataConfig) -> dict[str, Any]:
         given = self.config.transform_input
@@ -212,23 +224,39 @@ class ModelSource:
         self.narrow = self.narrow or narrow
         return weights
 
-    def _input_channels(self, net: nn.Module, card: Card, candidates: list[int]) -> int:
-        """The first of `candidates` that the network takes."""
+    def _described(self, model: Classifier) -> Card:
+        """Its card, with what it returns."""
+        card = model.card
+        if card.outputs is not None:
+            return replace(card, outputs=outputs_of(model))
+        with torch.no_grad():
+            shape = list(model(model.example()).shape)
+        if not card.classes:
+            if not (split_function(card.name) and len(shape) == 2 and shape[1] > 1):
+                raise InputError(
+                    f"{self.place}: has no head that gives one logit for each class, and without labels none "
+                    "can be learnt. To prune the model as it is, set task=imitation."
+                )
+            card = replace(card, classes=[str(index) for index in range(shape[1])])
+        if shape != [2, len(card.classes)]:
+            use = " Have the function use num_classes." if split_function(card.name) else ""
+            raise InputError(
+                f"model.name: {card.name} returns shape {shape} for 2 images of {len(card.classes)} "
+                f"classes, not one logit for each.{use}"
+            )
+        return card
+
+    def _taking(self, net: nn.Module, card: Card, candidates: list[int]) -> Classifier:
+        """With the first of the `candidates` for its input channels that the network takes."""
         for count in candidates:
             model = Classifier(net, replace(card, mean=[0.0] * count, std=[1.0] * count)).eval()
             try:
                 with torch.no_grad():
-                    shape = list(model(model.example()).shape)
+                    model(model.example())
             except Exception as error:
                 failure = gist(error)
-                continue
-            if shape != [2, len(card.classes)]:
-                use = " Have the function use num_classes." if split_function(card.name) else ""
-                raise InputError(
-                    f"model.name: {card.name} returns shape {shape} for 2 images of {len(card.classes)} "
-                    f"classes, not one logit for each.{use}"
-                )
-            return count
+            else:
+                return model
         raise InputSizeError(
             f"model.name: {card.name} fails on {'×'.join(map(str, card.input_shape))} input ({failure}).\n"
             "Set data.image_size to the size that it takes."
@@ -237,14 +265,16 @@ class ModelSource:
     def _normalisation(
         self, info: DataInfo, data: DataConfig, channels: int
     ) -> tuple[list[float], list[float]]:
-        mean = data.mean or self.pretrained.mean or info.mean
-        std = data.std or self.pretrained.std or info.std
+        # No score would show that the user's own network is misfed, so it gets what the file's callers give.
+        plain = info.imitates and split_function(self.config.name)
+        mean = data.mean or self.pretrained.mean or ([0.0] if plain else info.mean)
+        std = data.std or self.pretrained.std or ([1.0] if plain else info.std)
         published = (
             "the model folder's"
             if self.earlier
             else f"that of {short_name(self.config.name)}'s published weights"
         )
-        unset = published if self.pretrained.mean else "the training split's"
+        unset = published if self.pretrained.mean else "plain [0, 1]" if plain else "the training split's"
         given = [f"data.{key}" for key in ("mean", "std") if getattr(data, key)]
         self.fed_by = " and ".join([*given, unset][:2]) if given else unset
         self.fed_as_known = len(given) == 2 or (not self.from_file and self.pretrained.mean is not None)
@@ -262,9 +292,9 @@ def _trains(net: nn.Module, card: Card) -> bool:
         model = Classifier(duplicate(net), replace(card, channels_last=channels_last))
         model.place(torch.device("cpu")).train()
         try:
-            logits = model(model.example().contiguous(memory_format=torch.channels_last))
-            if logits.requires_grad:
-                logits.sum().backward()
+            loss = energy(model(model.example().contiguous(memory_format=torch.channels_last)))
+            if loss.requires_grad:
+                loss.backward()
         except Exception as error:
             failure = gist(error)
         else:

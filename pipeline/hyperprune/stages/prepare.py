@@ -32,6 +32,7 @@ from hyperprune.stages.context import LOADED
 from hyperprune.stages.conventions import check_conventions
 from hyperprune.stages.feasibility import check_clients, check_ensemble, unchanged
 from hyperprune.stages.hf_source import HfSource
+from hyperprune.stages.label_free import as_teacher
 from hyperprune.stages.model_source import InputSizeError, ModelSource
 from hyperprune.stages.pace import record_pace
 from hyperprune.store.cards import save_card
@@ -64,7 +65,7 @@ def read(
         network = restore(NetworkConfig, asdict(video))
         source: ModelSource = VideoModelSource(settings.model, network, video.flow_weights)
     elif settings.model.name.startswith(HF):
-        source = HfSource(settings.model, settings.data)
+        source = HfSource(settings.model, settings.data, settings.task != "imitation")
     else:
         source = ModelSource(settings.model, searched)
     start = Start(source, *_data_and_model(job, settings, source, labels_optional))
@@ -77,6 +78,8 @@ def read(
     if settings.clients:
         check_clients(DataInfo.load(job.staged / "data"), settings.clients)
     extra_state(start.model.net.state_dict())
+    if DataInfo.load(data := job.staged / "data").imitates:
+        return start._replace(weights=as_teacher(start.model, start.weights, source.place, data))
     return start
 
 
@@ -129,7 +132,7 @@ def _data_and_model(
         # A function's datasets open their files only as they are read.
         function = split_function(data.source)
         with chdir(Path(function[0]).parent if function else "."):
-            return prepare_data(data, folder, intake, partition, optional, output)
+            return prepare_data(data, folder, intake, partition, optional, output, settings.task)
 
     info = _earlier_data(job, data, folder) or stored(intake)
     for size in [] if data.image_size or intake.fixed else fallback_sizes(info.shape[-2:], intake.size):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hyperprune.data import Data, DataInfo
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.widths import tapping
+from hyperprune.objectives.distillation import values_in
 from hyperprune.protocols import Batch, Replica, Source
 
 FEW, _ENOUGH = 16, 256  # examples
@@ -54,10 +56,11 @@ def drawn(folder: Path, info: DataInfo, most: int) -> tuple[Tensor, Tensor]:
     for split, total in (("val", most), ("train", min(most, _ENOUGH))):
         if info.counts[split] and total > len(batches):
             least = math.ceil(info.counts[split] / (total - len(batches)))
-            stride = next(n for n in count(least) if math.gcd(n, len(info.classes)) == 1)
+            stride = next(n for n in count(least) if math.gcd(n, len(info.classes) or 1) == 1)
             batches += source(folder, Replica(0, stride)).batches(split, 1)  # every stride-th example
     order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(0)).tolist()
-    return torch.cat([batches[i].inputs for i in order]), torch.cat([batches[i].labels for i in order])
+    labels = torch.empty(0) if info.imitates else torch.cat([batches[i].labels for i in order])
+    return torch.cat([batches[i].inputs for i in order]), labels
 
 
 class Sample:
@@ -73,7 +76,7 @@ class Sample:
         fed, size = Classifier(net, card), max(2, 2**20 // self.inputs[0].numel())
         _set_transform(net, feeding.transform_input)
         try:
-            return torch.cat([fed(part) for part in self.inputs[:most].split(min(size, 64))])
+            return torch.cat([_flat(fed(part)) for part in self.inputs[:most].split(min(size, 64))])
         finally:
             _set_transform(net, card.options.get("transform_input"))
 
@@ -137,6 +140,11 @@ class Sample:
         if self.beats(fitted, read) and self.top1(fitted) > 100 * (least + (1 - least) / len(classes)):
             return _assignment(guesses, self.labels, len(classes)), fitted
         return as_text, read
+
+
+def _flat(outputs: Any) -> Tensor:
+    """A row for each example, which for a classifier is its logits."""
+    return torch.cat([x.reshape(len(x), -1) for x in values_in(outputs)], 1)
 
 
 def _assignment(guesses: Tensor, labels: Tensor, classes: int) -> list[int]:
