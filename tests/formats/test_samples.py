@@ -61,6 +61,13 @@ def test_a_model_folder_of_format_2_opens():
     torch.testing.assert_close(logits, torch.tensor(EXPECTED["classifier"]), atol=1e-5, rtol=1e-4)
 
 
+def test_the_folder_of_an_imitation_opens():
+    """It is the classifier of format 1, with its outputs listed."""
+    model = hyperprune.load(SAMPLES.with_name("version2") / "imitation")
+    torch.testing.assert_close(model(IMAGES), torch.tensor(EXPECTED["classifier"]), atol=1e-5, rtol=1e-4)
+    assert list(model.card.outputs) == ["output"]
+
+
 def test_a_saved_transformers_model_opens_without_build():
     """A ViT with a smaller hidden size, from `result.save`."""
     folder = SAMPLES.with_name("version2") / "transformers"
