@@ -60,6 +60,21 @@ def test_the_processor_follows_a_run_that_overrode_it(given, tmp_path, data):
     assert (found["pixel_values"] - expected).abs().mean() < 0.01
 
 
+def test_weights_that_are_views_of_one_buffer_are_saved(given, tmp_path):
+    """As a federated run holds them."""
+    model, _ = saved.fitted(saved.save(saved.resnet(), tmp_path / "dense"), given[1], tmp_path)
+    weights = list(model.place(torch.device("cpu")).eval().parameters())
+    packed = torch.empty(sum(map(torch.numel, weights))).split([weight.numel() for weight in weights])
+    for weight, part in zip(weights, packed, strict=True):
+        weight.data = part.as_strided(weight.shape, weight.stride()).copy_(weight.data)
+    save_transformers(model, tmp_path / "back")
+    again, x = (
+        type(model.net).from_pretrained(tmp_path / "back", use_kernels=False),
+        torch.randn(2, 3, 32, 32),
+    )
+    torch.testing.assert_close(again(x).logits, model.net(x).logits)
+
+
 def test_no_processor_is_better_than_a_wrong_one(given, tmp_path, caplog):
     model, _ = saved.fitted(*given, tmp_path)
     save_transformers(Classifier(model.net, replace(model.card, bgr=True)), tmp_path / "back")

@@ -68,6 +68,8 @@ def save_plain(
     net: Any, found: Description, folder: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> Any:
     twin = plain(net, found)
+    for weight in twin.parameters():  # transformers cannot tell apart channels-last views of one buffer
+        weight.data = weight.data.contiguous()
     if net.can_generate():
         twin.generation_config = net.generation_config
     if kwargs.get("state_dict") is not None:  # as a Trainer gives it
