@@ -126,7 +126,8 @@ def recommend(results: Results, choice: Choice) -> Recommendation:
 def _handed_back(folder: Path, member: Path) -> str:
     if (folder / member / HUGGINGFACE).is_dir():
         return f"from_pretrained opens {Path(BEST, member, HUGGINGFACE).as_posix()}/, which is float32"
-    return "no config describes this cut; search.fit_config=true keeps to those that from_pretrained opens"
+    fix = "hyperprune.load opens it" if member.name else "search.fit_config=true keeps to those that one does"
+    return f"no config describes this cut for from_pretrained; {fix}"
 
 
 def _deployed(entry: Entry, seed: int) -> Row:
