@@ -48,6 +48,11 @@ class DataConfig:
         "If false, any labels are ignored, and a trained model is pruned to agree with itself. "
         "Default: false for a folder without class folders.",
     )
+    balance: bool | None = setting(
+        None,
+        "Whether every class counts the same, in the loss and in each choice of a network. "
+        "Default: where the largest has ten times the examples of the smallest.",
+    )
     unlabelled: str | None = setting(
         None, "A folder of further images, at any depth, which contrastive pretraining uses without labels."
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperprune.config.paths import split_function
+from hyperprune.data.balance import Balance
 from hyperprune.datasets.table import TABLE_SUFFIXES
 from hyperprune.files import read_json, write_json
 
@@ -65,6 +66,7 @@ class DataInfo:
     reading: list[str] = field(default_factory=list, compare=False)  # what was understood, as lines to print
     in_place: dict[str, InPlace] = field(default_factory=dict)  # by `setting_of` their splits
     task: str = "classification"  # in `TASKS`
+    balance: Balance = field(default_factory=Balance)
 
     @property
     def imitates(self) -> bool:
@@ -80,6 +82,7 @@ class DataInfo:
         content = read_json(folder / "data.json", _LATER_FORMAT)
         content["shape"] = tuple(content["shape"])
         content["augmentation"] = Augmentation(**content["augmentation"])
+        content["balance"] = Balance(**content.get("balance", {}))
         content["clients"] = [Client(**client) for client in content.get("clients", [])]
         content["in_place"] = {key: InPlace(**how) for key, how in content.get("in_place", {}).items()}
         return cls(**{entry.name: content[entry.name] for entry in fields(cls) if entry.name in content})

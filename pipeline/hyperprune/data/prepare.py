@@ -10,6 +10,7 @@ import numpy as np
 
 from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import PartitionConfig
+from hyperprune.data.balance import Balance
 from hyperprune.data.clients import Division, divide
 from hyperprune.data.copies import usable
 from hyperprune.data.examples import Collection
@@ -105,9 +106,11 @@ def prepare_data(
         source.labelled,
         [name for name in SPLITS[1:] if any(origin == "train" and len(rows) for origin, rows in parts[name])],
     )
+    balance = Balance.of(values["train"], len(classes), config.balance) if source.labelled else Balance()
     reading = [
         *source.reading,
         *(class_lines(classes, values) if source.labelled else ["Labels: none."]),
+        *balance.lines(classes),
         split_line(info, source, parts, config.limit),
         value_line(source, tones),
         preprocessing_line(info, source.splits["train"].sizes),
@@ -117,7 +120,7 @@ def prepare_data(
         log.info("%s", line)
     if task == "classification" and not (source.labelled or labels_optional):
         task = "agreement"
-    info = replace(info, reading=reading, in_place=in_place, task=task)
+    info = replace(info, reading=reading, in_place=in_place, task=task, balance=balance)
     info.save(folder)
     Data(folder).write_rows(labels_optional, config.store_mb)
     return info

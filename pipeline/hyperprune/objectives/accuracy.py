@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
+from hyperprune.data.balance import is_skewed
 from hyperprune.protocols import Metric, Scores
 
 CLASS_EXAMPLES, CLASS_HITS = "class_examples", "class_hits"  # as scores, followed by `/` and a class's index
-_IMBALANCE = 10
 _FEW = 4  # a lead of so many examples cannot reach 5% in a sign test
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -22,6 +22,7 @@ def class_counts(scores: Scores) -> dict[int, int]:
 class Accuracy(Metric):
     percent: bool = True
     rounding: float = 1e-6
+    by_class: bool | None = None  # whether `on` gives mean class accuracy; None leaves it to the examples
 
     @property
     def key(self) -> str:
@@ -29,8 +30,8 @@ class Accuracy(Metric):
 
     def on(self, scores: Scores) -> Metric:
         """Mean class accuracy, where the largest class has ten times the smallest."""
-        counts = class_counts(scores).values()
-        return MEAN_CLASS if counts and max(counts) >= _IMBALANCE * min(counts) else self
+        by_class = is_skewed(class_counts(scores).values()) if self.by_class is None else self.by_class
+        return MEAN_CLASS if by_class else self
 
     def guess(self, scores: Scores) -> float:
         """Of always guessing the commonest class."""
@@ -89,12 +90,8 @@ class Accuracy(Metric):
         return 1000 * self.standing(scores) + round(self.value(scores), 6)
 
 
-@dataclass(frozen=True)
 class _Agreement(Accuracy):
     """Its classes are the dense network's answers, of which a rare one may be a mere slip."""
-
-    def on(self, scores: Scores) -> Metric:
-        return self
 
     def logged(self, scores: Scores) -> dict[str, float]:
         return {name: value for name, value in super().logged(scores).items() if name != MEAN_CLASS.key}
@@ -115,4 +112,4 @@ def _wilson(share: float, examples: float) -> tuple[float, float]:
 
 MEAN_CLASS = Accuracy("mean_class", "mean class accuracy")
 TOP1 = Accuracy("top1", "top-1", beside=(MEAN_CLASS,))
-AGREEMENT = _Agreement("agreement", "agreement")
+AGREEMENT = _Agreement("agreement", "agreement", by_class=False)

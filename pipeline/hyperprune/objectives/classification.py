@@ -1,6 +1,7 @@
 """Supervised classification."""
 
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean
 
 import torch
@@ -20,13 +21,22 @@ def supervised(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Metric
     return {"loss": F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)} | hits(logits, labels)
 
 
+@cache
+def _on_device(offsets: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(offsets, device=device)
+
+
 @dataclass(frozen=True)
 class Classification:
     smoothing: float = 0.0  # of the labels, in training
     metric: Metric = TOP1
+    offsets: tuple[float, ...] = ()  # of the logits, in the loss alone
 
     def loss(self, forward: Forward, batch: Batch) -> Metrics:
-        return supervised(forward(batch.inputs), batch.labels, self.smoothing)
+        return supervised(self._adjusted(forward(batch.inputs)), batch.labels, self.smoothing)
+
+    def _adjusted(self, logits: Tensor) -> Tensor:
+        return logits.float() + _on_device(self.offsets, logits.device) if self.offsets else logits.float()
 
     def statistics(self, forward: Forward, batch: Batch) -> Metrics:
         """An example with a NaN or infinite logit is a miss."""
@@ -37,7 +47,7 @@ class Classification:
         members = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)  # −100 is in none
         shares = {"top1": first, "top5": five | first}
         return {name: 100 * which.sum() for name, which in (shares | {"nonfinite": ~finite}).items()} | {
-            "loss": F.cross_entropy(logits, labels, reduction="sum"),
+            "loss": F.cross_entropy(self._adjusted(logits), labels, reduction="sum"),
             CLASS_EXAMPLES: members.sum(0),
             CLASS_HITS: members.mul(first[:, None]).sum(0),
         }

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hyperprune.config.training import FEATURES, TrainConfig
 from hyperprune.data import DataInfo
+from hyperprune.objectives.accuracy import TOP1
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.distillation import IMITATION, distillation, fidelity, values_in
 from hyperprune.objectives.label_free import Agreement, Fidelity, output_error, output_squares, targets
@@ -47,7 +48,9 @@ class TaskKind(ABC):
 
 class _Classification(TaskKind):
     def objective(self, train: TrainConfig) -> Objective:
-        return Classification(train.label_smoothing)
+        balance = self.info.balance
+        metric = replace(TOP1, by_class=balance.wanted)
+        return Classification(train.label_smoothing, metric, tuple(balance.offsets()))
 
     def distance(self, ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
         return distillation(ours, theirs, temperature)

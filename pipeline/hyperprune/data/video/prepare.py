@@ -17,6 +17,7 @@ from tqdm import tqdm
 from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS, DataConfig
 from hyperprune.config.fields import SettingError
 from hyperprune.config.video import ClipConfig, FilesConfig
+from hyperprune.data.balance import Balance
 from hyperprune.data.geometry import PHOTO_CROP, natural_side
 from hyperprune.data.images import BrokenImageError
 from hyperprune.data.info import SPLITS, Augmentation, DataInfo, images_path
@@ -83,9 +84,11 @@ def prepare_videos(
     for counts in _each(store, stored, config, "storing")[: len(splits["train"])]:
         histogram += counts
     labels = {split: np.array([video.label for video in videos]) for split, videos in splits.items()}
+    balance = Balance.of(labels["train"], len(listing.classes), config.balance)
     reading = [
         *filter(None, [listing.reading]),
         *class_lines(listing.classes, labels),
+        *balance.lines(listing.classes),
         *division.reading,
         *_summary(splits, division.drawn, framing, config),
     ]
@@ -102,6 +105,7 @@ def prepare_videos(
         config.workers,
         drawn=division.drawn,
         reading=reading,
+        balance=balance,
     )
     info.save(folder)
     if left := sum(video.offset is None for _, video in stored):
