@@ -23,6 +23,7 @@ from hyperprune.engine.loop import Engine
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.widths import Widths
 from hyperprune.models.zoo import build_network
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.features import Backbones, Cached, Encoded
 from hyperprune.objectives.probe import Probe
 from hyperprune.objectives.training import steps_of
@@ -42,7 +43,9 @@ def seconds(data: Data, name: str, cached: bool) -> float:
     source = Cached(encoded, info.counts, Replica(), 128) if cached else encoded
     columns, sample = [*map(widths.columns, range(4))], next(source.feed(256, 0)).inputs
     Engine(0).fit(
-        Probe(backbones, widths.widths, columns, sample, train, ProbeConfig(), course), source, course
+        Probe(backbones, widths.widths, columns, sample, train, ProbeConfig(), course, Classification()),
+        source,
+        course,
     )
     return time.process_time() - start
 

@@ -10,6 +10,7 @@ from hyperprune.config.slimmable import InPlaceConfig
 from hyperprune.engine.scores import added, measure
 from hyperprune.models.widths import Widths
 from hyperprune.nas.supernet import TrainPaths
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.widths import ClassifyWidths
 from hyperprune.structure.recalibration import untracked
 from nas import jobs as nas
@@ -41,7 +42,7 @@ def paths(validation, **settings):
 
 def test_each_width_scores_as_its_own_network():
     widths, watched = Widths(slimmable.classifier(), [0.5]), Watched()
-    task = ClassifyWidths(widths, nas.training(), InPlaceConfig(), nas.COURSE)
+    task = ClassifyWidths(widths, nas.training(), InPlaceConfig(), nas.COURSE, Classification())
     sums = task.validate(watched.batches())
     assert watched.most <= 2 and sums["examples"] == 88
     for number, name in enumerate(("width1", "width0.5")):

@@ -11,6 +11,7 @@ from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.errors import HyperpruneError
 from hyperprune.models.widths import Widths
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.features import Backbones, Cached, Encoded, closed_form, solve_heads
 from hyperprune.objectives.probe import Probe
 from hyperprune.protocols import Batch, Replica
@@ -18,6 +19,15 @@ from slimmable import jobs
 from toys import Blobs
 
 DATA = Blobs()
+
+
+def test_the_closed_form_weighs_classes():
+    torch.manual_seed(0)
+    x, labels, weights = torch.randn(30, 4), (torch.arange(30) < 3).long(), torch.tensor([0.5, 5.0]).double()
+    (found,) = closed_form([Batch.of(x, labels)], [4], 2, Replica(), weights)
+    ridge = Ridge(0.01, fit_intercept=False)
+    ridge.fit(torch.cat([torch.ones(30, 1), x], 1).double(), torch.eye(2)[labels], weights[labels].numpy())
+    torch.testing.assert_close(found, torch.tensor(ridge.coef_).T)
 
 
 def test_the_closed_form_has_its_worked_value_and_is_ridge_regression():
@@ -40,7 +50,9 @@ def probe(optimizer="sgd", **settings):
     backbones, course = Backbones([widths.extract(0), widths.extract(1)]), StepRange(160, 32, validate=30)
     train = TrainConfig(5, 11, optimizer, lr=5 if optimizer == "lars" else 0.05).resolved(88)
     columns, config = [widths.columns(0), widths.columns(1)], ProbeConfig(**settings)
-    return Probe(backbones, [1, 0.5], columns, backbones(DATA.images), train, config, course), course
+    return Probe(
+        backbones, [1, 0.5], columns, backbones(DATA.images), train, config, course, Classification()
+    ), course
 
 
 @pytest.mark.parametrize(
@@ -69,7 +81,9 @@ def test_the_published_protocol_equals_a_plain_loop():
     )
     train = replace(train, schedule="step", milestones=[0.6, 0.8]).resolved(88)
     columns, config = [widths.columns(0), widths.columns(1)], ProbeConfig(standardise=False)
-    task = Probe(backbones, [1, 0.5], columns, backbones(DATA.images), train, config, course)
+    task = Probe(
+        backbones, [1, 0.5], columns, backbones(DATA.images), train, config, course, Classification()
+    )
     heads = copy.deepcopy(task.heads.layers)
     jobs.engine().fit(task, Encoded(DATA, backbones), course)
     task.install()

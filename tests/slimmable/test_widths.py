@@ -10,6 +10,7 @@ from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.errors import InputError
 from hyperprune.models.widths import Widths
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.widths import ClassifyWidths, widths_loss
 from hyperprune.store.folder import load_classifier, save_model
 from hyperprune.store.norms import read_norms, save_norms
@@ -94,7 +95,7 @@ def test_in_place_distillation_follows_its_formula(soft):
     )
     imitation = -(full.softmax(1) * narrow.log_softmax(1)).sum(1).mean()
     expected = F.cross_entropy(full, labels) + soft * imitation + (1 - soft) * F.cross_entropy(narrow, labels)
-    found = widths_loss([1, 0.5], [full, narrow], labels, soft, 0)["loss"]
+    found = widths_loss([1, 0.5], [full, narrow], labels, soft, Classification())["loss"]
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(x, full) for x in (found, F.cross_entropy(full, labels)))
@@ -107,7 +108,9 @@ def test_supervised_training_teaches_every_width():
         StepRange(40, 20, validate=30, keep_best=True),
         [],
     )
-    task = ClassifyWidths(widths, TrainConfig(2, 22, lr=0.05).resolved(88), InPlaceConfig(), course)
+    task = ClassifyWidths(
+        widths, TrainConfig(2, 22, lr=0.05).resolved(88), InPlaceConfig(), course, Classification()
+    )
     jobs.engine(record=lambda values, _: curves.append(values)).fit(task, Blobs(), course)
     assert min(curves[1]["val/width1/top1"], curves[1]["val/width0.5/top1"]) > 90
     assert curves[1]["gradient_norm/width1"] > curves[1]["gradient_norm/width0.5"] > 0

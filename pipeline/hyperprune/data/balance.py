@@ -1,5 +1,6 @@
 """Whether classes are so far from balanced that each must be made to count the same."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -32,13 +33,19 @@ class Balance:
         sizes = sorted((count, name) for count, name in zip(self.counts, classes, strict=True) if count)
         (least, rarest), (most, commonest) = sizes[0], sizes[-1]
         return [
-            f"Balance: {rarest} has {least:,} training examples, and {commonest} {most:,}. So the loss counts "
-            "every class the same, and networks are chosen by mean class accuracy (data.balance)."
+            f"Balance: {rarest!r} has {least:,} training examples, and {commonest!r} has {most:,}. So every "
+            "class counts the same, and networks are chosen by mean class accuracy (data.balance)."
         ]
 
-    def offsets(self) -> list[float]:
+    def weights(self) -> list[float]:
+        """Of each class's examples in a least-squares fit. Their mean over the examples is 1."""
+        mean = sum(self.counts) / max(1, np.count_nonzero(self.counts))
+        return [float(mean / count) if count else 0.0 for count in self.counts]
+
+    def offsets(self) -> tuple[float, ...]:
         """What training adds to each logit: its class's log prior, as in Menon et al., ICLR 2021.
 
         The network's own logits then favour no class. One without examples is pushed down like the commonest.
         """
-        return [float(np.log(count / max(self.counts))) if count else 0.0 for count in self.counts]
+        most = max(self.counts, default=0)
+        return tuple(math.log(count / most) if count else 0.0 for count in self.counts)

@@ -114,9 +114,16 @@ class Cached:
 
 
 def closed_form(
-    batches: Iterable[Batch], sizes: Sequence[int], classes: int, replica: Replica
+    batches: Iterable[Batch],
+    sizes: Sequence[int],
+    classes: int,
+    replica: Replica,
+    weights: Tensor | None = None,
 ) -> list[Tensor]:
-    """For each block of features, W that solves (XᵀX + γI)·W = XᵀY. Its first row is the bias."""
+    """For each block of features, W that solves (XᵀDX + γI)·W = XᵀDY. Its first row is the bias.
+
+    D gives each example the `weights` of its class.
+    """
     sums = [
         torch.zeros(1 + size, 1 + size + classes, dtype=torch.float64, device=replica.device)
         for size in sizes
@@ -124,7 +131,9 @@ def closed_form(
     for features, labels, _ in batches:
         for total, block in zip(sums, features.double().split(list(sizes), 1), strict=True):
             x = F.pad(block, (1, 0), value=1)
-            total += x.T @ torch.cat([x, F.one_hot(labels, classes).double()], 1)
+            total += (x.T if weights is None else x.T * weights[labels]) @ torch.cat(
+                [x, F.one_hot(labels, classes).double()], 1
+            )
     solutions = []
     for total in sums:
         if replica.count > 1:
@@ -135,7 +144,14 @@ def closed_form(
     return solutions
 
 
-def solve_heads(backbones: Backbones, data: Source, classes: int, replica: Replica, batch_size: int) -> None:
+def solve_heads(
+    backbones: Backbones,
+    data: Source,
+    classes: int,
+    replica: Replica,
+    batch_size: int,
+    by_class: Sequence[float] = (),
+) -> None:
     """Give each backbone its closed-form head, scaled so that its scores serve as logits in a search."""
     batches = Encoded(data, backbones).batches("train", batch_size)
     sample: list[Batch] = []
@@ -146,14 +162,15 @@ def solve_heads(backbones: Backbones, data: Source, classes: int, replica: Repli
                 sample.append(batch)
             yield batch
 
-    solutions = closed_form(sampled(), backbones.sizes, classes, replica)
+    weights = torch.tensor(by_class, dtype=torch.float64, device=replica.device) if by_class else None
+    solutions = closed_form(sampled(), backbones.sizes, classes, replica, weights)
     scales = 2 ** torch.arange(0, 6.25, 0.25, dtype=torch.float64, device=replica.device)
     for number, solution in enumerate(solutions):
         losses = torch.zeros_like(scales)
         for features, labels, _ in sample:
             scores = features.double().split(backbones.sizes, 1)[number] @ solution[1:] + solution[0]
             losses += torch.stack(
-                [F.cross_entropy(scale * scores, labels, reduction="sum") for scale in scales]
+                [F.cross_entropy(scale * scores, labels, weights, reduction="sum") for scale in scales]
             )
         if replica.count > 1:
             dist.all_reduce(losses)

@@ -10,11 +10,10 @@ from hyperprune.config.slimmable import ProbeConfig, member_name
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.features import Backbones
 from hyperprune.objectives.together import measure_together
 from hyperprune.objectives.widths import mean_of_widths, of_width, soft_share, widths_loss
-from hyperprune.protocols import Batch, Metrics, Step, Task
+from hyperprune.protocols import Batch, Metrics, Objective, Step, Task
 
 _LARS_BIAS_RATE = 0.02
 
@@ -60,8 +59,6 @@ class _Heads(nn.Module):
 class Probe(Task):
     """Batches hold features. `columns` says which of the full width's each width's stand for."""
 
-    objective = Classification()
-
     def __init__(
         self,
         backbones: Backbones,
@@ -71,14 +68,10 @@ class Probe(Task):
         train: TrainConfig,
         config: ProbeConfig,
         step_range: StepRange,
+        objective: Objective,
     ) -> None:
-        self.backbones, self.widths, self.train, self.config, self.step_range = (
-            backbones,
-            widths,
-            train,
-            config,
-            step_range,
-        )
+        self.backbones, self.widths, self.objective = backbones, widths, objective
+        self.train, self.config, self.step_range = train, config, step_range
         classes = len(backbones.models[0].card.classes)
         self.module = self.heads = _Heads(sample, columns, classes, config).to(sample.device)
         self.optimisers = {"train": for_weights(self.heads, train, step_range.total)}
@@ -99,9 +92,7 @@ class Probe(Task):
 
     def loss(self, batch: Batch) -> Metrics:
         soft = soft_share(self.config, self._index // self.step_range.period)
-        return widths_loss(
-            self.widths, self.heads(batch.inputs), batch.labels, soft, self.train.label_smoothing
-        )
+        return widths_loss(self.widths, self.heads(batch.inputs), batch.labels, soft, self.objective)
 
     def figures(self) -> dict[str, float]:
         self.backbones.require_unchanged()

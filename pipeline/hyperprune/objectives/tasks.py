@@ -50,7 +50,7 @@ class _Classification(TaskKind):
     def objective(self, train: TrainConfig) -> Objective:
         balance = self.info.balance
         metric = replace(TOP1, by_class=balance.wanted)
-        return Classification(train.label_smoothing, metric, tuple(balance.offsets()))
+        return Classification(train.label_smoothing, metric, balance.offsets())
 
     def distance(self, ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
         return distillation(ours, theirs, temperature)

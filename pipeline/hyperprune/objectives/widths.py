@@ -12,9 +12,9 @@ from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.models.widths import Widths
 from hyperprune.objectives.accuracy import CLASS_EXAMPLES
-from hyperprune.objectives.classification import Classification, supervised
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.together import measure_together
-from hyperprune.protocols import Batch, Metrics, Scores, Step, Task
+from hyperprune.protocols import Batch, Metrics, Objective, Scores, Step, Task
 from hyperprune.structure.copying import in_mode
 
 _SOFT_SHARE = {"labels": 0.0, "both": 0.5, "soft": 1.0}
@@ -45,10 +45,10 @@ def mean_of_widths(widths: Sequence[float], each: Sequence[Metrics]) -> Metrics:
 
 
 def widths_loss(
-    widths: Sequence[float], logits: Sequence[Tensor], labels: Tensor, soft: float, smoothing: float
+    widths: Sequence[float], logits: Sequence[Tensor], labels: Tensor, soft: float, objective: Objective
 ) -> Metrics:
     """The sum over the widths. The narrow ones take the share `soft` from the first one's softmax."""
-    each = [supervised(own, labels, smoothing) for own in logits]
+    each = [objective.loss(lambda given: given, Batch.of(own, labels)) for own in logits]
     target = logits[0].detach().float().softmax(1)
     for metrics, own in zip(each[1:] if soft else (), logits[1:], strict=False):
         metrics["loss"] = soft * F.cross_entropy(own.float(), target) + (1 - soft) * metrics["loss"]
@@ -59,7 +59,7 @@ def widths_loss(
 class SlimmableTask(Task):
     """Logs how much gradient each width's part of the weights gets, in the last step of each epoch."""
 
-    objective = Classification()
+    objective: Objective = Classification()
 
     def watch(self, widths: Widths, step_range: StepRange) -> None:
         self.widths, self.step_range, self.index = widths, step_range, 0
@@ -81,9 +81,14 @@ class ClassifyWidths(SlimmableTask):
     """One shared classifier, and the sum of all widths' losses."""
 
     def __init__(
-        self, widths: Widths, train: TrainConfig, config: InPlaceConfig, step_range: StepRange
+        self,
+        widths: Widths,
+        train: TrainConfig,
+        config: InPlaceConfig,
+        step_range: StepRange,
+        objective: Objective,
     ) -> None:
-        self.module, self.train, self.config = widths.train(), train, config
+        self.module, self.config, self.objective = widths.train(), config, objective
         self.optimisers = {"train": for_weights(widths, train, step_range.total)}
         self.watch(widths, step_range)
 
@@ -97,7 +102,7 @@ class ClassifyWidths(SlimmableTask):
     def loss(self, batch: Batch) -> Metrics:
         logits = self._logits(batch.inputs)
         soft = soft_share(self.config, self.index // self.step_range.period)
-        return widths_loss(self.widths.widths, logits, batch.labels, soft, self.train.label_smoothing)
+        return widths_loss(self.widths.widths, logits, batch.labels, soft, self.objective)
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         with in_mode(self.widths, False):

@@ -57,7 +57,8 @@ def pretrain(context: Context, settings: PretrainBackbone) -> None:
     elif trains:
         config = context.training(settings.train, model if context.weights_given else None)
         step_range = steps_of(config, info.counts, whole)
-        engine.fit(ClassifyWidths(widths, config, slimmable, step_range), context.images, step_range)
+        task = ClassifyWidths(widths, config, slimmable, step_range, context.objective(config))
+        engine.fit(task, context.images, step_range)
     if not trains and not context.weights_given:
         log.warning("pretrain.epochs is 0 and there are no model.weights, so the backbone is random")
     _deliver(context, widths, calibrates, solves)

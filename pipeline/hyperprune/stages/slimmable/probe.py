@@ -32,8 +32,10 @@ _PROBE_RATES = {"sgd": 0.1, "lars": 5.0, "adamw": 0.01}  # for a batch of 256
 
 
 def solve_head(context: Context, *models: Classifier) -> None:
-    data = context.data
-    solve_heads(Backbones(models), data, len(data.info.classes), context.replica, context.inference_batch)
+    info, size = context.data.info, context.inference_batch
+    solve_heads(
+        Backbones(models), context.data, len(info.classes), context.replica, size, info.balance.weights()
+    )
 
 
 def probe(context: Context, settings: ProbeWidths) -> None:
@@ -65,7 +67,7 @@ def _write_epoch(settings: ProbeWidths, widths: Widths, task: Probe, context: Co
 def _fit_heads(context: Context, settings: ProbeWidths, backbones: Backbones, widths: Widths) -> None:
     config, info, size = settings.probe, context.data.info, context.inference_batch
     if config.solver == "closed_form":
-        solve_heads(backbones, context.data, len(info.classes), context.replica, size)
+        solve_head(context, *backbones.models)
     else:
         usual = settings.train.resolved(info.counts["train"])
         assert usual.batch_size and usual.optimizer
@@ -93,6 +95,7 @@ def _fit_heads(context: Context, settings: ProbeWidths, backbones: Backbones, wi
             train,
             config,
             step_range,
+            context.objective(train),
         )
         writing(context, partial(_write_epoch, settings, widths, task)).fit(task, data, step_range)
         _install(context, task, strictly)

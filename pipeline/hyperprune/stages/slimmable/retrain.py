@@ -16,5 +16,6 @@ def retrain(context: Context, settings: RetrainWidths) -> None:
         engine = writing(
             context, lambda within: deliver_widths(within, widths, widths.extract_all(), onnx=False)
         )
-        engine.fit(ClassifyWidths(widths, config, settings.inplace, steps), context.data, steps)
+        task = ClassifyWidths(widths, config, settings.inplace, steps, context.objective(config))
+        engine.fit(task, context.data, steps)
     deliver_widths(context, widths, widths.extract_all())
