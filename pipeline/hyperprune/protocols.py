@@ -15,6 +15,7 @@ Metrics = dict[str, Tensor]  # means or sums over a batch, left on the device
 Scores = Mapping[str, float]
 Forward = Callable[[Any], Any]  # a network, or what stands in for it; takes a batch's inputs
 Schedule = Callable[[float], float]  # share of the run done → factor on the peak rate
+ROWS = "_rows"  # ends the names of statistics that are joined along their first axis, not added
 
 
 class Batch(NamedTuple):
@@ -199,7 +200,7 @@ class Objective(Protocol):
         """Means over the batch, of which "loss" is descended."""
 
     def statistics(self, forward: Forward, batch: Batch) -> Metrics:
-        """Sums over the batch, of any shape. They are added over batches, processes and clients."""
+        """Sums over the batch, of any shape, or `ROWS`: added or joined over batches, processes, clients."""
 
     def scores(self, statistics: Metrics) -> dict[str, float]:
         """From the added statistics, which have gained the number of "examples"."""

@@ -9,16 +9,21 @@ NAMED_SETS = ("digits", "fashion_mnist", "cifar10", "cifar100")
 GENERATED_VIDEOS = "moving_shapes"
 AUGMENTATIONS = ("crop", "flip")
 MAX_SIDE = 4096
+BY_COLUMN = ("multilabel", "regression")  # the tasks whose labels are a row of numbers for each example
 
 
 class Columns(NamedTuple):
     """What the user has named in the data: a table's columns, and the folders of the splits."""
 
     path: str | None = None
-    label: str | None = None
+    label: str | list[str] | None = None
     split: str | None = None
     folders: list[str] | None = None
     labelled: bool | None = None
+    tag_separator: str | None = None
+    decimal: str | None = None
+    missing: str | None = None
+    task: str = "classification"
 
 
 UNNAMED = Columns()
@@ -34,7 +39,24 @@ class DataConfig:
     path_column: str | None = setting(
         None, "In a table: the header, or the number from 1, of the files' paths."
     )
-    label_column: str | None = setting(None, "In a table: the header, or the number from 1, of the labels.")
+    label_column: str | list[str] | None = setting(
+        None,
+        "In a table: the header, or the number from 1, of the labels. For multilabel and regression, a list.",
+    )
+    tag_separator: str | None = setting(
+        None,
+        "In a column of tags: what lies between them, if that leaves doubt.",
+        choices=("semicolon", "comma", "pipe", "slash", "plus", "space", "none"),
+    )
+    decimal: str | None = setting(
+        None, "In a table: the numbers' decimal mark, if they leave doubt.", choices=("point", "comma")
+    )
+    missing_labels: str | None = setting(
+        None,
+        "For labels that are empty, NaN or −1 in multilabel and regression: `drop` their examples, count "
+        "them as `zero`, or `keep` −1 as a value to predict.",
+        choices=("drop", "zero", "keep"),
+    )
     split_column: str | None = setting(
         None, "In a table: the header, or the number from 1, of the splits, or `none` to use no column."
     )
@@ -141,5 +163,12 @@ class DataConfig:
     @property
     def columns(self) -> Columns:
         return Columns(
-            self.path_column, self.label_column, self.split_column, self.split_folders, self.labelled
+            self.path_column,
+            self.label_column,
+            self.split_column,
+            self.split_folders,
+            self.labelled,
+            self.tag_separator,
+            self.decimal,
+            self.missing_labels,
         )

@@ -8,7 +8,7 @@ import numpy as np
 from hyperprune.config.data import MAX_SIDE, DataConfig
 from hyperprune.data.examples import Collection, Examples
 from hyperprune.data.info import SPLITS
-from hyperprune.data.labels import checked_labels
+from hyperprune.data.labels import Check, checked_labels
 from hyperprune.data.looks import gathered, look
 from hyperprune.data.rows import RowFile
 from hyperprune.data.tones import Tones, eight_bits
@@ -84,12 +84,17 @@ def check_values(looks: np.ndarray, place: str, config: DataConfig) -> None:
 
 
 def array_examples(
-    images: np.ndarray | RowFile, labels: Any, place: str, keys: tuple[str, str], config: DataConfig
+    images: np.ndarray | RowFile,
+    labels: Any,
+    place: str,
+    keys: tuple[str, str],
+    config: DataConfig,
+    checked: Check = checked_labels,
 ) -> Examples:
     """Check an array of images against its labels. `keys` are the names of the two in `place`."""
     images_place, labels_place = (f"{place}: {key}" for key in keys)
     axes = image_axes(images.shape, images.dtype, config.layout, images_place)
-    labels = checked_labels(labels, labels_place)
+    labels = checked(labels, labels_place)
     check_count(len(labels), len(images), labels_place)
     own = (*images.shape[1:], 1)[:3]
     size = tuple(own[axis] for axis in axes)

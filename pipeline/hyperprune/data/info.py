@@ -67,6 +67,7 @@ class DataInfo:
     in_place: dict[str, InPlace] = field(default_factory=dict)  # by `setting_of` their splits
     task: str = "classification"  # in `TASKS`
     balance: Balance = field(default_factory=Balance)
+    units: dict[str, list[float]] | None = None  # of regression: each target's "mean" and "std" in training
 
     @property
     def imitates(self) -> bool:

@@ -1,6 +1,7 @@
 """Checking labels, and numbering the classes."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from hyperprune.errors import InputError, some
 MAX_CLASSES = 100_000
 _MISSING = re.compile(r"|-+|\?|(?i:nan|n/a|#n/a|<na>|null)")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+Check = Callable[[Any, str], np.ndarray]  # from a split's labels as given, and their place, to a task's own
 
 
 def checked_labels(values: Any, place: str) -> np.ndarray:

@@ -195,7 +195,7 @@ class Data(_Rows):
         """The streams "train" and "search" each get a fixed half of the training split, alike in classes."""
         halved = copy.copy(self)
         labels = self._labels("train")
-        order = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
+        order = np.lexsort((np.random.default_rng(0).random(len(labels)), *labels.reshape(len(labels), -1).T))
         halved._among = {"train": order[::2], "search": order[1::2]}
         return halved
 

@@ -15,6 +15,7 @@ from numpy.lib import format as npy
 from hyperprune.config.data import DataConfig
 from hyperprune.data.arrays import array_examples, check_count, image_axes
 from hyperprune.data.examples import Collection
+from hyperprune.data.labels import Check, checked_labels
 from hyperprune.data.rows import RowFile
 from hyperprune.datasets.splits import SPLIT_NAMES
 from hyperprune.errors import InputError, gist
@@ -45,7 +46,7 @@ def array_role(key: str) -> tuple[str, str] | None:
     return None
 
 
-def read_npz(path: Path, scratch: Path, config: DataConfig) -> Collection:
+def read_npz(path: Path, scratch: Path, config: DataConfig, checked: Check = checked_labels) -> Collection:
     try:
         with zipfile.ZipFile(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
@@ -65,7 +66,9 @@ def read_npz(path: Path, scratch: Path, config: DataConfig) -> Collection:
             f"{path}: is cut short, damaged or not a .npz ({gist(error)}). "
             "Copy it again, or save it with numpy.savez."
         ) from None
-    splits = {split: array_examples(*arrays[split], str(path), keys[split], config) for split in keys}
+    splits = {
+        split: array_examples(*arrays[split], str(path), keys[split], config, checked) for split in keys
+    }
     for split, (x, _) in keys.items():
         splits[split].name = x
     unread = [key for key in headers if not array_role(key)]

@@ -72,6 +72,7 @@ def _by_position(returned: Any, place: str) -> dict[str, Any]:
         not isinstance(returned, tuple | list)
         or _is_pair(returned)
         or (returned and _is_example(returned[0]))
+        or (len(returned) > 6 and _is_pair(returned[0]))  # examples whose label is a row
     ):
         return {"train": returned}
     parts = list(returned)
@@ -109,12 +110,17 @@ def _is_pair(part: Any) -> bool:
 
 def _are_labels(values: Any) -> bool:
     if isinstance(values, list | tuple):
-        return bool(values) and _is_label(values[0])
+        return bool(values) and (_is_label(values[0]) or (len(values) > 3 and _is_row(values[0])))
     return isinstance(values, range) or getattr(values, "ndim", None) in (1, 2)
 
 
 def _is_label(value: Any) -> bool:
     return isinstance(value, Number | str) or getattr(value, "ndim", None) == 0
+
+
+def _is_row(value: Any) -> bool:
+    """Of several labels."""
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(x, Number) for x in value)
 
 
 def _is_example(item: Any) -> bool:

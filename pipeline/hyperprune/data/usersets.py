@@ -22,7 +22,7 @@ from hyperprune.data.decoding import decoded
 from hyperprune.data.examples import Collection, Examples, Originals
 from hyperprune.data.images import scaled_down
 from hyperprune.data.info import Shape
-from hyperprune.data.labels import checked_labels
+from hyperprune.data.labels import Check, checked_labels
 from hyperprune.data.looks import FIELDS, Look, look
 from hyperprune.data.pictures import stored_picture, surveyed, surveyed_file
 from hyperprune.data.returned import class_names, datasets_of
@@ -37,7 +37,7 @@ _IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values", "x"), ("label", "lab
 log = logging.getLogger("hyperprune")
 
 
-def read_function(config: DataConfig) -> Collection:
+def read_function(config: DataConfig, checked: Check = checked_labels) -> Collection:
     source, seed = config.source, config.split_seed
     with _own_randomness():
         _seed(seed)
@@ -45,7 +45,7 @@ def read_function(config: DataConfig) -> Collection:
         _seed(seed)
         with blame(_KEY, source):
             datasets = datasets_of(function(), source)
-            readers = {name: _Reader(dataset, config, name) for name, dataset in datasets.items()}
+            readers = {name: _Reader(dataset, config, name, checked) for name, dataset in datasets.items()}
     splits = {name: reader.examples for name, reader in readers.items()}
     sizes = np.unique(np.concatenate([split.sizes for split in splits.values()]), axis=0)
     arrays = len(sizes) == 1 and all(reader.arrays for reader in readers.values())
@@ -67,13 +67,15 @@ def _classes(datasets: dict[str, Any], splits: dict[str, Examples], source: str)
                 f"{source}: the train and {split} splits list different classes, so a label would mean two "
                 "things. Give both the same classes, or name their folder as data.source."
             )
+    if labels.ndim > 1:
+        return names if names and len(names) == labels.shape[1] else None
     return names if names and labels.dtype.kind != "U" and labels.max() == len(names) - 1 else None
 
 
 class _Reader:
     """One split. `examples` describes it, and `arrays` tells whether its images are all arrays."""
 
-    def __init__(self, dataset: Any, config: DataConfig, split: str) -> None:
+    def __init__(self, dataset: Any, config: DataConfig, split: str, checked: Check) -> None:
         self.dataset, self.config, self.place = dataset, config, f"{config.source}: {split}"
         if len(dataset) > MAX_IMAGES:
             raise InputError(f"{self.place}: has over {MAX_IMAGES:,} images, the limit. Use a part of them.")
@@ -97,12 +99,13 @@ class _Reader:
             )
             raise InputError(
                 f"{self.place}: has labels of several kinds, such as {labels[0].tolist()!r} and, at [{odd}], "
-                f"{labels[odd].tolist()!r}. Give one class for each image, and leave unlabelled images out."
+                f"{labels[odd].tolist()!r}. Give each image one class, or as many numbers as the others,"
+                " and leave unlabelled images out."
             )
         self.arrays, self.labels = all(given), np.array(labels)
         if any(given):
             check_values(looks, self.place, config)
-        classes = checked_labels(labels, self.place)
+        classes = checked(labels, self.place)
         originals = Originals(paths, checksums) if len(paths) == len(dataset) else None
         self.examples = Examples(self.place, classes, sizes, looks, self._read, originals=originals)
         self._warn_if_random()
@@ -140,7 +143,7 @@ class _Reader:
 
     def _pixels(self, index: int, depth: int, tones: Tones, side: int) -> np.ndarray:
         image, label = self._fetch(index, seed=index)
-        if not np.array_equal(label, self.labels[index]):
+        if not np.array_equal(label, self.labels[index], equal_nan=label.dtype.kind == "f"):
             raise InputError(
                 f"{self.place}[{index}]: has another label each time it is read. Make [i] a fixed example."
             )

@@ -52,7 +52,9 @@ def find_columns(sheet: Sheet, named: Columns, videos: bool, clients: bool) -> L
         return [column for column in among if pattern.fullmatch(keys[column])]
 
     unsplit = (named.split or "").lower() == "none"
-    given = [_named(sheet, "path", named.path), _named(sheet, "label", named.label)]
+    # A header may hold commas, at which a setting is taken for a list.
+    header = ",".join(named.label) if isinstance(named.label, list) else named.label
+    given = [_named(sheet, "path", named.path), _named(sheet, "label", header)]
     given.append(None if unsplit else _named(sheet, "split", named.split))
     if len(set(given) - {None}) < 3 - given.count(None):
         raise InputError(

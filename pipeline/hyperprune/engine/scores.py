@@ -3,16 +3,23 @@
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from hyperprune.accelerators import double, no_tf32
-from hyperprune.protocols import Batch, Forward, Metrics, Objective
+from hyperprune.protocols import ROWS, Batch, Forward, Metrics, Objective
 
 
 def added(parts: Iterable[Metrics]) -> Metrics:
-    """In double precision, on the CPU. A part without examples may lack any name."""
+    """On the CPU: the sums in double precision, and the `ROWS` joined. A part may lack any name."""
     totals = {"examples": torch.zeros((), dtype=torch.float64)}
+    rows: dict[str, list[Tensor]] = {}
     for part in parts:
-        totals |= {name: totals.get(name, 0) + double(value.detach()) for name, value in part.items()}
+        for name, value in part.items():
+            if name.endswith(ROWS):
+                rows.setdefault(name, []).append(value.detach())
+            else:
+                totals[name] = totals.get(name, 0) + double(value.detach())
+    totals |= {name: torch.cat(each) for name, each in rows.items()}
     return {name: total.cpu() for name, total in totals.items()}
 
 

@@ -12,6 +12,8 @@ from hyperprune.engine.kernels import sound_kernels
 from hyperprune.structure.calls import tensors_in
 from hyperprune.structure.recomputation import no_checkpointing
 
+VALUES = "values"
+
 
 @dataclass(frozen=True)
 class Card:
@@ -29,6 +31,13 @@ class Card:
     bgr: bool = False  # whether the network reads the channels in reverse; `mean` and `std` are the input's
     # For a network that returns something other than logits: each tensor's name, and one example's shape.
     outputs: dict[str, list[int]] | None = None
+    task: str = "classification"  # or multilabel or regression, whose `classes` are its labels or targets
+    units: dict[str, list[float]] | None = None  # the network's outputs are multiplied by "std", plus "mean"
+
+    @property
+    def output(self) -> str:
+        """The name in the ONNX file of what a network without `outputs` returns."""
+        return VALUES if self.task == "regression" else "logits"
 
 
 class Classifier(nn.Module):
@@ -36,6 +45,8 @@ class Classifier(nn.Module):
 
     mean: Tensor
     std: Tensor
+    units_mean: Tensor
+    units_std: Tensor
 
     def __init__(self, net: nn.Module, card: Card) -> None:
         super().__init__()
@@ -45,6 +56,8 @@ class Classifier(nn.Module):
             self.register_buffer(
                 name, torch.tensor(values, device=device).view(1, -1, 1, 1), persistent=False
             )
+        for name, values in (card.units or {}).items():
+            self.register_buffer(f"units_{name}", torch.tensor(values, device=device), persistent=False)
 
     def normalise(self, images: Tensor) -> Tensor:
         normalised = (images - self.mean) / self.std
@@ -79,7 +92,11 @@ class Classifier(nn.Module):
         """With `net` standing in for the network."""
         with sound_kernels(images.device), no_checkpointing():
             outputs = net(self.normalise(images))
-        return logits_of(outputs) if self.card.outputs is None else outputs
+        if self.card.outputs is None or self.card.units:
+            outputs = logits_of(outputs)
+            if len(self.card.classes) == 1 and outputs.ndim < 2:  # a single output is often squeezed
+                outputs = outputs.reshape(-1, 1)
+        return outputs.float() * self.units_std + self.units_mean if self.card.units else outputs
 
     def example(self, batch: int = 2) -> Tensor:
         """The same random images on every call."""

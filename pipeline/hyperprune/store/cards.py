@@ -5,21 +5,25 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.data import MAX_SIDE
+from hyperprune.config.data import BY_COLUMN, MAX_SIDE
 from hyperprune.errors import InputError
 from hyperprune.files import read_json, write_json
 from hyperprune.models.classifier import Card
 
-FORMAT = 3  # each is written only where a reader of the one before would feed the network wrongly
+FORMAT = 4  # each is written only where a reader of the one before would feed the network wrongly
 CARD = "model.json"
-_OPTIONAL = {"bgr": False, "outputs": None}
+_OPTIONAL = {"bgr": False, "outputs": None, "task": "classification", "units": None}
 
 
 def save_card(card: Card, folder: Path) -> None:
-    content = {name: value for name, value in asdict(card).items() if name not in _OPTIONAL or value}
+    content = {k: v for k, v in asdict(card).items() if k not in _OPTIONAL or (v and v != _OPTIONAL[k])}
     uncut = card.preprocess.get("framing", {}).get("mode", "center") != "center"
     later = card.bgr or uncut or card.outputs
-    write_json(folder / CARD, content, FORMAT if "hf" in card.options else 2 if later else 1)
+    write_json(
+        folder / CARD,
+        content,
+        max(4 * ("task" in content or "units" in content), 3 * ("hf" in card.options), 2 if later else 1),
+    )
 
 
 def card_content(folder: Path) -> dict[str, Any]:
@@ -53,6 +57,11 @@ def _are_shapes(value: Any) -> bool:
     return _list_of(shapes, lambda shape: shape == [] or _list_of(shape, lambda side: type(side) is int))
 
 
+def _are_units(value: Any) -> bool:
+    named = isinstance(value, dict) and value.keys() == {"mean", "std"}
+    return named and all(_list_of(each, _number) for each in value.values())
+
+
 _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "name": ("text", lambda value: isinstance(value, str)),
     "options": ("a mapping", lambda value: isinstance(value, dict)),
@@ -65,6 +74,8 @@ _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "channels_last": ("true or false", lambda value: isinstance(value, bool)),
     "bgr": ("true or false", lambda value: isinstance(value, bool)),
     "outputs": ("a mapping of shapes", lambda value: value is None or _are_shapes(value)),
+    "task": ("a task", lambda value: value in ("classification", *BY_COLUMN)),
+    "units": ("a mapping of mean and std", lambda value: value is None or _are_units(value)),
 }
 
 
@@ -83,6 +94,8 @@ def read_card(folder: Path) -> Card:
     card = Card(**{name: content[name] for name in _ENTRIES})
     if not (card.classes or card.outputs):
         raise damaged(folder, "`classes` is not a list of names")
+    if any(len(each) != len(card.classes) for each in (card.units or {}).values()):
+        raise damaged(folder, "`units` does not have one value for each of `classes`")
     if len(card.mean) != len(card.std) or card.input_shape[-3] not in (1, len(card.mean)):
         raise damaged(folder, "`mean` and `std` do not have one value for each channel of `input_shape`")
     if len(card.input_shape) != 3 + ("video" in card.options):
