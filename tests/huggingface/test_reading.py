@@ -187,6 +187,7 @@ def test_without_a_preprocessor_the_settings_are_asked_for(folder, pictures, tmp
         ("config", {"model_type": "unheard_of"}, "knows no `model_type`"),
         ("config", {"model_type": "bert"}, "no image classifier"),
         ("config", {"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised"),
+        ("config", {"problem_type": "multi_label_classification"}, "task=imitation"),
         ("config", {"depths": [2, 1]}, "missing"),
         ("config", {"depths": "two"}, "config.json cannot be used"),
         ("config", {"id2label": {"1": "a", "2": "b", "3": "c"}}, "from 0 to 2"),
@@ -265,6 +266,7 @@ def test_inspect_takes_the_models_own_head_and_size(folder, monkeypatch):
     ("given", "message"),
     [
         ({"model": {"name": "microsoft/resnet-50"}}, "written hf:microsoft/resnet-50"),
+        ({"model": {"name": "code/net.py"}}, "FILE.py:function"),
         ({"model": {"name": "mine"}}, "written hf:mine"),
         ({"model": {"weights": "mine"}}, "set model.name=hf:/"),
         ({"model": {"name": "hf:./other"}}, "other is no folder"),

@@ -8,13 +8,14 @@ from hyperprune.config.paths import HF, HUB_NAME, MODEL_FILES, hf_folder, is_mod
 from hyperprune.config.schema import Config
 
 _CONFIG = "config.json"
+_FILES = (".py", ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".onnx")
 
 
 def spelling_hint(name: str) -> str | None:
     """For a name that is not known, if it looks like a folder or a name on the hub."""
     source = name.removeprefix("https://huggingface.co/").removeprefix("huggingface:").rstrip("/")
-    is_path = source.startswith(("/", "./", "../", "~")) or (Path(source).name and os.path.isdir(source))  # noqa: PTH112 (any text)
-    if ":" not in source and (is_path or (HUB_NAME.fullmatch(source) and "/" in source) or source != name):
+    on_hub = HUB_NAME.fullmatch(source) and "/" in source and not source.endswith(_FILES)
+    if on_hub or os.path.isfile(Path(os.path.expanduser(source), _CONFIG)):  # noqa: PTH111, PTH113 (any text)
         return f"A Hugging Face model is written {HF}{source}."
     return None
 

@@ -73,6 +73,8 @@ class HfSource(ModelSource):
         if self._own:
             self.weights, whole = saved.load()
             self._headed = whole and self._classifies
+            if self._headed and self.config.head == "auto":
+                _require_one_class(saved)
         else:  # `save_pretrained` gives some tensors other names than the network does
             given = read_weights(Path(str(self.config.weights)))
             renamed, _ = saved.load(dict(given))
@@ -97,7 +99,8 @@ class HfSource(ModelSource):
         if not info.imitates:
             self._named, labels = self._read_labels(info.classes)
             saved = self.options["hf"]
-            self.options = self.options | {"hf": saved | {"config": labelled(saved["config"], labels)}}
+            settings = labelled(saved["config"], labels) | {"problem_type": None}
+            self.options = self.options | {"hf": saved | {"config": settings}}
         return super().fit(info, data)
 
     def _own_classes(self, options: dict[str, Any]) -> list[str]:
@@ -162,3 +165,13 @@ class HfSource(ModelSource):
         if self._classifies and not self._headed:
             log.info("the model is a backbone, so its head is new")
         return weights
+
+
+def _require_one_class(saved: Pretrained) -> None:
+    """Training for a softmax keeps only the differences between outputs, which other heads cannot afford."""
+    kind = saved.settings.get("problem_type")
+    if kind in ("regression", "multi_label_classification") or len(labels_of(saved.settings)) == 1:
+        raise InputError(
+            f"{saved.place}: its head does not choose one class ({kind or 'it has one output'}). "
+            "Set task=imitation to keep its outputs, or model.head=new to replace it."
+        )

@@ -73,10 +73,15 @@ def config_of(settings: Mapping[str, Any]) -> Any:
 
 
 def named_class(config: Any) -> Any:
-    """The class in `architectures`, if it is transformers' own."""
+    """The class in `architectures`, if it is transformers' own and takes pictures."""
     transformers = library()
     found = getattr(transformers, (config.architectures or ["?"])[0], None)
-    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+    own = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+    return found if own and takes_pictures(found) else None
+
+
+def takes_pictures(kind: Any) -> bool:
+    return getattr(kind, "main_input_name", None) in ("pixel_values", "inputs")
 
 
 def classifier_class(config: Any) -> Any:

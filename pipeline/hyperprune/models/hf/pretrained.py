@@ -27,6 +27,7 @@ from hyperprune.models.hf.network import (
     library,
     named_class,
     offline,
+    takes_pictures,
 )
 from hyperprune.models.hf.processor import Feed, follow
 
@@ -114,7 +115,7 @@ class Pretrained:
             else:
                 self._class = named_class(config) or transformers.MODEL_MAPPING.get(type(config), None)
             settings = labelled(harmless(json.loads(json.dumps(config.to_dict()))), labels)
-        if self._class is None or self._class.main_input_name not in ("pixel_values", "inputs"):
+        if self._class is None or not takes_pictures(self._class):
             wanted = "image classifier" if self._classifies else "model of pictures"
             other = "For another head on pictures, set task=imitation. " * self._classifies
             raise InputError(

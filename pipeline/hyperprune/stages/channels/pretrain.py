@@ -16,7 +16,7 @@ def pretrain(context: Context, settings: Pretrain) -> None:
     model, weights = starting_model(context)
     if settings.if_new and is_trained(context, model, weights):
         log.info(
-            "the model is trained for these classes, so it stays as it is; pretrain.epochs fine-tunes it"
+            "the model is trained for these classes, so it stays as it is; model.finetune=true trains it"
         )
         settings = replace(settings, train=replace(settings.train, epochs=0))
         context.note({"resolved": {"epochs": 0}})
