@@ -66,6 +66,7 @@ class Pretrained:
             raise InputError(f"{self.place}: needs another package ({gist(error)}). Install it.") from None
         except Exception as error:
             cause = " ".join(str(error).split())[:300] or type(error).__name__
+            cause = f"{cause} is unknown or missing" if isinstance(error, KeyError) else cause
             raise InputError(f"{self.place}: {what} ({cause}).\n{fix}") from None
         finally:
             logging.set_verbosity(verbosity)
@@ -140,7 +141,7 @@ class Pretrained:
 
     def load(self, given: Weights | None = None) -> tuple[Weights, bool]:
         """Its own weights or those `given`, in float32 under the network's keys, and whether none lacks."""
-        with self._reading("its weights cannot be read"):
+        with self._reading("its config.json and weights make no network"):
             net, found = self._class.from_pretrained(
                 self._source if given is None else None,
                 config=config_of(self.settings),
