@@ -1,14 +1,14 @@
-# The checks before all other stages.
+# The checks before all other stages. A sweep may have several, which run in turn.
 
 
 rule prepare:
     input:
         inputs_of("prepare"),
     output:
-        RUN.path(RUN.prepare.stamp),
+        [RUN.path(job.stamp) for job in RUN.prepares],
         touch(RUN.checked),
     log:
-        RUN.path(RUN.prepare.log),
+        [RUN.path(job.log) for job in RUN.prepares],
     benchmark:
         RUN.path(RUN.prepare.log.with_suffix(".benchmark.tsv"))
     retries: 0  # bad input stays bad

@@ -11,6 +11,16 @@ from hyperprune.config.merge import merge
 from hyperprune.config.paths import HF, anchored, find_config
 from hyperprune.config.rules import check_combinations
 from hyperprune.config.schema import Config
+from hyperprune.config.sweep import (
+    SWEEP,
+    Values,
+    blaming,
+    combinations,
+    public,
+    take_sweep,
+    typed,
+    with_values,
+)
 from hyperprune.config.text import MAX_DEPTH, check_size, read_yaml
 from hyperprune.errors import InputError
 
@@ -21,10 +31,11 @@ _DEFAULT_PATHS = {"output": Config().output, "data": {"root": Config().data.root
 class _Layer:
     place: str
     values: dict[str, Any] = field(default_factory=dict)
+    sweep: Values | None = field(default_factory=dict)  # None ends that of the layers before
 
     def sets(self, key: str) -> bool:
         values: Any = self.values
-        if key in values:
+        if key in values or (self.sweep and (key == SWEEP or key.removeprefix(f"{SWEEP}.") in self.sweep)):
             return True
         for part in re.sub(r"\[.*", "", key).split("."):
             if not isinstance(values, dict) or part not in values:
@@ -50,8 +61,10 @@ def load_config(files: Sequence[str | Path] = (), overrides: Iterable[dict[str, 
         layers += _expand(_Layer("command line", values), here, [])
     try:
         config = merge(Config, [layer.values for layer in layers])
-        check_combinations(config)
-        if config.model.name.startswith(HF) and config.model.finetune is None:
+        config.sweep = typed(_sweep_of(layers))
+        _check(config)
+        names = config.sweep.get("model.name", [config.model.name])
+        if any(name.startswith(HF) for name in names) and config.model.finetune is None:
             asked = any(layer.sets("pretrain.epochs") for layer in layers)
             config.model.finetune = asked or config.federated is not None
     except SettingError as error:
@@ -60,10 +73,43 @@ def load_config(files: Sequence[str | Path] = (), overrides: Iterable[dict[str, 
     return config
 
 
+def _sweep_of(layers: list[_Layer]) -> Values:
+    """A later layer takes a key out of the sweep by a null there, or by giving the key itself a value."""
+    swept: dict[str, tuple[str, Any]] = {}  # each with its place
+    for layer in layers:
+        if layer.sweep is None:
+            swept = {}
+            continue
+        ended = {key for key, (place, _) in swept.items() if place != layer.place and layer.sets(key)}
+        ended -= {key for key, values in layer.sweep.items() if values}
+        ended |= {key for key in swept if layer.sweep.get(key, ()) is None}
+        swept |= {key: (layer.place, values) for key, values in layer.sweep.items()}
+        swept = {key: each for key, each in swept.items() if key not in ended}
+    return {key: values for key, (_, values) in swept.items()}
+
+
+def _check(config: Config) -> None:
+    """Of a sweep, only the combinations need to make sense."""
+    if not config.sweep:
+        return check_combinations(config)
+    problems = {}
+    for values in (every := combinations(config)):
+        try:
+            check_combinations(with_values(config, values))
+        except SettingError as error:
+            problems[blaming(public(config, values))] = error
+    for blame, problem in problems.items():
+        everywhere = len(problems) == len(every) > 1 and len(set(map(str, problems.values()))) == 1
+        raise problem if everywhere else InputError(f"{blame}{problem}")
+
+
 def _expand(layer: _Layer, base: Path, seen: list[Path]) -> list[_Layer]:
     """The layers that `layer` extends, then itself."""
     values = anchored(layer.values, base)
-    own = [_Layer(layer.place, values)]
+    try:
+        own = [_Layer(layer.place, values, take_sweep(values, base))]
+    except SettingError as error:
+        raise InputError(f"{layer.place}: {error}") from None
     if (parent := values.pop("extends", None)) is None:
         return own
     try:

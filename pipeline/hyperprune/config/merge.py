@@ -58,6 +58,8 @@ def _fit(value: Any, kind: Any, key: str) -> Any:
     if kind is Any:
         if isinstance(value, dict):
             return {name: _fit(item, Any, f"{key}.{name}") for name, item in value.items()}
+        if isinstance(value, list):
+            return [_fit(item, Any, key) for item in value]
         return _literal(value) if isinstance(value, str) else value
     return _fit_scalar(value, kind, key)
 

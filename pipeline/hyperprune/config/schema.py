@@ -1,6 +1,7 @@
 """The whole config, and the sections too small for a file of their own."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from hyperprune.config.data import DataConfig
 from hyperprune.config.federated import FederatedConfig
@@ -65,6 +66,11 @@ class Config:
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
     retrain: RetrainConfig = field(default_factory=RetrainConfig)
+    sweep: dict[str, Any] = setting(
+        {},
+        "Lists of values by key, such as `{retrain.lr: [0.001, 0.003]}`. Each combination gets its rows. "
+        "See [Sweeps](sweeps.md).",
+    )
     federated: FederatedConfig | None = None
     slimmable: SlimmableConfig | None = None
     contrastive: ContrastiveConfig = field(default_factory=ContrastiveConfig)

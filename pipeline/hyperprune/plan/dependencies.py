@@ -6,7 +6,7 @@ record in `prepare/` for as long as the files agree with that record. Jobs impor
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
@@ -17,7 +17,7 @@ from hyperprune.errors import InputError
 from hyperprune.files import digest, read_json, write_json
 from hyperprune.plan import usercode
 from hyperprune.plan.contents import of_files
-from hyperprune.plan.jobs import FORMAT, PREPARE
+from hyperprune.plan.jobs import FORMAT
 
 FILE = "code.json"
 _ALL, _TREE = "*", "**/*"
@@ -62,9 +62,9 @@ class Dependencies:
     uses: dict[str, Uses] = field(default_factory=dict)  # by setting
 
     @classmethod
-    def load(cls, run: Path) -> Self:
+    def load(cls, prepared: Path) -> Self:
         try:
-            content = read_json(run / PREPARE / FILE, FORMAT)
+            content = read_json(prepared / FILE, FORMAT)
             return cls(content["token"], {key: Uses(**each) for key, each in content["uses"].items()})
         except (InputError, KeyError, TypeError):
             return cls("")
@@ -109,13 +109,14 @@ class Dependencies:
                 uses.folders.setdefault(path, {each: _of_folder(folder / path, each) for each in patterns})
 
 
-def token_for(functions: Mapping[str, str], run: Path) -> str:
-    """The record's token if it still holds, and else one that nothing in the run folder was made under."""
+def token_for(functions: Mapping[str, str], run: Path, prepared: Iterable[Path]) -> str:
+    """The token of a record that still holds, and else one that nothing in the run folder was made under."""
     if not functions:
         return ""
-    record = Dependencies.load(run)
-    if record.covers(functions) and not any(record.changed(functions)):
-        return record.token
+    record = Dependencies("")
+    for record in map(Dependencies.load, prepared):
+        if record.covers(functions) and not any(record.changed(functions)):
+            return record.token
     made = [*run.glob("seed*/*/*/.done-*"), *run.glob(f"{STATE}/work/seed*/*/*/*")]
     return digest([record.token, sorted(path.name for path in made)])
 

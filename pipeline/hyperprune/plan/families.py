@@ -17,9 +17,15 @@ from hyperprune.plan.jobs import Plan
 from hyperprune.plan.labels import with_labels_settled
 from hyperprune.plan.nas import Nas
 from hyperprune.plan.planner import Planner
+from hyperprune.plan.sweep import Sweep
 
 
 def make_plan(config: Config) -> Plan:
+    return Sweep(config, plan_one).plan() if config.sweep else plan_one(config)
+
+
+def plan_one(config: Config) -> Plan:
+    """Of a run without a sweep, or of one combination."""
     config = with_labels_settled(config)
     if config.retrain.mode == "probe" and config.probe.solver == "descent" and not config.retrain.epochs:
         config = replace(

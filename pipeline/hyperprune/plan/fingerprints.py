@@ -1,6 +1,8 @@
 """Telling when the files that a setting names have changed."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hyperprune.config.data import UNNAMED, Columns
@@ -15,6 +17,18 @@ from hyperprune.datasets.video_lists import list_videos
 from hyperprune.errors import InputError
 from hyperprune.files import digest
 from hyperprune.plan.contents import of_files
+
+_memories: list[dict[str, str]] = []
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Inside, the data is listed once, however many combinations are planned."""
+    _memories.append({})
+    try:
+        yield
+    finally:
+        _memories.pop()
 
 
 def fingerprint(
@@ -33,15 +47,26 @@ def fingerprint(
         return HF + _of_pretrained(folder)
     if value is None or not (file := file_named(key, value)):
         return value
-    path = Path(file)
+    memory, asked = _memories[-1] if _memories else {}, repr((key, value, partition, videos, columns))
+    if asked not in memory:
+        memory[asked] = _of_named(key, Path(file), value[len(file) :], partition, videos, columns)
+    return memory[asked]
+
+
+def _of_named(
+    key: str,
+    path: Path,
+    rest: str,
+    partition: PartitionConfig | None,
+    videos: FilesConfig | None,
+    columns: Columns,
+) -> str:
     try:
         if key == "data.unlabelled":
             return _of_listing(list_unlabelled(path, key), path)
         if key == "data.source" and videos:
             return _of_videos(list_videos(path, videos, columns))
-        return (_of_data(path, partition, columns) if key == "data.source" else _of_model(path)) + value[
-            len(file) :
-        ]
+        return (_of_data(path, partition, columns) if key == "data.source" else _of_model(path)) + rest
     except OSError as error:
         place = error.filename or path
         raise InputError(f"{key}: {place} cannot be read ({error.strerror}). Check the path.") from None

@@ -1,6 +1,6 @@
 """A planned run: its jobs and variants, and where their files lie in the run folder."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from hyperprune.config.fields import restore
 from hyperprune.config.paths import PLAN, STATE
 from hyperprune.config.stages import STAGES
+from hyperprune.config.sweep import spelt
 from hyperprune.files import read_json, write_json
 from hyperprune.plan.entries import ENTRIES
 from hyperprune.plan.settings import Settings
@@ -40,6 +41,9 @@ class Job:
     revision: int = 1  # of the stage's code
     origin: dict[str, Any] = field(default_factory=dict)  # stands for the data, the model and the user's code
     files: dict[str, str] = field(default_factory=dict)  # by fingerprint, those of the user's that it reads
+    prepared: str = PREPARE  # the folder of the `prepare` that stored its data and its model
+    combination: str = ""  # in `Plan.combinations`: the first that has this job
+    swept: dict[str, Any] = field(default_factory=dict)  # the values that tell it from others of a sweep
 
     @cached_property
     def settings(self) -> Settings:
@@ -94,6 +98,20 @@ class Variant:
     seed: int
     folder: str
     jobs: list[str]  # the folders of its own jobs, in order; the last is its evaluation
+    settings: dict[str, Any] = field(default_factory=dict)  # the swept values that reach it, by key
+
+    @property
+    def aside(self) -> str:
+        """Those values for a label, less what its method and budget say already."""
+        said = {
+            "search.budgets": True,
+            "search.methods": self.settings.get("search.methods") == [self.method],
+        }
+        return spelt({key: value for key, value in self.settings.items() if not said.get(key)})
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, (self.method, self.budget, self.aside)))
 
 
 @dataclass(frozen=True)
@@ -105,6 +123,16 @@ class Plan:
     device: str = "auto"  # like the next two, it is no part of a key
     checkpoint_seconds: float = 60
     deterministic: bool = False
+    # Of a sweep: the `config` and the `functions` of each. Those above are then the first one's.
+    combinations: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def of(self, job: Job) -> "Plan":
+        """As the job sees it: with the config and the functions of its own combination."""
+        return replace(self, **self.combinations.get(job.combination, {}))
+
+    @property
+    def prepares(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.stage == PREPARE]
 
     def device_of(self, job: Job) -> str:
         return self.device if job.on_device else "cpu"

@@ -1,5 +1,7 @@
 """What all of a run's jobs start from: its data, its model and the user's code, each as a digest."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,11 @@ from hyperprune.config.fields import restore
 from hyperprune.config.paths import split_function
 from hyperprune.config.schema import Config
 from hyperprune.config.video import FilesConfig, NetworkConfig
-from hyperprune.files import digest
+from hyperprune.errors import InputError
+from hyperprune.files import digest, read_json
 from hyperprune.plan.dependencies import token_for
 from hyperprune.plan.fingerprints import fingerprint
-from hyperprune.plan.jobs import PREPARE
+from hyperprune.plan.jobs import FORMAT, PREPARE, RECORD
 from hyperprune.plan.revisions import REVISIONS
 
 _UNREAD = ("supernet", "finetune")  # they only choose jobs and their settings
@@ -23,12 +26,18 @@ _HOLDING = ("cache_mb", "store_mb", "workers")
 def origin_of(config: Config) -> dict[str, Any]:
     model = {name: value for name, value in asdict(config.model).items() if name not in _UNREAD}
     named = {name: fingerprint(f"model.{name}", model[name]) for name in ("name", "weights")}
-    return {
-        "data": _of_data(config),
-        "model": digest(model | named),
-        "code": token_for(functions_of(config), Path(config.output, config.name)),
-        PREPARE: REVISIONS[PREPARE].number,
-    }
+    run, given = Path(config.output, config.name), {"data": _of_data(config), "model": digest(model | named)}
+    records = _prepared_from(run, given) if config.sweep else [run / PREPARE]
+    code = token_for(functions_of(config), run, records)
+    return given | {"code": code, PREPARE: REVISIONS[PREPARE].number}
+
+
+def _prepared_from(run: Path, given: dict[str, str]) -> Iterator[Path]:
+    """Of a sweep's results of `prepare`, those that ran the same functions."""
+    for record in sorted(run.glob(f"{PREPARE}*/{RECORD}")):
+        with suppress(InputError):
+            if given.items() <= read_json(record, FORMAT).get("origin", {}).items():
+                yield record.parent
 
 
 def functions_of(config: Config) -> dict[str, str]:

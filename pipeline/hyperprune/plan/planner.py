@@ -17,9 +17,32 @@ from hyperprune.files import digest
 from hyperprune.plan import settings
 from hyperprune.plan.entries import ENTRIES
 from hyperprune.plan.fingerprints import fingerprint
-from hyperprune.plan.jobs import Job, Plan, Variant
+from hyperprune.plan.jobs import REPORT, Job, Plan, Variant
 from hyperprune.plan.origin import functions_of, holding_of, origin_of, partition_of
 from hyperprune.plan.revisions import REVISIONS
+
+
+def _job(
+    parent: str,
+    entry: str,
+    inputs: dict[str, str],
+    own: settings.Settings,
+    jobs: dict[str, Job],
+    origin: dict[str, Any],
+) -> Job:
+    stage, kind = ENTRIES[entry]
+    assert type(own) is kind
+    folder, revision = f"{parent}/{stage}".lstrip("/"), REVISIONS[stage].number
+    upstream = {role: jobs[source].key for role, source in inputs.items()}
+    key = digest([folder, entry, revision, origin, own.keyed(), upstream])
+    return Job(stage, folder, inputs, asdict(own), key, entry, revision, origin)
+
+
+def report_job(config: Config, variants: list[Variant], jobs: dict[str, Job], origin: dict[str, Any]) -> Job:
+    results = {variant.folder: variant.jobs[-1] for variant in variants}
+    rows = [{name: value for name, value in asdict(each).items() if value != {}} for each in variants]
+    own = settings.Report(name=config.name, report=config.report, variants=rows)
+    return _job("", "report", results, own, jobs, origin)
 
 
 class Planner(ABC):
@@ -57,11 +80,7 @@ class Planner(ABC):
             self._fan_out(seed, methods, budgets)
         if config.video and self.ensemble:
             self._add_ensemble(config.seeds[0], config.video)
-        results = {variant.folder: variant.jobs[-1] for variant in self.variants}
-        rows = [asdict(variant) for variant in self.variants]
-        self._add(
-            "", "report", results, settings.Report(name=config.name, report=config.report, variants=rows)
-        )
+        self.jobs[REPORT] = report_job(config, self.variants, self.jobs, self.origin)
         shown = {name: value for name, value in asdict(config).items() if name != "tracking"}
         engine = config.engine
         unkeyed = engine.device, engine.checkpoint_seconds, engine.deterministic
@@ -89,14 +108,9 @@ class Planner(ABC):
         files: list[str | None] | None = None,
     ) -> str:
         """`files` are the fingerprints of those of the user's files that the job reads in place."""
-        stage, kind = ENTRIES[entry]
-        assert type(own) is kind
-        folder, values, revision = f"{parent}/{stage}".lstrip("/"), asdict(own), REVISIONS[stage].number
-        upstream = {role: self.jobs[source].key for role, source in inputs.items()}
-        key = digest([folder, entry, revision, self.origin, own.keyed(), upstream])
-        paths = {each: self._paths[each] for each in files or () if each}
-        self.jobs[folder] = Job(stage, folder, inputs, values, key, entry, revision, self.origin, paths)
-        return folder
+        job = _job(parent, entry, inputs, own, self.jobs, self.origin)
+        self.jobs[job.folder] = replace(job, files={each: self._paths[each] for each in files or () if each})
+        return job.folder
 
     def _checks(self, methods: list[MethodEntry]) -> dict[str, Any]:
         config, clients = self.config, None

@@ -64,6 +64,6 @@ def legend(axes: Axes, handles: dict[str, Any]) -> None:
 
 
 def looks(results: Results) -> dict[str, tuple[str, str]]:
-    """A colour and a marker for each method, the same in every plot."""
-    pruning = dict.fromkeys(entry.method for entry in results.entries if entry.method not in _UNPRUNED)
-    return dict(zip(pruning, zip(cycle(_COLOURS), cycle(_MARKERS)), strict=False)) | _UNPRUNED
+    """A colour and a marker for each method and combination, the same in every plot."""
+    own = dict.fromkeys(entry.series for entry in results.entries if entry.series not in _UNPRUNED)
+    return dict(zip(own, zip(cycle(_COLOURS), cycle(_MARKERS)), strict=False)) | _UNPRUNED

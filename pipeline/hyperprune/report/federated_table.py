@@ -45,7 +45,8 @@ def _headings(results: Results) -> dict[str, str]:
 
 
 def _cells(results: Results, entry: Entry) -> dict[str, Cell]:
-    whole = {figure: results.dense.mean(figure) if results.dense else None for figure in ("macs", "params")}
+    dense = results.dense_of(entry)
+    whole = {figure: dense.mean(figure) if dense else None for figure in ("macs", "params")}
     key, cell = results.metrics[0].key, partial(spread_cell, decimals=results.metric.decimals)
     return {
         **{kind: cell(entry.spread(f"{kind}_client_{key}")) for kind in ("mean", "worst", "pooled")},

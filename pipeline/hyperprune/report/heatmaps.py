@@ -20,7 +20,7 @@ _CLASSES = 20  # in a confusion matrix
 def kept_widths(results: Results) -> Axes:
     entries = [entry for entry in results.entries if entry.kept]
     title = "Channels kept in each group (its dense width in brackets)"
-    return _widths(results, title, [entry.label for entry in entries], entries, math.inf)
+    return _widths(results.widths, title, [entry.label for entry in entries], entries, math.inf)
 
 
 def device_widths(results: Results, entry: Entry) -> Axes:
@@ -28,7 +28,7 @@ def device_widths(results: Results, entry: Entry) -> Axes:
     title = f"{shorten(entry.label, 40)}: channels that each client keeps"
     names = ["(shared)", *(client.name for client in results.clients)]
     networks = [entry, *(entry.devices[client.member] for client in results.clients)]
-    return _widths(results, title, names, networks, _TALLEST)
+    return _widths(entry.widths or results.widths, title, names, networks, _TALLEST)
 
 
 def label_mix(results: Results) -> Axes:
@@ -77,12 +77,14 @@ def _clients(results: Results) -> list[str]:
     return [shorten(client.name, 28) for client in results.clients]
 
 
-def _widths(results: Results, title: str, names: list[str], networks: list[Entry], tallest: float) -> Axes:
-    groups = results.widths.items()
+def _widths(
+    widths: dict[str, int], title: str, names: list[str], networks: list[Entry], tallest: float
+) -> Axes:
+    groups = widths.items()
     kept = np.array(
         [[np.mean(network.kept.get(name, width)) for name, width in groups] for network in networks]
     )
-    shares = 100 * kept / np.array(list(results.widths.values()))
+    shares = 100 * kept / np.array(list(widths.values()))
     rows = [shorten(name, 30) for name in names]
     columns = [f"{shorten(name, 28)} ({width})" for name, width in groups]
     return _heat_map(title, rows, columns, shares, kept, "Blues", (0, 100), tallest)

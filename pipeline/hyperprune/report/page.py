@@ -51,7 +51,8 @@ def render(config: dict[str, Any], results: Results, choice: Choice | None, plot
         remarks=remarks(results),
         caption=layout.caption(results),
         lines=list(zip(results.entries, body, strict=True)),
-        pruned=[entry for entry in results.entries if entry.kept],
+        models=config.get("sweep", {}).get("model.name")
+        and dict.fromkeys(row["network"] for _, row in results.rows),
         clients=federated_table.client_lines(results),
         settings={section: used[section] for section in config if used.get(section)},
         **_before_and_after(results, choice),
@@ -75,7 +76,8 @@ def _table(results: Results) -> tuple[list[str], list[list[Cell]]]:
 
 def _before_and_after(results: Results, choice: Choice | None) -> dict[str, Any]:
     """Of the dense and the recommended network, with the latter's seed, as far as the run has them."""
-    compared: list[Entry] = [each for each in (results.dense, choice and choice.entry) if each]
+    dense = results.dense_of(choice.entry) if choice else results.dense
+    compared: list[Entry] = [each for each in dict.fromkeys([dense, choice and choice.entry]) if each]
     seed = (choice.row if choice else results.entries[0].rows[0])["seed"]
     profiled = [entry for entry in compared if seed in entry.profiles]
     profiles = [entry.profiles[seed] for entry in profiled]

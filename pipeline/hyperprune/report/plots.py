@@ -84,8 +84,8 @@ def _all(results: Results, choice: Choice | None) -> Iterator[tuple[str, str, Ax
     for figure in ("macs", "size_bytes" if results.has_levers else "params"):
         if plotted(results, figure):
             yield "cost", f"accuracy-{figure.partition('_')[0]}", against_cost(results, figure, choice)
-    if results.widths:
-        yield "widths", "kept-widths", heatmaps.kept_widths(results)
+    for number, alike in enumerate(results.by_model(), 1):
+        yield "widths", "kept-widths" + f"-{number}" * (number > 1), heatmaps.kept_widths(alike)
     if results.clients:
         yield "clients", "client-labels", heatmaps.label_mix(results)
         yield "clients", "client-accuracy", heatmaps.client_accuracy(results)
@@ -173,15 +173,15 @@ def _curves(axes: Axes, results: Results, key: tuple[str, str]) -> None:
     for place, entry in enumerate(entries):
         steps, values = _aligned(entry.curves[key])
         over = sum(later.curves[key] == entry.curves[key] for later in entries[place + 1 :])  # would hide it
-        colour = look[entry.method][0]
+        colour = look[entry.series][0]
         dashes = _DASHES[budgets.index(entry.budget)] if few and entry.budget else "-"
-        (handles[entry.label if few else entry.method],) = axes.plot(
+        (handles[entry.label if few else entry.series],) = axes.plot(
             steps,
             values.mean(0),
             color=colour,
             linestyle=dashes,
             linewidth=(1.4 if few else 0.8) + 1.8 * min(over, 3),
-            marker=look[entry.method][1] if len(steps) < 4 else "",
+            marker=look[entry.series][1] if len(steps) < 4 else "",
             markersize=4 + 2 * min(len(entries) - 1 - place, 4) * (len(steps) == 1),
             markerfacecolor="none",
         )

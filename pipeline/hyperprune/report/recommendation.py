@@ -87,7 +87,7 @@ def recommend(results: Results, choice: Choice) -> Recommendation:
     entry, seed = choice.entry, choice.entry.rows.index(choice.row)
     card = json.loads((results.folder / choice.row["model"] / "model.json").read_bytes())
     row, name = _deployed(entry, seed), Path(choice.row["onnx"] or "model.safetensors").name
-    dense = _deployed(results.dense, seed) if results.dense else {}
+    dense = _deployed(own, seed) if (own := results.dense_of(entry)) else {}
     chosen_by = "best on validation" if row["val_score"] is not None else "first"
     seeds = f", seed {row['seed']} (the {chosen_by} of {len(entry.rows)})" * (len(entry.rows) > 1)
     facts = {"Network": entry.label + seeds}
@@ -173,7 +173,7 @@ def _figures(metric: Metric, row: Row, dense: Row, missed: bool) -> dict[str, st
 def _levers(results: Results, entry: Entry, seed: int, row: Row, shape: list[int]) -> dict[str, str]:
     networks = [*entry.devices.values()] or [entry]
     kept = [(name, each[seed]) for network in networks for name, each in network.kept.items() if each[seed]]
-    whole = sum(results.widths.get(name, count) for name, count in kept) // len(networks)
+    whole = sum((entry.widths or results.widths).get(name, count) for name, count in kept) // len(networks)
     did = {
         "depth": f"keeps {row['blocks_kept']} of {row['blocks']} residual blocks",
         "width": f"keeps {sum(count for _, count in kept) // len(networks):,} of {whole:,} channels",

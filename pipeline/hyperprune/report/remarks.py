@@ -26,6 +26,8 @@ def remarks(results: Results) -> list[str]:
             f"The given weights may have been trained on the {_splits(results.seen)}, as they score no "
             "worse there than on the training data. So those figures may be too good."
         )
+    if idle := [key for key in results.swept if not any(key in row["settings"] for _, row in results.rows)]:
+        found.append(f"Sweeping {_listed(idle)} makes no difference to any result of this run.")
     if results.unquantised:
         found.append("The dense network could not be quantised, so the run went on without INT8.")
     for entry in results.entries:

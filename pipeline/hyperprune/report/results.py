@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from hyperprune.config.federated import member_name
 from hyperprune.config.levers import INT8
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
-from hyperprune.plan.jobs import CONFUSION, EVENTS, PREPARE, PROFILE, Plan, Variant
+from hyperprune.plan.jobs import CONFUSION, EVENTS, PROFILE, Plan, Variant
 from hyperprune.report.metric import Metric
 from hyperprune.report.searches import Search, read_search
 from hyperprune.tracking.events import read_events
@@ -48,9 +48,9 @@ class Client:
     labels: list[int]  # training examples of each class
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
-    """One method at one budget. Each list has an item for each seed."""
+    """One method at one budget, with one combination of a sweep. Each list has an item for each seed."""
 
     method: str
     budget: str | None
@@ -62,10 +62,27 @@ class Entry:
     curves: dict[tuple[str, str], list[Curve]] = field(default_factory=dict)  # by stage and metric
     devices: dict[str, "Entry"] = field(default_factory=dict)  # the clients' own networks, by member
     searches: list[Search] = field(default_factory=list)  # only an architecture search has them
+    aside: str = ""  # the swept values that reach it
+    dense: "Entry | None" = field(default=None, repr=False)  # its own, of the several that a sweep may have
+    costliest: "Entry | None" = None  # of its space, likewise
+    widths: dict[str, int] = field(default_factory=dict)  # its dense network's, by channel group
+
+    @property
+    def name(self) -> str:
+        return " ".join(filter(None, (self.method, self.budget, self.member)))
 
     @property
     def label(self) -> str:
-        return " ".join(filter(None, (self.method, self.budget, self.member)))
+        return f"{self.name} {self.aside}".rstrip()
+
+    @property
+    def series(self) -> str:
+        """What its colour in a plot stands for."""
+        return f"{self.method} {self.aside}".rstrip()
+
+    @property
+    def is_dense(self) -> bool:
+        return (self.method, self.budget, self.member) == ("dense", None, None)
 
     @property
     def goal(self) -> Budget | None:
@@ -134,12 +151,23 @@ class Results:
     seen: list[str] = field(default_factory=list)  # the splits that given weights may have been trained on
     unquantised: bool = False  # whether the quantiser refused the dense network
     settings: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # each variant's, with its label
+    swept: list[str] = field(default_factory=list)  # the keys of a sweep
 
     @property
     def dense(self) -> Entry | None:
-        return next(
-            (e for e in self.entries if (e.method, e.budget, e.member) == ("dense", None, None)), None
-        )
+        """The first, where a sweep has several."""
+        return next((entry for entry in self.entries if entry.is_dense), None)
+
+    def dense_of(self, entry: Entry) -> Entry | None:
+        return entry.dense or self.dense
+
+    def by_model(self) -> list["Results"]:
+        """The entries that keep a part of the same channel groups, with those groups."""
+        kinds: dict[str, Results] = {}
+        for entry in (entry for entry in self.entries if entry.kept):
+            widths = entry.widths or self.widths
+            kinds.setdefault(repr(widths), replace(self, entries=[], widths=widths)).entries.append(entry)
+        return [each for each in kinds.values() if each.widths]
 
     @property
     def metric(self) -> Metric:
@@ -165,18 +193,24 @@ class Results:
 
     def speedup(self, entry: Entry) -> float | None:
         """The ratio of the mean latencies, which are what the tables and plots show."""
-        dense, own = self.dense and self.dense.mean("latency_ms"), entry.deployed_mean("latency_ms")
-        return dense / own if dense and own else None
+        dense, own = self.dense_of(entry), entry.deployed_mean("latency_ms")
+        whole = dense.mean("latency_ms") if dense else None
+        return whole / own if whole and own else None
 
 
 def read_results(run: Path, plan: Plan) -> Results:
-    results = Results(run)
-    entries: dict[tuple[str, str | None, str | None], Entry] = {}
+    results = Results(run, swept=list(plan.config.get("sweep", ())))
+    entries: dict[tuple[str, str | None, str | None, str], Entry] = {}
+    dense: dict[str, tuple[Entry, Row]] = {}  # by the folder of its evaluation
+    widths: dict[str, dict[str, int]] = defaultdict(dict)  # by model
     for variant in plan.variants:
         if not (run / plan.jobs[variant.jobs[-1]].stamp).exists():
             raise InputError(f"{run / variant.jobs[-1]}: is not finished. Run the workflow to its end first.")
         identity = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
+        identity |= {"settings": variant.settings} if results.swept else {}
         own: list[Entry] = []
+        evaluation = plan.jobs[variant.jobs[-1]]
+        groups = widths[evaluation.origin.get("model", "")]
         rows = rows_of(run, variant)
         if (variant.method, variant.budget) == (INT8, None) and rows[0]["precision"] != INT8:
             results.unquantised = True
@@ -195,17 +229,27 @@ def read_results(run: Path, plan: Plan) -> Results:
             if row["member"] is None and len(rows) > 1 and not is_client(rows[1]):
                 continue  # it is the full width, which has a line of its own
             key = (variant.method, variant.budget, row["member"])
+            new = Entry(*key, aside=variant.aside, widths=groups)
             if is_client(row):
-                own.append(own[0].devices.setdefault(row["member"], Entry(*key)))
+                own.append(own[0].devices.setdefault(row["member"], new))
             else:
-                own.append(entries.setdefault(key, Entry(*key)))
+                own.append(entries.setdefault((*key, repr(variant.settings)), new))
             own[-1].rows.append(row)
+            if own[-1].is_dense:
+                dense[evaluation.folder] = own[-1], row
             for name, kept in (row.get("widths") or {}).items():
                 own[-1].kept.setdefault(name, []).append(kept)
             if not is_client(row):
                 _read_details(run / variant.jobs[-1] / (row["member"] or ""), variant.seed, own[-1], results)
-        label = Entry(variant.method, variant.budget, None).label
-        results.settings.append((label, used_settings(run, plan, variant)))
+        # A plan of release 0.1 does not say what a network was timed beside.
+        last = next(reversed(dense), "")
+        reference, whole = dense.get(evaluation.inputs.get("baseline", last), (None, {}))
+        for entry in own:
+            entry.dense = reference
+        for _, row in results.rows[-len(rows) :]:  # as evaluate records it
+            ms, own_ms = whole.get("latency_ms"), row.get("latency_ms")
+            row["speedup"] = ms / own_ms if ms and own_ms else None
+        results.settings.append((variant.label, used_settings(run, plan, variant)))
         for folder in variant.jobs[:-1]:
             stage = plan.jobs[folder].stage
             for metric, curve in _curves(run / folder / EVENTS).items():
@@ -214,20 +258,18 @@ def read_results(run: Path, plan: Plan) -> Results:
                 if structure.get("space"):
                     results.space = structure["space"]
                     results.costliest = Entry("costliest", None, None, [structure["costliest"]])
+                    own[0].costliest = results.costliest
                     own[0].searches.append(read_search(run / folder, structure, variant.seed))
                 for group in structure["groups"]:
-                    results.widths[group["name"]] = group["width"]
+                    groups[group["name"]] = group["width"]
                     if not own[0].rows[-1].get("widths"):  # those are final, so they win
                         own[0].kept.setdefault(group["name"], []).append(group["kept"])
     results.entries = list(entries.values())
-    dense = {row["seed"]: row.get("latency_ms") for row in results.dense.rows} if results.dense else {}
-    for _, row in results.rows:  # as evaluate records it, which release 0.1 did not
-        whole, own_ms = dense.get(row["seed"]), row.get("latency_ms")
-        row["speedup"] = whole / own_ms if whole and own_ms else None
+    results.widths = next(filter(None, widths.values()), {})
     seen = {split for _, row in results.rows for split in row.get("seen_splits", ())}
     results.seen = sorted(seen - {"val"} if plan.config["report"].get("unseen_validation") else seen)
     if plan.config.get("federated"):
-        data = read_json(run / PREPARE / "data" / "data.json", 2)
+        data = read_json(run / evaluation.prepared / "data" / "data.json", 2)
         results.classes = data["classes"]
         results.clients = [
             Client(member_name(index), client["name"], client["counts"], client["labels"])

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hyperprune.config.sweep import spelt
 from hyperprune.files import inert, write_json, write_text
 from hyperprune.plan.jobs import BEST
 from hyperprune.report.choice import Choice
@@ -22,7 +23,8 @@ def _columns(results: Results) -> list[str]:
         return [name for name in names if any(name in row for _, row in results.rows)]
 
     return [
-        *("network", "method", "budget", "seed", "member", key, *found("top5"), f"val_{key}", "examples"),
+        *("network", "method", "budget", *found("settings"), "seed", "member"),
+        *(key, *found("top5"), f"val_{key}", "examples"),
         *("macs", "params", "latency_ms", "model", "run_id", "dense_latency_ms", "speedup"),
         *("metric", "score", "val_score", "precision", "size_bytes", "onnx"),
         *found("score_low", "score_high"),
@@ -60,6 +62,8 @@ def write_summary(
 
 def _cell(entry: tuple[str, Any]) -> Any:
     name, value = entry
+    if name == "settings":
+        return inert(spelt(value))
     joint = "x" if name == "input_size" else " "
     return inert(joint.join(map(str, value)) if isinstance(value, list) else value)
 
@@ -68,7 +72,9 @@ def _best(choice: Choice) -> dict[str, Any]:
     """Which row `best/` is a copy of."""
     row = choice.row
     file = row["onnx"] and f"{BEST}/{Path(row['onnx']).name}"
-    named = {name: row[name] for name in ("method", "budget", "seed", "member", "model")}
+    named = {
+        name: row[name] for name in ("method", "budget", "settings", "seed", "member", "model") if name in row
+    }
     return named | {"onnx": file, "qualifies": choice.qualifies}
 
 
@@ -77,6 +83,11 @@ def _stored(choice: Choice) -> dict[str, Any]:
     return {
         "method": choice.entry.method if choice.qualifies else None,
         "budget": choice.entry.budget if choice.qualifies else None,
+        **(
+            {"settings": choice.row["settings"] if choice.qualifies else None}
+            if "settings" in choice.row
+            else {}
+        ),
         "resource": choice.resource,
         "metric": choice.metric,
         "tolerance": choice.tolerance,

@@ -51,7 +51,7 @@ def _cell(results: Results, entry: Entry, figure: str) -> Cell:
         precisions = "/".join(sorted({row["precision"] for row in entry.rows}))
         return Cell(amount(size, "size"), precisions) if (size := entry.mean(figure)) else Cell("-")
     if figure in ("macs", "params"):
-        return cost_cell(entry, results.dense or results.costliest, figure)
+        return cost_cell(entry, results.dense_of(entry) or entry.costliest or results.costliest, figure)
     if figure == "latency_ms":
         return spread_cell(entry.spread(figure), milliseconds)
     return spread_cell(entry.spread(figure), results.metric.decimals)
@@ -68,7 +68,11 @@ def spread_cell(spread: Spread | None, decimals: Callable[[float], int]) -> Cell
 def caption(results: Results) -> str:
     """What the figures are."""
     against = " Speed-up is against dense, timed alongside." if len(results.entries) > 1 else ""
-    if results.costliest:
+    if sum(entry.is_dense for entry in results.entries) > 1:
+        against = " Cost shares and speed-up are against each row's own dense network, timed alongside."
+    if len({entry.costliest.mean("macs") for entry in results.entries if entry.costliest}) > 1:
+        against = " Cost shares are of the costliest network in each row's own space."
+    elif results.costliest:
         macs, params = (share_cell(results.costliest.mean(figure), None) for figure in ("macs", "params"))
         against = (
             f" Cost shares are of the {results.space} space's costliest network ({macs} MACs, {params} "
@@ -106,12 +110,17 @@ def lay_out(
     chosen = choice.entry if choice else None
     sizes = column_sizes(figures)
     room = max(width - sum(sizes) - 2 * len(sizes) - 2, 20)
-    labels = ["Variant", *(_fit(e.label, room) + (" *" if e is chosen else "") for e in results.entries)]
+    below = any(e.aside and _columns(e.label) > room for e in results.entries)  # swept values are never cut
+    names = [(e.name if below else e.label, " *" * (e is chosen)) for e in results.entries]
+    labels = ["Variant", *(_fit(name, room) + mark for name, mark in names)]
     widest = max(map(_columns, labels))
     lines = [
         "  ".join([label + " " * (widest - _columns(label)), *map(str.rjust, row, sizes)])
         for label, row in zip(labels, figures, strict=True)
     ]
+    for place, entry in enumerate(results.entries if below else (), 1):
+        wrapped = textwrap.wrap(printable(entry.aside), width - 2, break_on_hyphens=False)
+        lines[place] = "\n  ".join([lines[place], *wrapped])
     lines.insert(1, "-" * len(lines[0]))
     return lines
 

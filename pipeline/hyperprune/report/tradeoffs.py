@@ -1,5 +1,6 @@
 """Plots of the score against a cost, with a point for each variant."""
 
+import textwrap
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -30,7 +31,7 @@ def against_latency(results: Results, choice: Choice | None, narrow: bool) -> Ax
     axes.locator_params(nbins=5 if narrow else 8)
     entries = plotted(results, "latency_ms")
     named = _named(results, entries, choice, 8 if narrow else 16)
-    labels = {id(entry): shorten(entry.label, 26) for entry in named}
+    labels = {id(entry): "\n".join([shorten(entry.name, 26), *_aside(entry)]) for entry in named}
     if choice and id(choice.entry) in labels:
         labels[id(choice.entry)] += f"\n{_marked(choice)[0]}"
     handles = _draw(axes, results, "latency_ms", choice, labels, 8 if narrow else 9.5)
@@ -45,6 +46,10 @@ def against_cost(results: Results, figure: str, choice: Choice | None) -> Axes:
     shown = (lambda size, _: amount(size, "size")) if figure == "size_bytes" else lambda n, _: short(n)
     axes.xaxis.set_major_formatter(FuncFormatter(shown))
     return axes
+
+
+def _aside(entry: Entry) -> list[str]:
+    return [shorten(line, 30) for line in textwrap.wrap(entry.aside, 30, break_long_words=False)]
 
 
 def _marked(choice: Choice) -> tuple[str, str]:
@@ -63,9 +68,7 @@ def _named(results: Results, entries: list[Entry], choice: Choice | None, most: 
 
     def rank(entry: Entry) -> tuple[bool, int]:
         ms, miss = faults(entry)
-        return entry is not chosen and entry is not results.dense, sum(
-            a < ms and b < miss for a, b in everyone
-        )
+        return entry is not chosen and not entry.is_dense, sum(a < ms and b < miss for a, b in everyone)
 
     return sorted(entries, key=rank)[:most]
 
@@ -83,13 +86,13 @@ def _draw(
         cost, score = entry.deployed(figure), entry.deployed(metric.key)
         assert cost and score
         (colour, marker), size = (
-            look[entry.method],
-            (8 if labels else 5) * (1 + 0.6 * (entry is results.dense)),
+            look[entry.series],
+            (8 if labels else 5) * (1 + 0.6 * entry.is_dense),
         )
         label = labels.get(id(entry), "")
         halo = _marked(choice)[1] if choice and entry is choice.entry else ""
         points.append(Point(cost.mean, score.mean, colour, marker, size, label, halo))
-        paths.setdefault(entry.method, []).append((cost.mean, score.mean))
+        paths.setdefault(entry.series, []).append((cost.mean, score.mean))
         faint: dict[str, Any] = {"color": colour, "linewidth": 1.2, "alpha": 0.4}
         low, high = (entry.rows[0].get(end) for end in ("score_low", "score_high"))
         if score.deviation is not None:
@@ -103,8 +106,9 @@ def _draw(
         colour, marker = look[method]
         axes.plot(*zip(*sorted(path), strict=True), color=colour, linewidth=1.1, alpha=0.6)
         handles[method] = Line2D([], [], color=colour, marker=marker, linestyle="")
-    if results.dense and (level := results.dense.deployed_mean(metric.key)) is not None:
-        axes.axhline(level, color=INK, linewidth=0.7, linestyle=":")
+    for dense in (entry for entry in results.entries if entry.is_dense):
+        if (level := dense.deployed_mean(metric.key)) is not None:
+            axes.axhline(level, color=INK, linewidth=0.7, linestyle=":")
     if results.costliest and (most := results.costliest.mean(figure)):
         handles["(costliest)"] = axes.axvline(most, color=INK, linewidth=0.7, linestyle=":")
     if choice and not labels:

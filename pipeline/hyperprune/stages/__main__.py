@@ -31,7 +31,7 @@ def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
     from hyperprune.stages.context import Context
 
     tune(max(1, threads // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    context = Context(plan, job, join(plan.device_of(job)), events)
+    context = Context(plan.of(job), job, join(plan.device_of(job)), events)
     if plan.deterministic and context.replica.device.type == "cuda":
         be_deterministic()
     kernels = ", with deterministic kernels" * torch.are_deterministic_algorithms_enabled()
@@ -43,7 +43,7 @@ def run(plan: Plan, job: Job, events: EventLog | None, threads: int) -> None:
     )
     context.note({"resolved": {"launch": {"threads": threads}}})
     try:
-        with unchanging(plan, job):
+        with unchanging(context.plan, job):
             entry_of(job)(context, job.settings)
     finally:
         log.debug("%s", context.usage())
@@ -57,7 +57,7 @@ def lead(plan: Plan, job: Job, threads: int) -> None:
     """The first process also keeps the events, and publishes the result."""
     # A killed run's worker may still be saving.
     with lock(job.work.parent.with_suffix(".lock"), wait=True):
-        tags = lineage(plan, job)
+        tags = lineage(plan.of(job), job)
         # A forced rerun upstream can change this job's input without changing its key.
         parent = job.work / f"parent-{tags.get('parent_checkpoint_sha256')}"
         if not (parent.exists() and job.staged.exists()):  # or the state outlived its published result
@@ -89,7 +89,7 @@ def check(plan: Plan, job: Job, threads: int) -> None:
         shutil.rmtree(job.work.parent, ignore_errors=True)
         job.staged.mkdir(parents=True)
         try:
-            with recording(plan, job):
+            with recording(plan.of(job), job):
                 entry_of(job)(job, job.settings)
             publish(job)
         finally:

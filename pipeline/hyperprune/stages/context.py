@@ -28,7 +28,7 @@ from hyperprune.models.heads import answering
 from hyperprune.models.trained import redraw
 from hyperprune.models.zoo import Build, builder
 from hyperprune.objectives.tasks import TASKS, TaskKind
-from hyperprune.plan.jobs import FORMAT, PREPARE, TRAFFIC, Job, Plan
+from hyperprune.plan.jobs import FORMAT, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Fitting
 from hyperprune.protocols import Batch, Clients, Objective, Replica
 from hyperprune.stages.usage import Usage
@@ -56,7 +56,7 @@ class Context:
     def __init__(self, plan: Plan, job: Job, replica: Replica, events: EventLog | None) -> None:
         self.plan, self.job, self.replica, self._events = plan, job, replica, events
         self.settings = job.settings
-        self.output = job.staged
+        self.prepared, self.output = Path(job.prepared), job.staged
         self.leads = replica.rank == 0  # only one process writes
         self.seed = seed_of(job.settings.seed, job.stage)
         self._told_at = time.time()
@@ -72,11 +72,11 @@ class Context:
     @property
     def weights_given(self) -> bool:
         """Whether the run starts from trained weights: `model.weights`, or those that its function loads."""
-        return Path(PREPARE, WEIGHTS).exists() or bool(self._loaded)
+        return (self.prepared / WEIGHTS).exists() or bool(self._loaded)
 
     @cached_property
     def _loaded(self) -> list[str]:
-        return read_json(file, FORMAT)["keys"] if (file := Path(PREPARE, LOADED)).exists() else []
+        return read_json(file, FORMAT)["keys"] if (file := self.prepared / LOADED).exists() else []
 
     @property
     def pooled(self) -> bool:
@@ -88,11 +88,11 @@ class Context:
 
     @cached_property
     def data(self) -> "Data | VideoData":
-        if "video" not in DataInfo.load(Path(PREPARE, "data")).preprocess:
-            return Data(Path(PREPARE, "data"), self.replica, self.plan.config["data"])
+        if "video" not in DataInfo.load(self.prepared / "data").preprocess:
+            return Data(self.prepared / "data", self.replica, self.plan.config["data"])
         from hyperprune.data.video import VideoData
 
-        return VideoData(Path(PREPARE, "data"), self.replica)
+        return VideoData(self.prepared / "data", self.replica)
 
     @property
     def images(self) -> Data:
@@ -184,7 +184,7 @@ class Context:
 
     @cached_property
     def task(self) -> TaskKind:
-        given = cache(lambda: self._open(Path(PREPARE)))
+        given = cache(lambda: self._open(self.prepared))
         return TASKS[self.data.info.task](self.data.info, lambda inputs: given()(inputs))
 
     def objective(self, train: TrainConfig | None = None) -> Objective:

@@ -16,7 +16,7 @@ from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import read_json
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import rows_for
-from hyperprune.plan.jobs import FORMAT, PREPARE, RECORD, Job
+from hyperprune.plan.jobs import FORMAT, RECORD, Job
 from hyperprune.plan.settings import Clients, PrepareChannels
 from hyperprune.runtimes.measure import Bench, bench_for
 from hyperprune.runtimes.profile import table_for
@@ -37,15 +37,15 @@ log = logging.getLogger("hyperprune")
 
 def unchanged(job: Job, *names: str) -> bool:
     """Whether the last run's result is whole, and had this origin and these settings' values."""
-    if not any(is_whole(stamp) for stamp in Path(PREPARE).glob(".done-*")):
+    if not any(is_whole(stamp) for stamp in Path(job.prepared).glob(".done-*")):
         return False
-    earlier = read_json(Path(PREPARE, RECORD), FORMAT)
+    earlier = read_json(Path(job.prepared, RECORD), FORMAT)
     same = all(earlier["settings"].get(name) == job.values.get(name) for name in names)
     return same and earlier.get("origin") == job.origin
 
 
 def _latency_table(space: ChannelSpace, bench: Bench, job: Job, int8: bool) -> Table:
-    earlier = Path(PREPARE, TABLE)
+    earlier = Path(job.prepared, TABLE)
     table = Table.load(earlier) if earlier.exists() and unchanged(job, "latency") else None
     if table is None or (int8 and table.int8 is None):
         table = table_for(space, bench, int8)

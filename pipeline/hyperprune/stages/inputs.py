@@ -8,7 +8,7 @@ from hyperprune.errors import HyperpruneError
 from hyperprune.plan import contents, usercode
 from hyperprune.plan.dependencies import Dependencies
 from hyperprune.plan.fingerprints import fingerprint
-from hyperprune.plan.jobs import Job, Plan
+from hyperprune.plan.jobs import PREPARE, Job, Plan
 from hyperprune.plan.revisions import REVISIONS
 
 _AGAIN = "Run the same command again."
@@ -19,18 +19,18 @@ def recording(plan: Plan, job: Job) -> Iterator[None]:
     """Around `prepare`, which reads the user's files, and first runs their code."""
     from hyperprune.config.merge import merge
     from hyperprune.config.schema import Config
-    from hyperprune.plan.families import make_plan
+    from hyperprune.plan.families import plan_one
 
     run = Path.cwd()
     contents.recall(run)
-    record = Dependencies.load(run)
+    record = Dependencies.load(run / job.prepared)
     if record.token != job.origin["code"] or not record.covers(plan.functions):
         record = Dependencies(job.origin["code"])
     record.freeze(plan.functions)
     if plan.functions:
         usercode.note_reads()
     yield
-    if make_plan(merge(Config, [plan.config])).jobs[job.folder].key != job.key:
+    if plan_one(merge(Config, [plan.config])).jobs[PREPARE].key != job.key:
         raise HyperpruneError(
             f"the data, the model or hyperprune changed while they were being read. {_AGAIN}"
         )
@@ -45,7 +45,7 @@ def unchanging(plan: Plan, job: Job) -> Iterator[None]:
     if job.revision != REVISIONS[job.stage].number:
         raise HyperpruneError(f"hyperprune was upgraded during the run. {_AGAIN}")
     contents.recall(Path())
-    record = Dependencies.load(Path())
+    record = Dependencies.load(Path(job.prepared))
     record.freeze(plan.functions)
 
     def changed() -> str | None:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
+from hyperprune.config.sweep import blaming
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import digest, read_json, sync, sync_all, write_json
 from hyperprune.plan.jobs import BESIDE, ERRORS, FORMAT, RECORD, REPORT, SUMMARY_FILES, Job
@@ -84,7 +85,7 @@ def _killed(job: Job, log_path: Path) -> str:
 
 def _explain(job: Job, log_path: Path, error: BaseException) -> str:
     if isinstance(error, HyperpruneError):
-        return str(error) if job.stage == "prepare" else f"{job.folder}: {error}"
+        return f"{blaming(job.swept)}{error}" if job.stage == "prepare" else f"{job.folder}: {error}"
     if isinstance(error, KeyboardInterrupt):
         return f"{job.folder}: stopped. {_AGAIN}"
     if isinstance(error, OSError) and error.strerror:
@@ -104,7 +105,7 @@ def publish(job: Job, run: Path = Path()) -> None:
     files = [path for path in staged.rglob("*") if path.is_file() and not path.name.startswith(".")]
     sizes = {str(path.relative_to(staged)): path.stat().st_size for path in files if path.name != RECORD}
     outside = {name: sizes.pop(name) for name in list(sizes) if Path(name).parts[0] in beside}
-    made = {name: value for name, value in job.to_json().items() if name != "files"}
+    made = {name: value for name, value in job.to_json().items() if name not in ("files", "combination")}
     made |= {"sizes": sizes, "beside": outside}
     write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **made}, FORMAT)
     sizes[RECORD] = (staged / RECORD).stat().st_size

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from hyperprune.config.paths import HOME
-from hyperprune.plan.jobs import PREPARE, Job, Plan
+from hyperprune.plan.jobs import Job, Plan
 
 
 def lineage(plan: Plan, job: Job) -> dict[str, str]:
@@ -14,7 +14,7 @@ def lineage(plan: Plan, job: Job) -> dict[str, str]:
     # The checkout's commit; from a wheel, that of the repository that holds the results.
     if commit := _commit(HOME if (HOME / ".git").exists() else Path.cwd()):
         tags["mlflow.source.git.commit"] = commit
-    weights = Path(job.inputs.get("model", PREPARE), "model.safetensors")
+    weights = Path(job.inputs.get("model", job.prepared), "model.safetensors")
     if weights.exists():
         with weights.open("rb") as file:
             tags["parent_checkpoint_sha256"] = hashlib.file_digest(file, "sha256").hexdigest()

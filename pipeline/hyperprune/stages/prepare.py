@@ -25,7 +25,7 @@ from hyperprune.models.classifier import Classifier
 from hyperprune.models.heads import new_layers
 from hyperprune.models.weights import Weights
 from hyperprune.objectives.teacher import Teacher
-from hyperprune.plan.jobs import FORMAT, PREPARE, Job
+from hyperprune.plan.jobs import FORMAT, Job
 from hyperprune.plan.settings import Prepare
 from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.stages.context import LOADED
@@ -145,12 +145,12 @@ def _data_and_model(
 
 def _earlier_data(job: Job, data: DataConfig, folder: Path) -> DataInfo | None:
     """Take over data that `output` does not share from the last run, if only budgets and the like differ."""
-    if Path(PREPARE, "data", SURVEY).exists() or not unchanged(job, "holding", "labels_optional"):
+    if Path(job.prepared, "data", SURVEY).exists() or not unchanged(job, "holding", "labels_optional"):
         return None
-    info = DataInfo.load(Path(PREPARE, "data"))
+    info = DataInfo.load(Path(job.prepared, "data"))
     if any(how.root != root_of(getattr(data, key)) for key, how in info.in_place.items()):
         return None  # its pictures have moved
-    shutil.copytree(Path(PREPARE, "data"), folder, copy_function=link)
+    shutil.copytree(Path(job.prepared, "data"), folder, copy_function=link)
     for line in info.reading:
         log.info("%s", line)
     return info

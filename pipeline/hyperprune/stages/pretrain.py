@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from hyperprune.engine.loop import StepRange
@@ -11,7 +10,6 @@ from hyperprune.models.heads import new_layers
 from hyperprune.models.supernets import in_space
 from hyperprune.models.weights import Weights
 from hyperprune.models.widths import lacks_head
-from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import Pretrain
 from hyperprune.protocols import Source, Task
 from hyperprune.stages.context import Context
@@ -25,10 +23,10 @@ log = logging.getLogger("hyperprune")
 
 def starting_model(context: Context, supernet: dict[str, Any] | None = None) -> tuple[Classifier, Weights]:
     """The network as it was given, and those of its weights that are not new."""
-    card = read_card(Path(PREPARE))
+    card = read_card(context.prepared)
     if supernet:
         card = in_space(card, **supernet)
-    weights = stored_weights(file) if (file := Path(PREPARE, WEIGHTS)).exists() else {}
+    weights = stored_weights(file) if (file := context.prepared / WEIGHTS).exists() else {}
     model = Classifier(apply_cuts(context.fresh_network(card, but=weights), card.cuts), card)
     load_state(model.net, weights, strict=False)  # prepare matched them
     return model.place(context.replica.device), weights

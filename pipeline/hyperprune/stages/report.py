@@ -14,7 +14,7 @@ from hyperprune.report.choice import choose
 from hyperprune.report.page import render
 from hyperprune.report.plots import draw_plots
 from hyperprune.report.recommendation import Recommendation, recommend
-from hyperprune.report.results import Entry, read_results
+from hyperprune.report.results import read_results
 from hyperprune.report.summary import write_summary
 from hyperprune.stages.job import CHECKPOINTS, publish
 from hyperprune.stages.usage import Usage
@@ -36,7 +36,7 @@ def report(run: Path) -> None:
     write_text(staged / "table.txt", layout.as_text(results, choice))
 
     def shown(variant: Variant) -> list[Path]:
-        own = (Entry(variant.method, variant.budget, None).label, variant.seed)
+        own = (variant.label, variant.seed)
         return [plot.path for plot in plots if plot.owner in (None, own)]
 
     chosen = ((folder, row["member"]) for folder, row in results.rows if choice and row is choice.row)

@@ -11,6 +11,7 @@ import yaml
 from mlflow.entities import LoggedModel
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
+from hyperprune.config.sweep import SWEEP
 from hyperprune.files import replacing
 from hyperprune.plan.jobs import Plan, Variant
 from hyperprune.tracking.receipt import Sizes
@@ -36,7 +37,8 @@ def holds(repository: ArtifactRepository, sizes: Sizes) -> bool:
 
 def gather(run: Path, plan: Plan, variant: Variant, row: dict[str, Any], target: Path) -> None:
     """Fill the empty folder `target`. `row` is the first of the variant's evaluation."""
-    config = yaml.safe_dump(without_paths(plan.config), sort_keys=False, allow_unicode=True)
+    own = {k: v for k, v in plan.of(plan.jobs[variant.jobs[-1]]).config.items() if k != SWEEP}
+    config = yaml.safe_dump(without_paths(own), sort_keys=False, allow_unicode=True)
     (target / "config.yaml").write_text(config, encoding="utf-8")
     shutil.copy(run / variant.jobs[-1] / "metrics.json", target)
     for folder in variant.jobs:

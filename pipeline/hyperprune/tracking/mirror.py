@@ -95,7 +95,8 @@ class Mirror:
         if attempts and identity not in self._deleted:
             parent = self._variant_run(variant, attempts, identity, planned)
         for attempt in attempts:
-            self._stage_run(attempt, parent, abandoned)
+            if attempt.id not in self._current:  # a stage that variants share lies under the first
+                self._stage_run(attempt, parent, abandoned)
         if parent and evaluation:
             rows, end = rows_of(self._run, variant), evaluation.events[-1]["time"]
             receipt.files[parent.info.run_id] = self._complete(parent, variant, rows, end, plots)
@@ -135,7 +136,7 @@ class Mirror:
         self._ledger.add(identity for identity in identities if not identity.startswith(_PLANNED))
 
     def _variant_run(self, variant: Variant, attempts: list[Attempt], identity: str, planned: str) -> Run:
-        name = " ".join(filter(None, (variant.method, variant.budget, f"seed{variant.seed}")))
+        name = f"{variant.label} seed{variant.seed}"
         run = self._by_id.get(identity) or self._by_id.get(planned)
         run = run or self._create(identity, name, attempts[0].events[0]["time"])
         tags = {ID: identity, KIND: "variant", **self._place(variant.folder)}
@@ -227,7 +228,7 @@ class Mirror:
 
     def _params(self, variant: Variant) -> dict[str, Any]:
         """Only once it is complete, as its jobs work out some values, and parameters cannot change."""
-        return identity_of(variant) | used_settings(self._run, self._plan, variant)
+        return used_settings(self._run, self._plan, variant) | identity_of(variant)
 
     def _place(self, folder: str) -> dict[str, str]:
         return {OWNER: self._owner, FOLDER: folder, SUPERSEDED: "false", **SOURCE}

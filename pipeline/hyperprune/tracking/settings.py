@@ -11,7 +11,7 @@ from hyperprune.config.federated import PartitionConfig, member_name
 from hyperprune.config.fields import restore
 from hyperprune.config.model import BUILT_IN_MODELS, SPACE_NAMES, SpaceConfig
 from hyperprune.files import read_json
-from hyperprune.plan.jobs import EVENTS, PREPARE, Job, Plan, Variant
+from hyperprune.plan.jobs import EVENTS, Job, Plan, Variant
 from hyperprune.tracking.events import read_events
 from hyperprune.tracking.sharing import without_paths
 
@@ -24,8 +24,10 @@ def used_settings(run: Path, plan: Plan, variant: Variant) -> Values:
 
     A default that is worked out while a job runs is absent until that job has finished.
     """
-    config, data = plan.config, _stored(run / PREPARE / "data" / "data.json")
-    used = _under("data", _data(config, data, _stored(run / PREPARE / "model.json")))
+    evaluation = plan.jobs[variant.jobs[-1]]
+    config, prepared = plan.of(evaluation).config, run / evaluation.prepared
+    data = _stored(prepared / "data" / "data.json")
+    used = _under("data", _data(config, data, _stored(prepared / "model.json")))
     used |= _under("model", _model(config["model"]))
     if config.get("video"):
         used |= _under("video", _video(config["video"], variant.method == "ensemble"))
@@ -33,7 +35,7 @@ def used_settings(run: Path, plan: Plan, variant: Variant) -> Values:
         used |= _under(
             "federated", _partition(restore(PartitionConfig, config["federated"]), data.get("clients"))
         )
-    for job in _behind(plan, plan.jobs[variant.jobs[-1]]):
+    for job in _behind(plan, evaluation):
         used |= _of_job(config, job, _noted(run, job))
     order = {section: place for place, section in enumerate(config)}
     keys = sorted(used, key=lambda key: order[key.partition(".")[0]])

@@ -122,7 +122,7 @@ def headline_of(run: Path, rows: Sequence[Mapping[str, Any]], row: Mapping[str, 
 
 def identity_of(variant: Variant) -> dict[str, Any]:
     values = {name: getattr(variant, name) for name in ("network", "method", "budget", "seed")}
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value is not None} | variant.settings
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from hyperprune.files import modified
-from hyperprune.plan.jobs import PREPARE, REPORT, Plan
+from hyperprune.plan.jobs import REPORT, Plan
 from hyperprune.processes import collect_less
 from hyperprune.tracking.delivery import deliver
 from hyperprune.tracking.sources import activity
@@ -91,7 +91,7 @@ def _serve(run: Path, parent: int) -> None:
         last = over.wait(pause)
         if modified(stamp) not in earlier:
             return  # the report has made the last pass
-        if not (run / plan.jobs[PREPARE].stamp).exists():  # a refusal does not wait for MLflow to load
+        if not all((run / job.stamp).exists() for job in plan.prepares):  # a refusal does not wait for MLflow
             if last:
                 return
             continue

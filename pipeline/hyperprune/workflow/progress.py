@@ -85,22 +85,27 @@ class Progress:
 
     def _estimate(self, waiting: Sequence[Job]) -> None:
         """Once, when `prepare` has ended."""
+        prepares, threads = self._plan.prepares, self._needs["retrain"]["threads"]
         if (
             self._work
             or any(job.stage == PREPARE for job in waiting)
-            or not (self._run / PREPARE / PACE).exists()
+            or not all((self._run / job.folder / PACE).exists() for job in prepares)
         ):
             return
-        pace, rest = Pace.load(self._run / PREPARE), [job for job in self._jobs if job.stage != PREPARE]
-        estimate = Estimate(self._plan, pace, self._needs["retrain"]["threads"])
-        self._work = {job.folder: estimate.of(job) for job in self._plan.jobs.values()}
+        estimates = {}
+        for job in prepares:
+            pace = Pace.load(self._run / job.folder)
+            estimates[job.folder] = Estimate(self._plan.of(job), pace, threads)
+        self._work = {job.folder: estimates[job.prepared].of(job) for job in self._plan.jobs.values()}
+        rest = [job for job in self._jobs if job.stage != PREPARE]
         # With nothing but `prepare` asked for, tell of the run that it prepares.
         rest = rest or [job for job in self._plan.jobs.values() if not (self._run / job.stamp).exists()]
         if all(job.stage == REPORT for job in rest):
             return
         disk = sum(self._work[job.folder].disk for job in rest)
-        files = [path for path in (self._run / PREPARE).rglob("*") if path.is_file()]
-        stored = sum(path.stat().st_size for path in files) if PREPARE in self._earlier else 0
+        made = [self._run / job.folder for job in prepares if job.folder in self._earlier]
+        files = [path.stat() for folder in made for path in folder.rglob("*") if path.is_file()]
+        stored = sum({each.st_ino: each.st_size for each in files}.values())  # they link to the same pictures
         size = amount(float(f"{disk + stored:.2g}"), "size")
         text = f"The run will take about {spoken(self._left(rest))} more, and {size} of disk."
         if self._cores is None:

@@ -74,7 +74,12 @@ class Run:
         self.workdir = (
             Path.cwd() if self._is_module else self.folder if self._writes else stand_in(self.folder)
         )
-        self.prepare, self.report = self.plan.jobs[PREPARE], self.plan.jobs[REPORT]
+        # One rule runs those that are due, so that all have passed before any other job starts.
+        self.prepares = [job for job in self.plan.prepares if job.folder in self.stale] or self.plan.prepares
+        self.prepare, self.report = (
+            max(self.prepares, key=lambda job: job.settings.timed),
+            self.plan.jobs[REPORT],
+        )
         self.checked = self.path(_CHECKED)
         if (self._writes or not self._is_module) and not (self.workdir / self.checked).exists():
             (self.workdir / self.checked).touch()  # a failed `prepare` takes it away
@@ -106,7 +111,8 @@ class Run:
     @property
     def results(self) -> str:
         """A pattern for the folders of the variants' results."""
-        return "|".join(re.escape(folder) for folder in self.plan.jobs if folder not in (PREPARE, REPORT))
+        jobs = self.plan.jobs.values()
+        return "|".join(re.escape(job.folder) for job in jobs if job.stage not in (PREPARE, REPORT))
 
     def _explain(self) -> None:
         if text := explanation(self.stale):
@@ -141,10 +147,20 @@ class Run:
         return 0 if self.plan.device == "cpu" else len(visible_gpus())
 
     def job(self, stage: str, wildcards: Any) -> Job:
-        return self.plan.jobs[stage if stage in (PREPARE, REPORT) else f"{wildcards.variant}/{stage}"]
+        only = {PREPARE: self.prepare, REPORT: self.report}
+        return only.get(stage) or self.plan.jobs[f"{wildcards.variant}/{stage}"]
 
     def command(self, job: Job, threads: int) -> str:
-        """For a shell. A job must not outlive a Snakemake that was killed."""
+        """For a shell."""
+        *first, last = (
+            self._line(each, threads) for each in (self.prepares if job is self.prepare else [job])
+        )
+        return " && ".join(
+            [*[f"cd {shlex.quote(str(self.folder))}"] * self._is_module, *first, f"exec {last}"]
+        )
+
+    def _line(self, job: Job, threads: int) -> str:
+        """A job must not outlive a Snakemake that was killed."""
         own = [job.folder, str(threads), str(job.log)]
         if job.stage == REPORT:
             words = ["hyperprune.stages.report", "."]
@@ -155,8 +171,7 @@ class Run:
             grace = str(self.config.slurm.warning_seconds + EARLY if self._requests else _GRACE)
             words = ["hyperprune.workflow.launch", needs["nodes"], needs["processes"], device, grace, *own]
         tied = ["setpriv", "--pdeathsig", "TERM"] if shutil.which("setpriv") else []
-        line = shlex.join(map(str, [*tied, sys.executable, "-m", *words]))
-        return f"cd {shlex.quote(str(self.folder))} && exec {line}" if self._is_module else f"exec {line}"
+        return shlex.join(map(str, [*tied, sys.executable, "-m", *words]))
 
     def targets(self) -> list[str]:
         return [self.checked, *(self.path(job.stamp) for job in self.plan.jobs.values())]
@@ -240,7 +255,7 @@ class Run:
 
     def _summary_is_behind(self) -> bool:
         summary = self.folder / SUMMARY_FILES[0]
-        stamps = [self.folder / job.stamp for job in self.plan.jobs.values() if job is not self.prepare]
+        stamps = [self.folder / job.stamp for job in self.plan.jobs.values() if job.stage != PREPARE]
         times = [stamp.stat().st_mtime for stamp in stamps if stamp.exists()]
         return summary.exists() and max(times, default=0) > summary.stat().st_mtime
 

@@ -25,13 +25,11 @@ _ORIGINS = {
 def stale_jobs(run: Path, plan: Plan, is_mirrored: Callable[[], bool]) -> dict[str, str]:
     """By folder, the jobs to be run, each with the reason. That is empty where no result is replaced."""
     stale: dict[str, str] = {}
-    record, edited = Dependencies.load(run), ""
-    if record.token != plan.jobs[PREPARE].origin["code"]:
-        edited = ", ".join(path.name for path in islice(record.changed(plan.functions), 3))
+    edited = {job.folder: _edited(run, plan.of(job), job) for job in plan.prepares}
     for job in plan.jobs.values():
         stamp = run / job.stamp
         if not stamp.exists():
-            stale[job.folder] = _other_key(run, job, edited)
+            stale[job.folder] = _other_key(run, job, edited[job.prepared])
         elif files := altered(stamp) or (lost_beside(run) if job.stage == REPORT else []):
             stale[job.folder] = f"{files[0]} is missing, or is not as it was written"
         elif any(folder in stale for folder in job.inputs.values()) or _made_from(stamp) != input_ids(
@@ -54,6 +52,12 @@ def explanation(stale: Mapping[str, str]) -> str:
         for reason, names in folders.items()
     ]
     return "\n".join([f"To be redone (earlier results move to {SUPERSEDED}/):", *lines]) if lines else ""
+
+
+def _edited(run: Path, plan: Plan, prepare: Job) -> str:
+    record = Dependencies.load(run / prepare.folder)
+    changed = record.changed(plan.functions) if record.token != prepare.origin["code"] else ()
+    return ", ".join(path.name for path in islice(changed, 3))
 
 
 def _made_from(stamp: Path) -> Any:

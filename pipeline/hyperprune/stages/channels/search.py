@@ -15,7 +15,6 @@ from hyperprune.engine.validation import Validation
 from hyperprune.models.classifier import Classifier
 from hyperprune.objectives.feature_distillation import FeatureDistillation, feature_maps
 from hyperprune.objectives.training import sample_of
-from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import Search
 from hyperprune.protocols import Objective
 from hyperprune.pruning import search as recipe
@@ -63,7 +62,7 @@ def search(context: Context, settings: Search) -> None:
     limits = recipe.Limits(
         outer,
         devices,
-        Table.load(Path(PREPARE, TABLE)) if any(each and each.timed for each in usual) else None,
+        Table.load(context.prepared / TABLE) if any(each and each.timed for each in usual) else None,
         bench_for(dense, settings.latency) if settings.latency and context.leads else None,
         Levers.of(space, example, "resolution" in settings.levers, _quantised(context)),
         example,

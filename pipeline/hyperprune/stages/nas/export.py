@@ -1,7 +1,6 @@
 """Build the network that a search found."""
 
 import logging
-from pathlib import Path
 
 import torch
 
@@ -9,7 +8,6 @@ from hyperprune.errors import HyperpruneError
 from hyperprune.files import read_json
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.supernets import in_space
-from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import Space
 from hyperprune.stages.checks import require_finite
 from hyperprune.stages.context import Context
@@ -27,7 +25,7 @@ log = logging.getLogger("hyperprune")
 
 def export(context: Context, settings: Space) -> None:
     """The stand-alone network, with the supernet's weights if the job is given one."""
-    card, genotype = read_card(Path(PREPARE)), read_found(context.input("search"))
+    card, genotype = read_card(context.prepared), read_found(context.input("search"))
     card = in_space(card, space=settings.space, genotype=genotype)
     model = Classifier(context.fresh_network(card), card).place(context.replica.device).eval()
     priced = read_json(context.input("search") / STRUCTURE, FORMAT)["macs"]

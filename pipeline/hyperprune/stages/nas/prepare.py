@@ -16,7 +16,7 @@ from hyperprune.nas.costs import Costs, Price
 from hyperprune.nas.latency import Timer, network_of
 from hyperprune.nas.limits import Limit
 from hyperprune.nas.samplers import Sampler
-from hyperprune.plan.jobs import PREPARE, Job
+from hyperprune.plan.jobs import Job
 from hyperprune.plan.settings import PrepareNas
 from hyperprune.runtimes.table import TABLE
 from hyperprune.stages.feasibility import unchanged
@@ -69,7 +69,7 @@ def _check_space(card: Card, costs: Costs, build: Build | None, job: Job, settin
 
 
 def _latency(card: Card, build: Build | None, job: Job, settings: PrepareNas) -> Price:
-    timer, earlier = Timer(card, build, settings.latency), Path(PREPARE, TABLE)
+    timer, earlier = Timer(card, build, settings.latency), Path(job.prepared, TABLE)
     if settings.latency.table:
         price = timer.load(Path(job.files[settings.latency.table]))
     elif earlier.exists() and unchanged(job, "latency", "space"):

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from hyperprune.nas.limits import Limit
 from hyperprune.nas.methods import METHODS, Found, Problem
 from hyperprune.nas.ranking import rank_paths
 from hyperprune.objectives.training import Train, epochs_of
-from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import SearchNas
 from hyperprune.protocols import Scores
 from hyperprune.runtimes.table import TABLE
@@ -46,10 +44,10 @@ _TAUS = {
 
 
 def search(context: Context, settings: SearchNas) -> None:
-    card = in_space(read_card(Path(PREPARE)), space=settings.space)
+    card = in_space(read_card(context.prepared), space=settings.space)
     costs, budget = Costs(card, context.build), Budget.parse(settings.budget) if settings.budget else None
     timer = Timer(card, context.build, settings.latency) if settings.latency else None
-    prices = costs.prices | ({"latency": timer.load(Path(PREPARE, TABLE))} if timer else {})
+    prices = costs.prices | ({"latency": timer.load(context.prepared / TABLE)} if timer else {})
     limit = Limit.of_budget(prices[budget.resource if budget else "macs"], budget, card.name)
     problem = Problem(limit, context.images, context.engine, partial(context.batches, "val"))
     if "model" in context.job.inputs:

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import asdict, replace
 from itertools import chain, islice
-from pathlib import Path
 
 import torch
 
@@ -18,7 +17,6 @@ from hyperprune.objectives.contrastive import Contrast
 from hyperprune.objectives.similarities import OBJECTIVES
 from hyperprune.objectives.training import epochs_of, steps_of
 from hyperprune.objectives.widths import ClassifyWidths
-from hyperprune.plan.jobs import PREPARE
 from hyperprune.plan.settings import PretrainBackbone
 from hyperprune.stages.checks import nonfinite
 from hyperprune.stages.context import Context
@@ -39,7 +37,7 @@ def pretrain(context: Context, settings: PretrainBackbone) -> None:
     (model, weights), info = starting_model(context), context.data.info
     headless, whole = is_headless(context, settings, model, weights), is_trained(context, model, weights)
     slimmable = settings.slimmable or SlimmableConfig(widths=[1])
-    widths, given = Widths(model, slimmable.narrow()), read_norms(Path(PREPARE))
+    widths, given = Widths(model, slimmable.narrow()), read_norms(context.prepared)
     trains, contrasts = settings.train.epochs > 0, settings.contrastive
     if context.weights_given and (not trains or given.keys() >= set(widths.widths[1:])):
         widths.load_norms(given)
