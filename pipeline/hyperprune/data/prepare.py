@@ -66,7 +66,7 @@ def prepare_data(
         tones = choose_tones(looks, config.source, config, source.arrays, Tones.of(intake.trained_with or {}))
         clients, parts = _divided(source, labels, classes, config, partition, labels_optional)
         classes, labels, clients = _in_order(head_order(intake.labels, classes), classes, labels, clients)
-        if source.arrays and intake.frames(source.splits["train"].sizes[0, :2], config):
+        if source.arrays and intake.frames(source.splits["train"].sizes[0, :2].tolist(), config):
             source = replace(source, arrays=False)
         geometry = choose_geometry(source, config, tones, intake)
         augmentation = choose_augmentation(source, config, geometry)
