@@ -162,8 +162,8 @@ def test_a_file_that_is_not_what_prepare_saw_is_named(prepare, tmp_path, harm, c
 
 
 def test_a_file_that_changes_between_its_survey_and_its_copy_is_named(prepare, tmp_path, monkeypatch):
-    path, check = class_folders(tmp_path)[0], storing._check_room
-    monkeypatch.setattr(storing, "_check_room", lambda *given: another_of_its_size(path) or check(*given))
+    path, check = class_folders(tmp_path)[0], storing.check_room
+    monkeypatch.setattr(storing, "check_room", lambda *given: another_of_its_size(path) or check(*given))
     with pytest.raises(InputError, match=f"{path}: has changed since"):
         prepare(tmp_path)
 

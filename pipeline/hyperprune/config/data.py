@@ -10,6 +10,7 @@ GENERATED_VIDEOS = "moving_shapes"
 AUGMENTATIONS = ("crop", "flip")
 MAX_SIDE = 4096
 BY_COLUMN = ("multilabel", "regression")  # the tasks whose labels are a row of numbers for each example
+MAX_VALUES, MAX_AXES = 10**8, 8  # of an array that is one example
 
 
 class Columns(NamedTuple):
@@ -99,13 +100,21 @@ class DataConfig:
         "left out by `ignore`. Default: a background on which the images show.",
         choices=("white", "grey", "black", "channel", "ignore"),
     )
+    arrays: str | None = setting(
+        None,
+        "Whether arrays reach a `FILE.py:function` model `as_is`, or are `pictures` of 8 bits. "
+        "Default: `as_is`, if that model takes them and they are no 8-bit pictures.",
+        choices=("as_is", "pictures"),
+    )
     layout: str | None = setting(
         None, "Where arrays have their channels, if their shape leaves doubt.", choices=("hwc", "chw")
     )
     mean: list[float] | None = setting(
-        None, "Per channel, on the [0, 1] scale. Default: the weights' own, else measured.", least=0, most=1
+        None,
+        "Per channel, on the [0, 1] scale. Default: the weights' own, else measured. "
+        "For arrays as they are: in their own units, and by default there is none.",
     )
-    std: list[float] | None = setting(None, "As `mean`.", above=0, most=10)
+    std: list[float] | None = setting(None, "As `mean`.", above=0)
     validation: float = setting(
         0.1, "Share of the training split held out, where the data has no validation split.", least=0, below=1
     )
@@ -113,7 +122,8 @@ class DataConfig:
     split_seed: int = setting(0, "Seed of the splits, which all `seeds` share.", least=0)
     augment: list[str] | None = setting(
         None,
-        "Any of `crop` and `flip`. Default: `crop`, and `flip` only for CIFAR and Fashion-MNIST.",
+        "Any of `crop` and `flip`. Default: `crop`, and `flip` only for CIFAR and Fashion-MNIST. "
+        "Arrays as they are get none.",
         choices=AUGMENTATIONS,
     )
     padding: int | None = setting(
@@ -159,6 +169,23 @@ class DataConfig:
         """`image_size` as height and width."""
         size = self.image_size
         return (size[0], size[1]) if isinstance(size, list) else (size, size) if size else None
+
+    @property
+    def for_pictures(self) -> list[str]:
+        """The settings that are given, and that only pictures have."""
+        names = ("value_range", "image_size", "channels", "centre_crop", "alpha", "unlabelled")
+        given = [name for name in names if getattr(self, name) is not None]
+        return [f"data.{name}" for name in given + ["layout"] * (self.layout == "hwc")]
+
+    def check_picture_scale(self) -> None:
+        for name, values, most in (("mean", self.mean, 1), ("std", self.std, 10)):
+            for value in values or ():
+                if not 0 <= value <= most:
+                    raise SettingError(
+                        f"data.{name}",
+                        f"{value:g} is not from 0 to {most}. For pictures it is on the [0, 1] scale, so "
+                        "divide it by 255.",
+                    )
 
     @property
     def columns(self) -> Columns:

@@ -33,6 +33,13 @@ def check_combinations(config: Config) -> None:
         given = "data.std" if config.data.mean is None else "data.mean"
         raise SettingError(given, "needs its partner. Give both data.mean and data.std, or neither.")
     _check_model(config.model)
+    if config.video or not split_function(config.model.name):
+        config.data.check_picture_scale()
+        if config.data.arrays == "as_is":
+            other = "video" if config.video else config.model.name
+            raise SettingError(
+                "data.arrays", f"as_is is for a model of your own, FILE.py:function, not {other}. Remove it."
+            )
     _check_files(config)
     check_hf(config)
     resolve_supernet(config)
@@ -170,6 +177,12 @@ def _check_aids(config: Config) -> None:
                 f"retrain.{name}",
                 f"needs a network from a built-in space, not {config.model.name}. Remove it.",
             )
+
+
+def for_pictures(config: Config) -> list[str]:
+    """The settings in use, outside `data`, that arrays as they are cannot have."""
+    used = {"pretrain.task": config.pretrain.task != "supervised", "retrain.cutout": config.retrain.cutout}
+    return list(filter(used.get, used))
 
 
 def batches_of(config: Config) -> list[tuple[str, int, int]]:

@@ -1,17 +1,19 @@
-"""Images that come as arrays."""
+"""Examples that come as arrays."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hyperprune.config.data import MAX_SIDE, DataConfig
-from hyperprune.data.examples import Collection, Examples
+from hyperprune.data.examples import Array, Collection, Examples
 from hyperprune.data.info import SPLITS
 from hyperprune.data.labels import Check, checked_labels
 from hyperprune.data.looks import gathered, look
 from hyperprune.data.rows import RowFile
 from hyperprune.data.tones import Tones, eight_bits
+from hyperprune.data.values import check_shape, may_be_values, surveyed_values
 from hyperprune.datasets.listing import MAX_IMAGES
 from hyperprune.errors import InputError
 
@@ -54,7 +56,10 @@ def image_axes(shape: tuple[int, ...], dtype: np.dtype, layout: str | None, plac
     if dtype.kind not in "biuf":
         raise InputError(f"{place}: holds {dtype}, not numbers. Save the images' pixels.")
     if len(shape) not in (3, 4) or min(shape) < 1:
-        raise InputError(f"{place}: has shape {shape}. Give at least one image, as N×H×W or N×H×W×C.")
+        raise InputError(
+            f"{place}: has shape {shape}. Give at least one image, as N×H×W or N×H×W×C. "
+            "Other shapes need a model of your own, FILE.py:function."
+        )
     if shape[0] > MAX_IMAGES:
         raise InputError(f"{place}: has over {MAX_IMAGES:,} images, which is the limit. Use a part of them.")
     return axes_of((*shape[1:], 1)[:3], layout if len(shape) == 4 else "hwc", place)
@@ -79,7 +84,8 @@ def check_values(looks: np.ndarray, place: str, config: DataConfig) -> None:
             raise InputError(
                 f"{place}: has values from {low:.3g} to {high:.3g}. Remove Normalize, or whatever centred "
                 "them: the model does that, with data.mean and data.std if you set them. If these are "
-                "measured values, set data.value_range to the lowest and highest that matter."
+                "measured values, set data.value_range to the lowest and highest that matter. "
+                "A model of your own can take them as they are, with data.arrays=as_is."
             )
 
 
@@ -91,11 +97,29 @@ def array_examples(
     config: DataConfig,
     checked: Check = checked_labels,
 ) -> Examples:
-    """Check an array of images against its labels. `keys` are the names of the two in `place`."""
+    """Check an array against its labels. `keys` are the names of the two in `place`."""
     images_place, labels_place = (f"{place}: {key}" for key in keys)
-    axes = image_axes(images.shape, images.dtype, config.layout, images_place)
+    check_array(images.shape, images.dtype, config, images_place)
     labels = checked(labels, labels_place)
     check_count(len(labels), len(images), labels_place)
+    pictures = partial(_pictures, images, labels, images_place, config)
+    if not may_be_values(images.shape[1:], images.dtype, config):
+        return pictures()
+    return Examples.as_is(
+        images_place, labels, surveyed_values(images, images_place), Array(images, pictures)
+    )
+
+
+def check_array(shape: tuple[int, ...], dtype: np.dtype, config: DataConfig, place: str) -> tuple[int, ...]:
+    """Without reading it. Returns the size that the examples of all splits must share."""
+    if may_be_values(shape[1:], dtype, config):
+        check_shape(shape, dtype, place)
+        return shape[1:]
+    return tuple((*shape[1:], 1)[axis] for axis in image_axes(shape, dtype, config.layout, place))
+
+
+def _pictures(images: np.ndarray | RowFile, labels: np.ndarray, place: str, config: DataConfig) -> Examples:
+    axes = image_axes(images.shape, images.dtype, config.layout, place)
     own = (*images.shape[1:], 1)[:3]
     size = tuple(own[axis] for axis in axes)
 
@@ -109,15 +133,15 @@ def array_examples(
 
     every, step = np.arange(len(labels)), max(_CHUNK_VALUES // int(np.prod(own)), 1)
     looks = gathered(look(image) for start in every[::step] for image in values(every[start : start + step]))
-    check_values(looks, images_place, config)
-    return Examples(images_place, labels, np.broadcast_to(size, (len(labels), 3)), looks, read)
+    check_values(looks, place, config)
+    return Examples(place, labels, np.broadcast_to(size, (len(labels), 3)), looks, read)
 
 
 def array_collection(arrays: Mapping[str, Any], place: str) -> Collection:
     """A named set's splits, from the keys x_train, y_train and so on."""
     keys = {split: (f"x_{split}", f"y_{split}") for split in SPLITS if f"x_{split}" in arrays}
     splits = {
-        split: array_examples(arrays[x], arrays[y], place, (x, y), DataConfig())
+        split: array_examples(arrays[x], arrays[y], place, (x, y), DataConfig(arrays="pictures"))
         for split, (x, y) in keys.items()
     }
     return Collection(splits, arrays=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +15,24 @@ class Originals(NamedTuple):
 
     paths: Paths
     checksums: np.ndarray
+
+
+class ArrayRows(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
+
+
+class Array(NamedTuple):
+    """A split as the numbers that the source gives."""
+
+    rows: ArrayRows
+    pictures: Callable[[], "Examples"]  # the same split, read as those
+    tensors: bool = False
 
 
 @dataclass
@@ -31,6 +49,11 @@ class Examples:
     files: Paths | None = None  # each image's path, for folders and tables
     originals: Originals | None = None  # likewise, and for a function that gives paths
     name: str = ""  # what the source calls the split
+    array: Array | None = None  # if it is read as it is; it then has no `sizes` and nothing to `read`
+
+    @classmethod
+    def as_is(cls, place: str, labels: np.ndarray, looks: np.ndarray, array: Array) -> "Examples":
+        return cls(place, labels, np.empty((0, 3), np.int64), looks, lambda *_: (), array=array)
 
     @property
     def digests(self) -> np.ndarray:
@@ -50,6 +73,10 @@ class Collection:
     fixed: bool = False  # a published set, to which no image is ever added
     listed: bool = False  # it is a folder or a table, so runs can share what is made of its files
     reading: list[str] = field(default_factory=list)  # for the user: what was understood, or left out
+
+    @property
+    def as_is(self) -> bool:
+        return self.splits["train"].array is not None
 
     @property
     def has_originals(self) -> bool:

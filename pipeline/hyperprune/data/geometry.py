@@ -1,7 +1,7 @@
 """Choosing the input's size, how a model's inputs are made of the stored images, and their augmentation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from hyperprune.config.data import MAX_SIDE, DataConfig
 from hyperprune.data.examples import Collection
 from hyperprune.data.framing import Framing, Size, Transform
-from hyperprune.data.info import Augmentation, Shape
+from hyperprune.data.info import Augmentation, DataInfo, Shape
 from hyperprune.data.tones import Tones
 from hyperprune.errors import InputError
 
@@ -28,6 +28,8 @@ class Intake(NamedTuple):
     trained_with: dict[str, Any] | None = None  # the `preprocess` of the model folder that gives its weights
     labels: Sequence[str] = ()  # of a head whose order the classes are to keep
     strict: bool = False  # whether arrays are framed as `trained_with` says, too
+    # The user's own model can be tried: an example's shape and its outputs → why it fails, if it does.
+    failure: Callable[[tuple[int, ...], int], str | None] | None = None
 
     def frames(self, size: Sequence[int], config: DataConfig) -> bool:
         """Whether arrays of this size are to be treated as pictures."""
@@ -86,6 +88,13 @@ def fallback_sizes(own: Size, usual: Size) -> list[Size]:
     if max(own) >= STRIP * min(own):
         sizes = [(max(own[0], 32), max(own[1], 32)), *sizes * (max(own) <= 4 * max(usual))]
     return [size for size in dict.fromkeys(sizes) if size != tuple(own)]
+
+
+def other_sizes(info: DataInfo, config: DataConfig, intake: Intake) -> list[Size]:
+    """Those of `fallback_sizes` that the data and the settings allow."""
+    if info.as_is or config.image_size or intake.fixed:
+        return []
+    return fallback_sizes(info.shape[-2:], intake.size)
 
 
 def _framing(

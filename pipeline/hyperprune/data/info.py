@@ -1,5 +1,6 @@
 """What a prepared data folder holds: `data.json`, and each split's labels and images, or their names."""
 
+import math
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from hyperprune.files import read_json, write_json
 
 FORMAT = 1
 _LATER_FORMAT = 2  # of a `data.json` of another task, or whose pictures stay in their own files
+_VALUES_FORMAT = 3  # of arrays as they are
 SPLITS = ("train", "val", "test")
 UNLABELLED = "unlabelled"  # the name under which the images of `data.unlabelled` are stored
 SURVEY = "survey.npz"  # if the source is picture files: what a look at each told
@@ -46,12 +48,13 @@ class InPlace:
 @dataclass(frozen=True)
 class DataInfo:
     classes: list[str]
-    shape: Any  # of one input: C×H×W, or frames×C×H×W for video
+    shape: Any  # of one input: C×H×W, frames×C×H×W for video, or an array's own
     mean: list[float]
     std: list[float]
     counts: dict[str, int]
     # An image is scaled to cover "stored" (H, W, C), and its middle "crop" (H, W) is resized to `shape`.
     # For pictures, "framing" says exactly how. "range" and "alpha" are the set's `Tones`.
+    # Arrays as they are have "values" instead: their stored type, and each channel's range and moments.
     preprocess: dict[str, Any]
     augmentation: Augmentation
     cache_mb: int
@@ -74,13 +77,36 @@ class DataInfo:
         """Whether batches come without labels, for which the dense network's outputs then stand in."""
         return self.task in ("agreement", "imitation")
 
+    @property
+    def as_is(self) -> bool:
+        """Whether the inputs are the user's arrays as they are, and no pictures."""
+        return "values" in self.preprocess
+
+    @property
+    def noun(self) -> str:
+        return "example" if self.as_is else "picture"
+
+    @property
+    def inference_batch(self) -> int:
+        """Depends on the input's size alone, so that a model's scores do not depend on other settings."""
+        if self.as_is:
+            return min(max(2**22 // math.prod(self.shape), 2), 128)
+        *frames, _, height, width = self.shape
+        images = 128 if height * width <= 64 * 64 else 32
+        return max(4, images // self.preprocess["video"]["segments"]) if frames else images
+
+    def precision(self, given: str) -> str:
+        """A layer in bf16 rounds its input to 8 bits, and fp16 cannot hold all values of 16."""
+        return "fp32" if self.as_is and given == "auto" else given
+
     def save(self, folder: Path) -> None:
         later = self.in_place or self.task != "classification"
-        write_json(folder / "data.json", asdict(self), _LATER_FORMAT if later else FORMAT)
+        version = _VALUES_FORMAT if self.as_is else _LATER_FORMAT if later else FORMAT
+        write_json(folder / "data.json", asdict(self), version)
 
     @classmethod
     def load(cls, folder: Path) -> "DataInfo":
-        content = read_json(folder / "data.json", _LATER_FORMAT)
+        content = read_json(folder / "data.json", _VALUES_FORMAT)
         content["shape"] = tuple(content["shape"])
         content["augmentation"] = Augmentation(**content["augmentation"])
         content["balance"] = Balance(**content.get("balance", {}))
@@ -108,7 +134,7 @@ def files_path(folder: Path, split: str) -> Path:
 
 
 def images_path(folder: Path, split: str) -> Path:
-    """Each image's H×W×C bytes, with no header."""
+    """Each image's H×W×C bytes, or each array's values, with no header."""
     return folder / f"{split}-images.bin"
 
 

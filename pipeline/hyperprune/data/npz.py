@@ -6,6 +6,7 @@ import re
 import shutil
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from hyperprune.config.data import DataConfig
-from hyperprune.data.arrays import array_examples, check_count, image_axes
+from hyperprune.data.arrays import array_examples, check_array, check_count
 from hyperprune.data.examples import Collection
 from hyperprune.data.labels import Check, checked_labels
 from hyperprune.data.rows import RowFile
+from hyperprune.data.values import may_be_values
 from hyperprune.datasets.splits import SPLIT_NAMES
 from hyperprune.errors import InputError, gist
 
@@ -51,10 +53,13 @@ def read_npz(path: Path, scratch: Path, config: DataConfig, checked: Check = che
         with zipfile.ZipFile(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
             headers = {key: _header(archive, key) for key in names}
-            keys = _keys(headers, path)
+            keys = _keys(headers, path, labelled=config.labelled is not False)
+            inputs = [headers[x] for x, _ in keys.values()]
+            if not all(may_be_values(each.shape[1:], each.dtype, config) for each in inputs):
+                config = replace(config, arrays="pictures")
             _check_sizes(headers, keys, path, scratch, config)
             arrays = {
-                split: (_images(archive, x, headers[x], scratch / split), _labels(archive, y))
+                split: (_images(archive, x, headers[x], scratch / split), _labels(archive, y, headers[x]))
                 for split, (x, y) in keys.items()
             }
     except InputError:
@@ -86,18 +91,19 @@ def _header(archive: zipfile.ZipFile, key: str) -> _Header:
     return header
 
 
-def _keys(headers: dict[str, _Header], path: Path) -> dict[str, tuple[str, str]]:
-    """The names of each split's images and labels."""
+def _keys(headers: dict[str, _Header], path: Path, labelled: bool) -> dict[str, tuple[str, str]]:
+    """The names of each split's images and labels. The latter is empty where labels are not wanted."""
     found: dict[tuple[str, str], str] = {}
     for key in headers:
         if (role := array_role(key)) and found.setdefault(role, key) != key:
             raise InputError(f"{path}: has both {found[role]} and {key}. Keep one of them.")
     splits = sorted({"train", *(split for split, _ in found)})
-    needed = splits if len(splits) > 1 else ["train", "test"]
-    if missing := [f"{axis}_{split}" for split in needed for axis in "xy" if (split, axis) not in found]:
+    needed, axes = splits if len(splits) > 1 or not labelled else ["train", "test"], "xy" if labelled else "x"
+    if missing := [f"{axis}_{split}" for split in needed for axis in axes if (split, axis) not in found]:
+        bare = labelled and {axis for _, axis in found} == {"x"}
         raise InputError(
             f"{path}: has no {' or '.join(missing)}; it holds {', '.join(list(headers)[:10]) or 'nothing'}. "
-            f"{_LAYOUT}"
+            f"{_LAYOUT}{' To prune a trained model without labels, set data.labelled=false.' * bare}"
         )
     size = headers[found["train", "x"]].shape[1:]
     for key, header in headers.items():
@@ -105,7 +111,8 @@ def _keys(headers: dict[str, _Header], path: Path) -> dict[str, tuple[str, str]]
             raise InputError(
                 f"{path}: {key} holds images, but its name is no split's. Rename or remove it. {_LAYOUT}"
             )
-    return {split: (found[split, "x"], found[split, "y"]) for split in sorted(splits, key="train".__ne__)}
+    splits.sort(key="train".__ne__)
+    return {split: (found[split, "x"], found[split, "y"] if labelled else "") for split in splits}
 
 
 def _check_sizes(
@@ -117,20 +124,21 @@ def _check_sizes(
 ) -> None:
     sizes = {}
     for split, (x, y) in keys.items():
-        for key in (x, y):
+        for key in filter(None, (x, y)):
             if headers[key].dtype.hasobject:
                 raise InputError(
                     f"{path}: {key} holds Python objects, which are not read because they can run code. "
                     "Save plain arrays, with images of one size."
                 )
-        images, labels = headers[x], headers[y]
-        axes = image_axes(images.shape, images.dtype, config.layout, f"{path}: {x}")
-        sizes[split] = "×".join(str((*images.shape[1:], 1)[axis]) for axis in axes)
+        images = headers[x]
+        sizes[split] = "×".join(map(str, check_array(images.shape, images.dtype, config, f"{path}: {x}")))
         if sizes[split] != sizes["train"]:
             raise InputError(
                 f"{path}: {x}: has images of {sizes[split]}, and the training split of {sizes['train']}. "
                 "Give all splits one size."
             )
+        if not (labels := headers.get(y)):
+            continue
         check_count(labels.shape[0] if labels.shape else 1, images.shape[0], f"{path}: {y}")
         if labels.size > MAX_LABEL_BYTES:
             raise InputError(
@@ -155,6 +163,8 @@ def _images(archive: zipfile.ZipFile, key: str, header: _Header, path: Path) -> 
     return RowFile(path, header.shape, dtype=header.dtype)
 
 
-def _labels(archive: zipfile.ZipFile, key: str) -> np.ndarray:
+def _labels(archive: zipfile.ZipFile, key: str, images: _Header) -> np.ndarray:
+    if not key:
+        return np.zeros(images.shape[0], np.int64)
     with archive.open(f"{key}.npy") as member:
         return npy.read_array(member)

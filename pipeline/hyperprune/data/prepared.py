@@ -35,9 +35,12 @@ class Prepared:
         return self._rows[split, form]
 
     def _of_arrays(self, split: str) -> tuple[RowFile, np.ndarray]:
-        shape = (self._info.counts[split], *self._info.preprocess["stored"])
-        (file := RowFile(images_path(self.folder, split), shape)).check()
-        return file, np.broadcast_to(shape[1:3], (len(file), 2))
+        row = self._info.preprocess["stored"]
+        size = row[:2]
+        if values := self._info.preprocess.get("values"):  # as bytes, which the device reads as that type
+            row, size = [math.prod(row) * np.dtype(values["dtype"]).itemsize], [1, *row][-2:]
+        (file := RowFile(images_path(self.folder, split), (self._info.counts[split], *row))).check()
+        return file, np.broadcast_to(size, (len(file), 2))
 
     def _of_pictures(self, split: str, form: str) -> tuple[RowFile | Resized, np.ndarray]:
         pictures, framing = self._pictures(split), Framing.of(self._info.preprocess)

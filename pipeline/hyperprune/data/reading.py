@@ -1,12 +1,13 @@
 """Saying what was understood of a source, in a few lines."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from hyperprune.data.examples import Collection
 from hyperprune.data.framing import Framing
-from hyperprune.data.info import DataInfo
+from hyperprune.data.info import Augmentation, DataInfo, Shape
 from hyperprune.data.splits import Part
 from hyperprune.data.tones import BACKGROUNDS, Tones
 
@@ -54,27 +55,31 @@ def value_line(source: Collection, tones: Tones) -> str:
     return f"Values: {'; '.join(said)}."
 
 
-def preprocessing_line(info: DataInfo, sizes: np.ndarray) -> str:
+def preprocessing_line(preprocess: dict[str, Any], how: Augmentation, shape: Shape, sizes: np.ndarray) -> str:
     """`sizes` are the source's own."""
-    framing, how = Framing.of(info.preprocess), info.augmentation
+    framing = Framing.of(preprocess)
     verb = {"center": "scaled to cover", "squash": "scaled whole to", "border": "scaled to fit into"}
     steps = [f"stored with a shorter side of {framing.side}"] * bool(
         0 < framing.side < sizes[:, :2].min(1).max()
     )
     if (sizes[:, :2] != framing.resize).any():
-        steps.append(f"{verb[framing.mode]} {_by(framing.resize)} ({framing.interpolation})")
+        steps.append(f"{verb[framing.mode]} {by(framing.resize)} ({framing.interpolation})")
     if framing.crop != framing.resize or (framing.mode == "center" and (sizes[:, :2] != framing.crop).any()):
-        steps.append(f"cropped to the middle {_by(framing.crop)}")
-    steps += [f"resized to {_by(info.shape[1:])}"] * (framing.crop != tuple(info.shape[1:]))
-    changes = [f"random crops of {how.min_area:.0%} or more"] if how.min_area is not None else []
-    changes += [f"shifts of up to {how.padding} px"] * bool(how.padding)
+        steps.append(f"cropped to the middle {by(framing.crop)}")
+    steps += [f"resized to {by(shape[1:])}"] * (framing.crop != tuple(shape[1:]))
     return (
-        f"Preprocessing: {', '.join(steps) or 'whole images'}, as inputs of {_by(info.shape)}. "
-        f"Augmentation: {', '.join([*changes, 'flips' if how.flip else 'no flips'])} (data.augment)."
+        f"Preprocessing: {', '.join(steps) or 'whole images'}, as inputs of {by(shape)}. "
+        f"Augmentation: {augmentation_words(how)} (data.augment)."
     )
 
 
-def _by(sizes: Iterable[int]) -> str:
+def augmentation_words(how: Augmentation) -> str:
+    changes = [f"random crops of {how.min_area:.0%} or more"] if how.min_area is not None else []
+    changes += [f"shifts of up to {how.padding} px"] * bool(how.padding)
+    return ", ".join([*changes, "flips" if how.flip else "no flips"])
+
+
+def by(sizes: Iterable[object]) -> str:
     return "×".join(map(str, sizes))
 
 

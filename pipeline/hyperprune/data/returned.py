@@ -33,9 +33,10 @@ class Pairs:
         return self.images[index], self.labels[index]
 
 
-def datasets_of(returned: Any, place: str) -> dict[str, Any]:
+def datasets_of(returned: Any, place: str, labelled: bool = True) -> dict[str, Any]:
     """Each split as something with a length, whose items are examples."""
-    splits = _by_name(returned, place) if isinstance(returned, Mapping) else _by_position(returned, place)
+    named = isinstance(returned, Mapping)
+    splits = _by_name(returned, place, labelled) if named else _by_position(returned, place, labelled)
     if splits.get("train") is None:
         raise InputError(f"{place}: returned no training split. {_FORMS}")
     return {name: _dataset(part, f"{place}: {name}") for name, part in splits.items() if part is not None}
@@ -51,7 +52,7 @@ def class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def _by_name(returned: Mapping[Any, Any], place: str) -> dict[str, Any]:
+def _by_name(returned: Mapping[Any, Any], place: str, labelled: bool) -> dict[str, Any]:
     found: dict[str, dict[str, Any]] = {}
     for key, value in returned.items():
         split, role = array_role(str(key)) or (SPLIT_NAMES.get(str(key).lower()), "both")
@@ -62,12 +63,16 @@ def _by_name(returned: Mapping[Any, Any], place: str) -> dict[str, Any]:
             raise InputError(f"{place}: returned two {split} splits. Keep one.")
         own[role] = value
     for split, own in found.items():
-        if "both" not in own and len(own) < 2:
+        if own.keys() == {"x"} and not labelled:
+            own["both"] = own["x"]
+        elif "both" not in own and len(own) < 2:
             raise InputError(f"{place}: returned only one of x_{split} and y_{split}. Return both.")
     return {split: own["both"] if "both" in own else (own["x"], own["y"]) for split, own in found.items()}
 
 
-def _by_position(returned: Any, place: str) -> dict[str, Any]:
+def _by_position(returned: Any, place: str, labelled: bool) -> dict[str, Any]:
+    if not labelled and isinstance(returned, tuple) and len(returned) in _ORDERS and _are_alike(*returned):
+        return dict(zip(_ORDERS[len(returned)], returned, strict=True))
     if (
         not isinstance(returned, tuple | list)
         or _is_pair(returned)
@@ -78,7 +83,8 @@ def _by_position(returned: Any, place: str) -> dict[str, Any]:
     parts = list(returned)
     if len(parts) in (4, 6) and _are_labels(parts[-1]):
         half = len(parts) // 2  # x, y, x, y as Keras has them, or x, x, y, y as scikit-learn does
-        images, labels = (parts[::2], parts[1::2]) if _are_labels(parts[1]) else (parts[:half], parts[half:])
+        keras = _are_labels(parts[1]) and not _are_alike(*parts[:2])
+        images, labels = (parts[::2], parts[1::2]) if keras else (parts[:half], parts[half:])
         parts = list(zip(images, labels, strict=True))
     if len(parts) not in _ORDERS:
         raise InputError(f"{place}: returned {len(parts)} things. {_FORMS}")
@@ -102,6 +108,12 @@ def _dataset(part: Any, place: str) -> Any:
     if not len(part):
         raise InputError(f"{place}: is empty. Give it images, or leave the split out.")
     return part
+
+
+def _are_alike(*parts: Any) -> bool:
+    """Whether they are arrays whose rows have one shape, as the inputs of several splits are."""
+    shapes = {tuple(getattr(part, "shape", ())[1:]) for part in parts}
+    return len(shapes) == 1 and () not in shapes
 
 
 def _is_pair(part: Any) -> bool:

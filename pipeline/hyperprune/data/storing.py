@@ -1,30 +1,96 @@
 """Keeping a split's pictures for later stages: as a copy of bytes, or as the names of their own files."""
 
 import hashlib
+import logging
 import math
 import shutil
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from hyperprune.config.data import DataConfig
 from hyperprune.data.examples import Collection, Originals
 from hyperprune.data.framing import stored_sizes
-from hyperprune.data.geometry import Geometry
-from hyperprune.data.info import files_path, images_path, sizes_path
+from hyperprune.data.geometry import Geometry, Intake, choose_augmentation, choose_geometry
+from hyperprune.data.info import (
+    SPLITS,
+    UNLABELLED,
+    Augmentation,
+    InPlace,
+    files_path,
+    images_path,
+    root_of,
+    setting_of,
+    sizes_path,
+)
 from hyperprune.data.originals import save_files
+from hyperprune.data.reading import preprocessing_line, value_line
 from hyperprune.data.shared import shared
 from hyperprune.data.splits import Part
-from hyperprune.data.tones import Tones
+from hyperprune.data.tones import Tones, choose_tones
+from hyperprune.data.unlabelled import read_unlabelled
 from hyperprune.errors import InputError
 
+log = logging.getLogger("hyperprune")
 _CHUNK_BYTES = 2**23
 _OBJECT_BYTES = 2**11  # allowed for the objects around each picture, which outweigh a tiny one
 _MEASURED_BYTES = 2**32  # of picture files, for the mean and the deviation: about 10,000 photos
+
+
+class Stored(NamedTuple):
+    """The part of a `DataInfo` that tells of the inputs."""
+
+    shape: tuple[int, ...]
+    mean: list[float]
+    std: list[float]
+    preprocess: dict[str, Any]
+    augmentation: Augmentation
+    reading: list[str]
+    unlabelled: int
+    in_place: dict[str, InPlace]
+
+
+def store_pictures(
+    source: Collection,
+    parts: dict[str, list[Part]],
+    config: DataConfig,
+    folder: Path,
+    intake: Intake,
+    output: Path | None,
+) -> Stored:
+    looks = [split.looks for split in source.splits.values()]
+    tones = choose_tones(looks, config.source, config, source.arrays, Tones.of(intake.trained_with or {}))
+    if source.arrays and intake.frames(source.splits["train"].sizes[0, :2].tolist(), config):
+        source = replace(source, arrays=False)
+    geometry = choose_geometry(source, config, tones, intake)
+    augmentation = choose_augmentation(source, config, geometry)
+    extra = read_unlabelled(config, source, parts["val"] + parts["test"], geometry.depth, folder, output)
+    splits = [Split(split, source, parts[split], tones, geometry) for split in SPLITS]
+    if extra:
+        own = choose_tones([extra[0].splits["train"].looks], str(config.unlabelled), config, False, tones)
+        splits.append(Split(UNLABELLED, extra[0], [extra[1]], own, geometry))
+    in_place, keeping = _in_place(splits, config)
+    roots = {key: how.root for key, how in in_place.items()}
+    kept = [split.keep(folder, output, roots.get(setting_of(split.name))) for split in splits]
+    mean, std = moments(np.load(levels_path(folder)), geometry.shape[0])
+    preprocess = geometry.framing.saved(geometry.depth) | tones.saved()
+    if source.arrays:
+        del preprocess["framing"]
+    elif all(kept):
+        log.info("The pictures are those that an earlier run read, so none was decoded.")
+    reading = [
+        value_line(source, tones),
+        preprocessing_line(preprocess, augmentation, geometry.shape, source.splits["train"].sizes),
+        *keeping,
+    ]
+    unlabelled = len(extra[1].indices) if extra else 0
+    return Stored(geometry.shape, mean, std, preprocess, augmentation, reading, unlabelled, in_place)
 
 
 def levels_path(folder: Path) -> Path:
@@ -93,7 +159,12 @@ class Split:
         measured = self._measured() if levels else np.zeros(count, bool)
         wanted, histogram = np.ones(count, bool) if images else measured, np.zeros((depth, 256), np.int64)
         if images:
-            _check_room(images.parent, self.lengths, self.source.has_originals)
+            other = (
+                "set data.store_mb=0 to read them from their own files"
+                if self.source.has_originals
+                else "lower data.image_size or data.limit. Pictures that are given as files need no copy"
+            )
+            check_room(images.parent, count, int(self.lengths.sum()), other)
         doing = f"{'storing' if images else 'measuring'} {self.name}"
         bar = tqdm(total=int(wanted.sum()), desc=doing, unit="image", leave=False, disable=None)
         with images.open("wb") if images else nullcontext() as file, bar:
@@ -125,15 +196,34 @@ class Split:
             first += len(rows)
 
 
-def _check_room(folder: Path, lengths: np.ndarray, has_originals: bool) -> None:
-    needed, free = lengths.sum(), shutil.disk_usage(folder).free
-    if needed > free:
-        other = (
-            "set data.store_mb=0 to read them from their own files"
-            if has_originals
-            else "lower data.image_size or data.limit. Pictures that are given as files need no copy"
-        )
+def check_room(folder: Path, count: int, needed: int, other_fix: str) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
         raise InputError(
-            f"data.source: {len(lengths):,} images need {needed / 1e9:.1f} GB, and the disk of "
-            f"{folder.parent} has {free / 1e9:.1f} GB free. Put `output` on a larger disk, or {other}."
+            f"data.source: {count:,} examples need {needed / 1e9:.1f} GB, and the disk of "
+            f"{folder.parent} has {free / 1e9:.1f} GB free. Put `output` on a larger disk, or {other_fix}."
         )
+
+
+def _in_place(splits: list[Split], config: DataConfig) -> tuple[dict[str, InPlace], list[str]]:
+    """The picture files that are too many to copy, by setting, and what the user is told of that."""
+    files = [split for split in splits if split.source.has_originals]
+    if (size := sum(int(split.lengths.sum()) for split in files)) <= config.store_mb * 2**20:
+        return {}, []
+    in_place = {}
+    for split in files:
+        key, (span, alpha, _) = setting_of(split.name), split.tones
+        root = root_of(getattr(config, key))
+        in_place[key] = InPlace(root, split.geometry.framing.side, list(span) if span else None, alpha)
+    return in_place, [
+        f"Storage: a copy would take {size / 2**20:,.0f} MB, over data.store_mb, so jobs read the pictures' "
+        "own files. Leave those as they are until the run ends."
+    ]
+
+
+def moments(histogram: np.ndarray, channels: int) -> tuple[list[float], list[float]]:
+    """Each input channel's mean and deviation. A channel that never varies gets a deviation of 1."""
+    shares = np.broadcast_to(histogram / histogram.sum(1, keepdims=True), (channels, 256))
+    levels = np.arange(256) / 255
+    mean = shares @ levels
+    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)).round(6)
+    return mean.round(6).tolist(), np.where(std > 0, std, 1.0).tolist()

@@ -14,6 +14,8 @@ _ASPECT = 4 / 3
 
 def plain(images: Tensor, preprocess: dict[str, Any], shape: Shape) -> Tensor:
     """What evaluation sees."""
+    if "values" in preprocess:  # arrays as they are
+        return images.view(getattr(torch, preprocess["values"]["dtype"])).float().view(len(images), *shape)
     height, width = preprocess["crop"]
     top, left = (images.shape[1] - height) // 2, (images.shape[2] - width) // 2
     return _resized(_floats(images[:, top : top + height, left : left + width]), shape)
@@ -30,9 +32,13 @@ def augmented(
     if how.min_area is not None:
         stretch = sizes[:, 1] / sizes[:, 0] * shape[1] / shape[2]
         return _resized(_zoomed(images, draws, mirrored, how.min_area, shape, stretch), shape)
-    if how.padding:
+    if how.padding and "values" not in preprocess:
         images = _shifted(images, draws, how.padding, preprocess["crop"], sizes)
     inputs = plain(images, preprocess, shape)
+    if how.padding and "values" in preprocess:
+        inputs = _shifted(inputs.permute(0, 2, 3, 1), draws, how.padding, [*shape[1:]], sizes).permute(
+            0, 3, 1, 2
+        )
     return _flipped(inputs, mirrored) if how.flip else inputs
 
 

@@ -22,7 +22,7 @@ class Card:
     name: str  # built-in, torchvision:NAME or timm:NAME; FILE.py:function is only a note
     options: dict[str, Any]  # further arguments of the builder
     classes: list[str]
-    input_shape: list[int]  # C, H, W; for video, the frames first
+    input_shape: list[int]  # C, H, W; for video, the frames first; for arrays as they are, their own
     mean: list[float]  # one for each channel of the network, which may be 3 for grey input
     std: list[float]
     preprocess: dict[str, Any]  # how an image file becomes an input
@@ -39,9 +39,14 @@ class Card:
         """The name in the ONNX file of what a network without `outputs` returns."""
         return VALUES if self.task == "regression" else "logits"
 
+    @property
+    def as_is(self) -> bool:
+        """Whether it takes the user's arrays in their own shape and units, and no pictures."""
+        return "values" in self.preprocess
+
 
 class Classifier(nn.Module):
-    """Takes float32 images in [0, 1] and returns logits, or its card's `outputs`. `net` is the network."""
+    """Takes float32 images in [0, 1], or arrays as they are, and returns logits or its card's `outputs`."""
 
     mean: Tensor
     std: Tensor
@@ -53,11 +58,13 @@ class Classifier(nn.Module):
         self.net, self.card = net, card
         device = next(net.parameters(), torch.empty(0)).device
         for name, values in (("mean", card.mean), ("std", card.std)):
-            self.register_buffer(
-                name, torch.tensor(values, device=device).view(1, -1, 1, 1), persistent=False
-            )
+            self.register_buffer(name, self._by_channel(values).to(device), persistent=False)
         for name, values in (card.units or {}).items():
             self.register_buffer(f"units_{name}", torch.tensor(values, device=device), persistent=False)
+
+    def _by_channel(self, values: list[float]) -> Tensor:
+        further = len(self.card.input_shape) - 1 if self.card.as_is else 2
+        return torch.tensor(values).view(1, -1, *[1] * further)
 
     def normalise(self, images: Tensor) -> Tensor:
         normalised = (images - self.mean) / self.std
@@ -99,9 +106,17 @@ class Classifier(nn.Module):
         return outputs.float() * self.units_std + self.units_mean if self.card.units else outputs
 
     def example(self, batch: int = 2) -> Tensor:
-        """The same random images on every call."""
+        """The same random inputs on every call. Arrays are on their channels' own scales."""
         images = torch.rand(batch, *self.card.input_shape, generator=torch.Generator().manual_seed(batch))
+        if seen := self.card.preprocess.get("values"):
+            low, high, mean, std = (self._by_channel(seen[name]) for name in ("low", "high", "mean", "std"))
+            images = low.maximum(mean - 2 * std).lerp(high.minimum(mean + 2 * std), images)
         return images.to(self.mean.device)
+
+
+def as_in_training(inputs: Tensor) -> Tensor:
+    """Batches of images come channels-last."""
+    return inputs.contiguous(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
 
 
 def logits_of(outputs: Any) -> Tensor:

@@ -60,7 +60,7 @@ class _Classification(TaskKind):
 
     def save(self, folder: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
         truth = "label" if self.info.labelled else "dense"
-        save_guesses(folder, ("picture", truth), names, predictions, self.info.classes)
+        save_guesses(folder, (self.info.noun, truth), names, predictions, self.info.classes)
 
 
 class _Agreement(_Classification):
@@ -87,7 +87,7 @@ class _Imitation(TaskKind):
         return [round(fidelity(output_squares(*pair)), 4) for pair in examples]
 
     def save(self, folder: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
-        save_sheet(folder, ("picture", "fidelity"), zip(names, predictions, strict=True))
+        save_sheet(folder, (self.info.noun, "fidelity"), zip(names, predictions, strict=True))
 
 
 TASKS: dict[str, Callable[[DataInfo, Forward], TaskKind]] = {

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError
+from hyperprune.models.classifier import Classifier
 from hyperprune.models.heads import rows_for
 from hyperprune.models.zoo import Build
 from hyperprune.runtimes.onnx_file import INPUT, session
@@ -55,6 +56,16 @@ class Teacher(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self._logits(images)[:, self.rows]
+
+    def try_on(self, student: Classifier) -> None:
+        """Only pictures are resized for it."""
+        kinds = [
+            f"arrays of {card.input_shape}" if card.as_is else "pictures"
+            for card in (self.card, student.card)
+        ]
+        if kinds[0] != kinds[1]:
+            raise InputError(f"takes {kinds[0]}, and the run's model {kinds[1]}. Use another.")
+        self(student.example())
 
     def _logits(self, images: Tensor) -> Tensor:
         channels, *size = self.card.input_shape

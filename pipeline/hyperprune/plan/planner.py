@@ -9,7 +9,7 @@ from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of
 from hyperprune.config.federated import TABLES, RoundConfig
 from hyperprune.config.fields import restore
 from hyperprune.config.model import short_name
-from hyperprune.config.rules import batches_of
+from hyperprune.config.rules import batches_of, for_pictures
 from hyperprune.config.schema import Config
 from hyperprune.config.training import RetrainConfig, TrainConfig
 from hyperprune.config.video import VideoConfig, ViewsConfig
@@ -126,6 +126,7 @@ class Planner(ABC):
             **{"holding": holding_of(config), "pretrains": self.pretrains, "budgets": budgets},
             **{"latency": self.timing, "teacher": self.teacher, "ensemble": self.ensemble},
             **{"task": config.task, "precision": config.engine.precision},
+            "for_pictures": for_pictures(config),
             "machine": settings.Machine(config.engine.device, config.launch.threads),
         }
 

@@ -98,6 +98,7 @@ class Prepare(Settings):
     latency: LatencyConfig
     teacher: str | None
     ensemble: list[str]
+    for_pictures: list[str] = field(default_factory=list)  # settings in use that other arrays cannot have
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ class Recommendation:
     facts: dict[str, str]
     levers: dict[str, str]  # what each did
     input_shape: list[int]
-    takes: str  # "pictures" or "videos"
+    takes: str  # "pictures", "videos" or "arrays"
     own_code: bool  # whether the user's function builds the network
     run: str = ""  # the run folder, where paths are not relative to it
 
@@ -45,7 +45,8 @@ class Recommendation:
 
     @property
     def python(self) -> str:
-        shape, about = (1, *self.input_shape), f"# {self.takes}, from 0 to 1"
+        scale = "in the training data's own units" if self.takes == "arrays" else "from 0 to 1"
+        shape, about = (1, *self.input_shape), f"# {self.takes}, {scale}"
         if not self.name.endswith(".onnx"):
             build = ", build=your_function" * self.own_code
             model = f"model = hyperprune.load({_literal(str(self.folder))}{build})"
@@ -118,9 +119,15 @@ def recommend(results: Results, choice: Choice) -> Recommendation:
         facts,
         _levers(results, entry, seed, row | {"speedup": _speedup(row, dense)}, card["input_shape"]),
         card["input_shape"],
-        "videos" if "video" in card.get("options", ()) else "pictures",
+        _takes(card),
         bool(split_function(card.get("name", ""))),
     )
+
+
+def _takes(card: Row) -> str:
+    if "values" in card.get("preprocess", ()):
+        return "arrays"
+    return "videos" if "video" in card.get("options", ()) else "pictures"
 
 
 def _handed_back(folder: Path, member: Path) -> str:

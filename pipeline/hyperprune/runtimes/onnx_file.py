@@ -118,7 +118,7 @@ def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> Onnx:
     if isinstance(model, Classifier) and model.card.outputs:
         return call_to_onnx(model, Call([example]))
     x = example.cpu().contiguous()
-    trials = [Call([x[:1]]), Call([torch.cat([x[:2], 1 - x[:1]])])] if checked else []
+    trials = [Call([x[:1]]), Call([torch.cat([x[:2], x.min() + x.max() - x[:1]])])] if checked else []
     return _export(duplicate(model).cpu().eval(), [x[:1].repeat_interleave(2, 0)], trials, _CLASSIFIER)
 
 

@@ -45,13 +45,6 @@ _TELLING = 3  # seconds between words of progress
 T = TypeVar("T", bound=TrainConfig)
 
 
-def inference_batch(info: DataInfo) -> int:
-    """Depends on the image size alone, so that a model's scores do not depend on other settings."""
-    *frames, _, height, width = info.shape
-    images = 128 if height * width <= 64 * 64 else 32
-    return max(4, images // info.preprocess["video"]["segments"]) if frames else images
-
-
 class Context:
     def __init__(self, plan: Plan, job: Job, replica: Replica, events: EventLog | None) -> None:
         self.plan, self.job, self.replica, self._events = plan, job, replica, events
@@ -84,7 +77,7 @@ class Context:
 
     @property
     def inference_batch(self) -> int:
-        return inference_batch(self.data.info)
+        return self.data.info.inference_batch
 
     @cached_property
     def data(self) -> "Data | VideoData":
@@ -113,7 +106,7 @@ class Context:
         fitting, federation = self.settings.engine or Fitting("auto", sync_bn=False), None
         config = EngineConfig(
             self.plan.device,
-            fitting.precision,
+            self.data.info.precision(fitting.precision),
             fitting.sync_bn,
             checkpoint_seconds=self.plan.checkpoint_seconds,
         )

@@ -15,8 +15,8 @@ from torch import Tensor
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError
 from hyperprune.models.classifier import Classifier
+from hyperprune.models.feeding import is_colour, usual_normalisations
 from hyperprune.models.widths import head_of
-from hyperprune.models.zoo import IMAGENET
 from hyperprune.stages.model_source import ModelSource
 from hyperprune.stages.sample import FEW, SURE, Feeding, Sample, drawn, listed
 
@@ -25,24 +25,13 @@ _LEAST, _MOST, _VALUES = 64, 512, 2**24  # a sample has this many examples, and 
 _PROBE_GAIN = 0.1  # as a share of the examples; training makes up for less
 # Of `Sample.surprise`, which is log 2 at best: the most that suits, and more than other pictures would add.
 _SUITS, _CLEAR = 0.9, 0.4
-_BYTE = [1 / 255]
 _UNBEATEN = ", and no usual normalisation is clearly better"
 
 
 def _usual(default: Feeding, info: DataInfo, bgr: bool | None) -> Iterator[Feeding]:
     channels, transform = len(default.mean), None if default.transform_input is None else False
-    usual = [
-        ("plain [0, 1]", [0.0], [1.0]),
-        ("[-1, 1]", [0.5], [0.5]),
-        ("ImageNet's", *IMAGENET),
-        ("the training split's", info.mean, info.std),
-        ("plain 0 to 255", [0.0], _BYTE),
-        ("0 to 255 less ImageNet's mean", IMAGENET[0], _BYTE),
-    ]
-    if info.shape[-3] == 1:
-        usual += [("ImageNet's for grey", [0.449], [0.226]), ("MNIST's", [0.1307], [0.3081])]
-    for reverse in [bool(bgr)] if bgr is not None or info.shape[-3] != 3 else [False, True]:
-        for name, mean, std in usual:
+    for reverse in [bool(bgr)] if bgr is not None or not is_colour(info) else [False, True]:
+        for name, mean, std in usual_normalisations(info):
             if len(mean) in (1, channels):
                 mean, std = (values * (channels // len(values)) for values in (mean, std))
                 yield Feeding(name + " in BGR order" * reverse, mean, std, reverse, transform)
@@ -104,7 +93,7 @@ def check_conventions(
     more = ", in BGR order" * card.bgr + ", with transform_input" * bool(default.transform_input)
     log.info(
         "Normalisation: mean %s, std %s%s (%s).%s",
-        *(listed(card.mean), listed(card.std), more, default.name, evidence),
+        *(listed(card.mean, True), listed(card.std, True), more, default.name, evidence),
     )
 
 

@@ -17,7 +17,8 @@ from hyperprune.data import DataInfo
 from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist, some
 from hyperprune.models.assembly import around
-from hyperprune.models.classifier import Card, Classifier, energy, load_state
+from hyperprune.models.classifier import Card, Classifier, as_in_training, energy, load_state
+from hyperprune.models.feeding import failure_on, input_channels, is_colour, unset_normalisation
 from hyperprune.models.fitting import Fitter
 from hyperprune.models.heads import class_axes, head_size, resized, rows_for, with_rows
 from hyperprune.models.trained import loaded_by, looks_untrained, redraw
@@ -94,16 +95,27 @@ class ModelSource:
 
     def intake(self) -> Intake:
         if self.earlier is not None:
-            *_, height, width = self.earlier.input_shape
+            *_, height, width = 1, *self.earlier.input_shape
             return Intake((height, width), True, trained_with=self.earlier.preprocess)
         side = self.options.get("image_size")
         size = (side, side) if side else pretrained_config(self.config.name).size
         return Intake(size, bool(side), self.pretrained.transform)
 
+    def trial(self, labelled: bool, task: str) -> Callable[[tuple[int, ...], int], str | None] | None:
+        """For `Intake.failure`, where the network is the user's own."""
+
+        def failure(shape: tuple[int, ...], outputs: int) -> str | None:
+            def build() -> nn.Module:
+                count = outputs if labelled else len(self._own_classes({}))
+                return build_network(self.config.name, count, {})
+
+            return failure_on(build, shape, logits=task != "imitation")
+
+        return failure if split_function(self.config.name) else None
+
     def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
         """The classifier, proved to run on this data, and those of the given weights that it takes."""
-        # Grey images are repeated for a network that needs colour.
-        options, channels = self._options(data), [1, 3] if info.shape[0] == 1 else [info.shape[0]]
+        options, channels = self._options(data), input_channels(info)
         if self.config.name in BUILT_IN_MODELS or self.searched:  # the user's own supernet has no options
             kernels = [w.shape[1] for w in self.weights.values() if torch.is_tensor(w) and w.ndim == 4]
             stem = options.get("channels", 3 if 3 in kernels else 1)
@@ -137,7 +149,7 @@ class ModelSource:
     def _card(self, info: DataInfo, options: dict[str, Any], cuts: Cuts) -> Card:
         """Without its normalisation."""
         bgr = bool(self.earlier and self.earlier.bgr) if self.config.bgr is None else self.config.bgr
-        if self.config.bgr and info.shape[-3] != 3:
+        if self.config.bgr and not is_colour(info):
             raise InputError("model.bgr: is for colour images, and these are none. Remove it.")
         name = short_name(self.config.name)
         return Card(name, options, info.classes, list(info.shape), [], [], info.preprocess, cuts, bgr=bgr)
@@ -260,21 +272,21 @@ class ModelSource:
         raise InputSizeError(
             f"model.name: {card.name} fails on {'×'.join(map(str, card.input_shape))} input ({failure}).\n"
             "Set data.image_size to the size that it takes."
+            + " If the data are arrays of another kind, set data.arrays=as_is."
+            * bool(split_function(card.name))
         )
 
     def _normalisation(
         self, info: DataInfo, data: DataConfig, channels: int
     ) -> tuple[list[float], list[float]]:
-        # No score would show that the user's own network is misfed, so it gets what the file's callers give.
-        plain = info.imitates and split_function(self.config.name)
-        mean = data.mean or self.pretrained.mean or ([0.0] if plain else info.mean)
-        std = data.std or self.pretrained.std or ([1.0] if plain else info.std)
+        unset, mean, std = unset_normalisation(info, data, bool(split_function(self.config.name)))
+        mean, std = data.mean or self.pretrained.mean or mean, data.std or self.pretrained.std or std
         published = (
             "the model folder's"
             if self.earlier
             else f"that of {short_name(self.config.name)}'s published weights"
         )
-        unset = published if self.pretrained.mean else "plain [0, 1]" if plain else "the training split's"
+        unset = published if self.pretrained.mean else unset
         given = [f"data.{key}" for key in ("mean", "std") if getattr(data, key)]
         self.fed_by = " and ".join([*given, unset][:2]) if given else unset
         self.fed_as_known = len(given) == 2 or (not self.from_file and self.pretrained.mean is not None)
@@ -292,7 +304,7 @@ def _trains(net: nn.Module, card: Card) -> bool:
         model = Classifier(duplicate(net), replace(card, channels_last=channels_last))
         model.place(torch.device("cpu")).train()
         try:
-            loss = energy(model(model.example().contiguous(memory_format=torch.channels_last)))
+            loss = energy(model(as_in_training(model.example())))
             if loss.requires_grad:
                 loss.backward()
         except Exception as error:

@@ -19,7 +19,6 @@ from hyperprune.pruning.trials import trial_examples
 from hyperprune.runtimes.clock import Stopwatch
 from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.runtimes.table import TABLE, Table
-from hyperprune.stages.context import inference_batch
 from hyperprune.structure import count_cost
 from hyperprune.structure.copying import duplicate
 
@@ -47,7 +46,7 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
     if settings.latency.runtime == "onnxruntime":
         export = _seconds(lambda: to_onnx(model, model.example(), checked=False))
     device = torch.device("cuda" if settings.machine.device != "cpu" and torch.cuda.is_available() else "cpu")
-    dtype = compute_dtype(settings.precision, device, model.place(device))
+    dtype = compute_dtype(info.precision(settings.precision), device, model.place(device))
 
     def train(batch: int) -> None:
         with sound_kernels(device):
@@ -62,7 +61,7 @@ def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
 
     prunes = not isinstance(settings, PrepareNas)  # whose table is of operations
     table = Table.load(folder / TABLE) if (folder / TABLE).exists() and prunes else None
-    counts = {"trial": trial_examples(info.counts["train"]), "inference": inference_batch(info)}
+    counts = {"trial": trial_examples(info.counts["train"]), "inference": info.inference_batch}
     largest = counts["inference"] // (4 if device.type == "cpu" else 1)  # `prepare` is given little memory
     return Pace(
         device.type,

@@ -14,7 +14,7 @@ from hyperprune.config.fields import SettingError, restore
 from hyperprune.config.paths import HF, split_function
 from hyperprune.config.video import ClipConfig, FilesConfig, NetworkConfig
 from hyperprune.data import DataInfo
-from hyperprune.data.geometry import Intake, fallback_sizes
+from hyperprune.data.geometry import Intake, other_sizes
 from hyperprune.data.info import SURVEY, root_of
 from hyperprune.data.prepare import prepare_data
 from hyperprune.data.shared import link
@@ -22,6 +22,7 @@ from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import write_json
 from hyperprune.models.choice import choices_in
 from hyperprune.models.classifier import Classifier
+from hyperprune.models.feeding import require_pictures
 from hyperprune.models.heads import new_layers
 from hyperprune.models.weights import Weights
 from hyperprune.objectives.teacher import Teacher
@@ -102,9 +103,7 @@ def finish(job: Job, settings: Prepare, start: Start, typical: Classifier | None
     source, model, weights = start
     if settings.teacher:
         try:
-            Teacher(Path(job.files[settings.teacher]), model.card.classes, torch.device("cpu"))(
-                model.example()
-            )
+            Teacher(Path(job.files[settings.teacher]), model.card.classes, torch.device("cpu")).try_on(model)
         except InputError as error:
             raise SettingError("retrain.distill.teacher", str(error)) from None
     save_card(model.card, job.staged)
@@ -121,6 +120,7 @@ def _data_and_model(
 ) -> tuple[Classifier, Weights]:
     """Store the data, and fit the model to its own size or, if it does not take that, to a larger one."""
     data, folder, intake = settings.data, job.staged.absolute() / "data", source.intake()
+    intake = intake._replace(failure=source.trial(data.labelled is not False, settings.task))
     partition, output = settings.clients.partition if settings.clients else None, Path.cwd().parent
 
     def stored(intake: Intake) -> DataInfo:
@@ -135,7 +135,8 @@ def _data_and_model(
             return prepare_data(data, folder, intake, partition, optional, output, settings.task)
 
     info = _earlier_data(job, data, folder) or stored(intake)
-    for size in [] if data.image_size or intake.fixed else fallback_sizes(info.shape[-2:], intake.size):
+    require_pictures(info, settings.for_pictures)
+    for size in other_sizes(info, data, intake):
         with suppress(InputSizeError):
             return source.fit(info, data)
         shutil.rmtree(folder)

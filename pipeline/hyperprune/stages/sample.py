@@ -41,7 +41,8 @@ class Feeding:
         return " ".join(words)
 
 
-def listed(values: list[float]) -> str:
+def listed(values: list[float], briefly: bool = False) -> str:
+    values = values[:1] if briefly and len(values) > 4 and len(set(values)) == 1 else values
     return f"[{','.join(f'{value:.6g}' for value in values)}]"
 
 

@@ -1,11 +1,12 @@
 """`model.json`. People edit and copy it, so nothing in it is taken on trust."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.data import BY_COLUMN, MAX_SIDE
+from hyperprune.config.data import BY_COLUMN, MAX_SIDE, MAX_VALUES
 from hyperprune.errors import InputError
 from hyperprune.files import read_json, write_json
 from hyperprune.models.classifier import Card
@@ -18,11 +19,12 @@ _OPTIONAL = {"bgr": False, "outputs": None, "task": "classification", "units": N
 def save_card(card: Card, folder: Path) -> None:
     content = {k: v for k, v in asdict(card).items() if k not in _OPTIONAL or (v and v != _OPTIONAL[k])}
     uncut = card.preprocess.get("framing", {}).get("mode", "center") != "center"
+    latest = "task" in content or "units" in content or card.as_is
     later = card.bgr or uncut or card.outputs
     write_json(
         folder / CARD,
         content,
-        max(4 * ("task" in content or "units" in content), 3 * ("hf" in card.options), 2 if later else 1),
+        max(4 * latest, 3 * ("hf" in card.options), 2 if later else 1),
     )
 
 
@@ -66,7 +68,7 @@ _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "name": ("text", lambda value: isinstance(value, str)),
     "options": ("a mapping", lambda value: isinstance(value, dict)),
     "classes": ("a list of names", lambda value: value == [] or _list_of(value, lambda x: type(x) is str)),
-    "input_shape": ("the shape of an image or a clip", lambda value: is_shape(value, 3, 4)),
+    "input_shape": ("a shape", lambda value: _list_of(value, lambda side: type(side) is int and side > 0)),
     "mean": ("a list of numbers", lambda value: _list_of(value, _number)),
     "std": ("a list of numbers above 0", lambda value: _list_of(value, lambda x: _number(x) and x > 1e-30)),
     "preprocess": ("a mapping", lambda value: isinstance(value, dict)),
@@ -96,8 +98,24 @@ def read_card(folder: Path) -> Card:
         raise damaged(folder, "`classes` is not a list of names")
     if any(len(each) != len(card.classes) for each in (card.units or {}).values()):
         raise damaged(folder, "`units` does not have one value for each of `classes`")
+    if card.as_is:
+        _check_arrays(folder, card)
+        return card
+    if not is_shape(card.input_shape, 3, 4):
+        raise damaged(folder, "`input_shape` is not the shape of an image or a clip")
     if len(card.mean) != len(card.std) or card.input_shape[-3] not in (1, len(card.mean)):
         raise damaged(folder, "`mean` and `std` do not have one value for each channel of `input_shape`")
     if len(card.input_shape) != 3 + ("video" in card.options):
         raise damaged(folder, "`input_shape` and `options` disagree on whether it takes video")
     return card
+
+
+def _check_arrays(folder: Path, card: Card) -> None:
+    seen, lengths = card.preprocess["values"], (1, card.input_shape[0])
+    if math.prod(card.input_shape) > MAX_VALUES or card.input_shape != card.preprocess.get("stored"):
+        raise damaged(folder, "`input_shape` is not the `stored` shape of `preprocess`")
+    moments = [seen.get(name) if isinstance(seen, dict) else None for name in ("low", "high", "mean", "std")]
+    if not all(_list_of(each, lambda x: type(x) in (int, float), *lengths) for each in moments):
+        raise damaged(folder, "`preprocess.values` lacks each channel's range, mean or deviation")
+    if not (len(card.mean) in lengths and len(card.std) in lengths):
+        raise damaged(folder, "`mean` and `std` do not have one value for each channel of `input_shape`")

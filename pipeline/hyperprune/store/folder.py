@@ -162,6 +162,7 @@ def load_classifier(folder: Path, build: Build | None = None) -> Classifier:
 def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Module:
     """Open a model folder, in eval mode. The model takes float32 images in [0, 1] and returns logits.
 
+    One that was trained on arrays as they are takes those, as float32 in their own shape and units.
     A model of your own class needs `build`, the function that `model.name` named. For a folder saved from
     `prune`, `build` is called without arguments, and the model takes what yours does. A class of
     transformers' own needs none.

@@ -88,15 +88,18 @@ def _filled(values: Mapping[str, Any], noted: Values, prefix: str = "") -> Value
     return {name: noted.get(prefix + name) if value is None else value for name, value in values.items()}
 
 
+def _picture_size(channels: int, height: int, width: int) -> Values:
+    return {"image_size": height if height == width else [height, width], "channels": channels}
+
+
 def _data(config: Values, data: Values, card: Values) -> Values:
     given = config["data"]
     if "preprocess" not in data:
         return {"source": given["source"]}
-    how, preprocess, (channels, *size) = data["augmentation"], data["preprocess"], data["shape"][-3:]
+    how, preprocess = data["augmentation"], data["preprocess"]
     framing, drawn = preprocess.get("framing", {}), data.get("drawn", ["val"])
     found = {
-        "image_size": size[0] if size[0] == size[1] else size,
-        "channels": channels,
+        **({"arrays": "as_is"} if "values" in preprocess else _picture_size(*data["shape"][-3:])),
         "value_range": preprocess.get("range"),
         "alpha": preprocess.get("alpha"),
         "mean": [round(each, 4) for each in (card or data)["mean"]],
@@ -105,7 +108,10 @@ def _data(config: Values, data: Values, card: Values) -> Values:
         "padding": how["padding"],
         "centre_crop": round(preprocess["crop"][0] / framing["resize"][0], 3) if framing else None,
     }
-    streams = sum(data["counts"].values()) * math.prod(data["shape"]) > given["cache_mb"] * 2**20
+    bytes_each = {"float32": 4, "float16": 2, "int16": 2, "uint16": 2}.get(
+        preprocess.get("values", {}).get("dtype"), 1
+    )
+    streams = sum(data["counts"].values()) * math.prod(data["shape"]) * bytes_each > given["cache_mb"] * 2**20
     return _only(
         _filled(given, found),
         root=given["source"] in NAMED_SETS[1:],

@@ -22,8 +22,8 @@ from hyperprune.data.geometry import PHOTO_CROP, natural_side
 from hyperprune.data.images import BrokenImageError
 from hyperprune.data.info import SPLITS, Augmentation, DataInfo, images_path
 from hyperprune.data.looks import gathered
-from hyperprune.data.prepare import moments
 from hyperprune.data.reading import class_lines
+from hyperprune.data.storing import moments
 from hyperprune.data.tones import UNSET, Tones, choose_tones
 from hyperprune.data.video.crops import Framing
 from hyperprune.data.video.decoding import VideoFile

@@ -8,7 +8,7 @@ import torch
 from hyperprune.config.spaces import OwnSpace
 from hyperprune.errors import InputError, gist
 from hyperprune.models.choice import arranged, choices_in, mixing, names_in
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.classifier import Classifier, as_in_training
 from hyperprune.nas.limits import masked
 from hyperprune.structure.calls import Call, tensors_in
 from hyperprune.structure.copying import duplicate
@@ -79,7 +79,7 @@ def _trains_channels_last(model: Classifier) -> bool:
         trial.place(torch.device("cpu")).train()
         try:
             with mixing(even(model)):
-                trial(trial.example().contiguous(memory_format=torch.channels_last)).sum().backward()
+                trial(as_in_training(trial.example())).sum().backward()
         except Exception as error:
             failure = gist(error)
         else:

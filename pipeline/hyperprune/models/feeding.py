@@ -1,0 +1,81 @@
+"""How a network is fed by default, which differs for pictures and for arrays as they are."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from hyperprune.config.data import DataConfig
+from hyperprune.data import DataInfo
+from hyperprune.errors import InputError, gist
+from hyperprune.models.classifier import logits_of
+from hyperprune.models.zoo import IMAGENET
+from hyperprune.structure.calls import tensors_in
+from hyperprune.structure.copying import duplicate
+
+log = logging.getLogger("hyperprune")
+Normalisation = tuple[str, list[float], list[float]]  # its name, the mean and the deviation
+_BYTE = [1 / 255]
+_MEASURED = "the training split's"
+_TRIED = 5  # examples; with as many as it has channels, a convolution would take a batch for one example
+
+
+def failure_on(build: Callable[[], nn.Module], shape: tuple[int, ...], logits: bool) -> str | None:
+    """Why the network does not take examples of this shape, if it does not."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        net = duplicate(build()).eval()
+        try:
+            outputs = net(torch.rand(_TRIED, *shape))
+            shapes = [list(x.shape) for x in tensors_in(logits_of(outputs) if logits else outputs)]
+        except Exception as error:
+            return gist(error)
+    fits = not logits or all(len(each) <= 2 and each[:1] == [_TRIED] for each in shapes)
+    return None if fits else f"it returns shape {shapes[0]} for {_TRIED} examples"
+
+
+def input_channels(info: DataInfo) -> list[int]:
+    """To try in turn. Grey images are repeated for a network that needs colour."""
+    if info.as_is:
+        return [len(info.mean)]
+    return [1, 3] if info.shape[0] == 1 else [info.shape[0]]
+
+
+def unset_normalisation(info: DataInfo, data: DataConfig, own_network: bool) -> Normalisation:
+    """For where neither the settings nor the weights give one."""
+    if info.as_is:
+        return "none, so the model gets the arrays' own values", [0.0], [1.0]
+    data.check_picture_scale()
+    # No score would show that the user's own network is misfed, so it gets what the file's callers give.
+    return (
+        ("plain [0, 1]", [0.0], [1.0]) if info.imitates and own_network else (_MEASURED, info.mean, info.std)
+    )
+
+
+def usual_normalisations(info: DataInfo) -> list[Normalisation]:
+    """Those with which given weights may have been trained."""
+    if info.as_is:
+        return [(_MEASURED, info.mean, info.std)]
+    usual = [
+        ("plain [0, 1]", [0.0], [1.0]),
+        ("[-1, 1]", [0.5], [0.5]),
+        ("ImageNet's", *IMAGENET),
+        (_MEASURED, info.mean, info.std),
+        ("plain 0 to 255", [0.0], _BYTE),
+        ("0 to 255 less ImageNet's mean", IMAGENET[0], _BYTE),
+    ]
+    grey = [("ImageNet's for grey", [0.449], [0.226]), ("MNIST's", [0.1307], [0.3081])]
+    return usual + grey * (info.shape[-3] == 1)
+
+
+def is_colour(info: DataInfo) -> bool:
+    return not info.as_is and info.shape[-3] == 3
+
+
+def require_pictures(info: DataInfo, keys: list[str]) -> None:
+    """`keys` are settings in use that need them."""
+    for key in keys if info.as_is else ():
+        raise InputError(
+            f"{key}: is for pictures, and these arrays reach the model as they are. Remove it"
+            f"{', or set data.arrays=pictures' * (len(info.shape) in (2, 3))}."
+        )
