@@ -47,7 +47,8 @@ def prepared(tmp_path):
         if returned:
             source.with_suffix(".py").write_text(
                 f"import numpy, torch\ndef load():\n    s = dict(numpy.load({str(source)!r}))\n"
-                f"    a, b, c, d = map(s.get, ('x_train', 'y_train', 'x_test', 'y_test'))\n    return {returned}"
+                "    a, b, c, d = map(s.get, ('x_train', 'y_train', 'x_test', 'y_test'))\n"
+                f"    return {returned}"
             )
             source = f"{source.with_suffix('.py')}:load"
         net = net or flattening(x.shape[1:])

@@ -55,12 +55,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     profile.add_argument("--output", type=Path, default=Path("latency.json"), help="default: latency.json")
     inspect.add_argument("--exclude", metavar="GLOB", action="append", default=[], help="as search.exclude")
 
-    predict = command("predict", "Print the label of each image or video.")
+    predict = command("predict", "Print the label of each image, video or array.")
     predict.add_argument(
         "model", metavar="MODEL_DIR", type=Path, help="a model folder, or an ONNX file in one"
     )
     predict.add_argument(
-        "files", metavar="FILE", type=Path, nargs="+", help="images or videos, or folders of them"
+        "files", metavar="FILE", type=Path, nargs="+", help="images, videos or .npy files, or folders of them"
     )
     predict.add_argument("--top", type=_positive, default=1, help="labels for each image")
     predict.add_argument(

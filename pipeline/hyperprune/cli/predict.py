@@ -1,7 +1,7 @@
-"""`hyperprune predict`: one line for each image or video, with what the model makes of it."""
+"""`hyperprune predict`: one line for each image, video or array, with what the model makes of it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hyperprune.data.images import images_in, load_input
+from hyperprune.data.npy import arrays_in, examples_in
 from hyperprune.errors import InputError, gist
 from hyperprune.models.classifier import Card
 from hyperprune.runtimes.onnx_file import INPUT, session
@@ -20,6 +21,8 @@ from hyperprune.store.folder import load_classifier, require_logits
 from hyperprune.store.onnx_data import ONNX
 from hyperprune.structure.calls import tensors_in
 from hyperprune.workflow.machine import within_quota
+
+Reader = Callable[[Path], Iterable[tuple[str, Tensor]]]  # a file's examples, each with its place there
 
 
 def predict(target: Path, files: list[Path], top: int, output: Path) -> int:
@@ -42,27 +45,42 @@ def predict(target: Path, files: list[Path], top: int, output: Path) -> int:
             print(f"error: {given}: holds no {kind}. Check the path.", file=sys.stderr)
             status = 2
         for path in paths:
+            name = path.relative_to(given) if path != given else Path(path.name)
             try:
-                image = read(path)
-                if list(image.shape) != card.input_shape:
-                    raise ValueError(f"it gives {list(image.shape)}, not `input_shape`")
-                outputs = [x[0] for x in tensors_in(model(image[None].contiguous()))]
-            except InputError as error:
+                for row, outputs in _outputs(folder, card, model, read, path):
+                    print(f"{path}{row}", *answer(Path(f"{name}{row}"), outputs), sep="\t")
+            except _FileError as error:
                 print(f"error: {error}", file=sys.stderr)
                 status = 2
-                continue
-            except (LookupError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
-                raise damaged(
-                    folder, f"`preprocess` makes no input for the network ({gist(error)})"
-                ) from None
-            if not all(x.isfinite().all() for x in outputs):
-                raise InputError(
-                    f"{folder}: the model's outputs for {path} are not finite, so its weights are damaged or "
-                    "its training diverged. Use another model, or train again at a lower rate."
-                )
-            name = path.relative_to(given) if path != given else Path(path.name)
-            print(path, *answer(name, outputs), sep="\t")
     return status
+
+
+class _FileError(InputError):
+    """One of the files cannot be answered, and the others still can."""
+
+
+def _outputs(
+    folder: Path, card: Card, model: Callable[[Tensor], Any], read: Reader, path: Path
+) -> Iterator[tuple[str, list[Tensor]]]:
+    """For each example in the file."""
+    try:
+        for row, example in read(path):
+            if list(example.shape) != card.input_shape:
+                raise ValueError(f"it gives {list(example.shape)}, not `input_shape`")
+            outputs = [x[0] for x in tensors_in(model(example[None].contiguous()))]
+            if not all(x.isfinite().all() for x in outputs):
+                break
+            yield row, outputs
+        else:
+            return
+    except InputError as error:
+        raise _FileError(str(error)) from None
+    except (LookupError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+        raise damaged(folder, f"`preprocess` makes no input for the network ({gist(error)})") from None
+    raise InputError(
+        f"{folder}: the model's outputs for {path}{row} are not finite, so its weights are damaged or "
+        "its training diverged. Use another model, or train again at a lower rate."
+    )
 
 
 def _labels(folder: Path, card: Card, top: int, name: Path, outputs: list[Tensor]) -> list[str]:
@@ -91,21 +109,23 @@ class _Arrays:
         return [str(file)]
 
 
-def _reader(folder: Path, card: Card) -> tuple[str, Callable[[Path], list[Path]], Callable[[Path], Tensor]]:
+def _reader(folder: Path, card: Card) -> tuple[str, Callable[[Path], list[Path]], Reader]:
     """What the model takes, how to find those in a folder, and how to read one."""
+    if card.as_is:
+        return ".npy files", arrays_in, partial(examples_in, shape=tuple(card.input_shape))
     if "video" not in card.options:
         stored, crop = (card.preprocess.get(name, []) for name in ("stored", "crop"))
         if not (is_shape(stored, 3) and is_shape(crop, 2) and crop[0] <= stored[0] and crop[1] <= stored[1]):
             raise damaged(folder, "`preprocess` has no `stored` size with a `crop` inside it")
-        channels, height, width = card.input_shape
-        return "images", images_in, lambda path: load_input(path, card.preprocess, (channels, height, width))
+        shape = card.input_shape[0], card.input_shape[1], card.input_shape[2]
+        return "images", images_in, lambda path: [("", load_input(path, card.preprocess, shape))]
     from hyperprune.data.video import VIDEO_SUFFIXES, load_clip
 
     def videos_in(folder: Path) -> list[Path]:
         files = (path for path in sorted(folder.rglob("[!.]*")) if path.suffix.lower() in VIDEO_SUFFIXES)
         return list(files) or ([folder] if images_in(folder) else [])  # a folder of frames is one video
 
-    return "videos", videos_in, lambda path: load_clip(path, card.preprocess)
+    return "videos", videos_in, lambda path: [("", load_clip(path, card.preprocess))]
 
 
 def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], Any]:

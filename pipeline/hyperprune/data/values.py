@@ -44,15 +44,7 @@ def surveyed_values(rows: ArrayRows, place: str) -> np.ndarray:
     """Each example's digest and range, as a `Look`. What float32 cannot hold is an error."""
     looks = np.zeros(rows.shape[0], FIELDS)
     for indices, given in _chunks(rows, np.arange(len(looks))):
-        with np.errstate(over="ignore"):
-            floats = given.astype("<f4", order="C") + np.float32(0)  # so that -0 is 0
-        if not (finite := np.isfinite(floats)).all():
-            row, *inner = index = np.unravel_index(finite.argmin(), finite.shape)
-            why = "does not fit float32. Rescale" if np.isfinite(given[index]) else "is no value. Fill in"
-            raise InputError(
-                f"{place}[{', '.join(map(str, [indices[row], *inner]))}]: is {given[index]}, which {why} "
-                "such entries, or leave those examples out."
-            )
+        floats = as_floats(given, place, indices) + np.float32(0)  # so that -0 is 0
         flat, own = floats.reshape(len(floats), -1), given.reshape(len(floats), -1)
         low, high = flat.min(1), flat.max(1)
         if len(lost := np.flatnonzero((low == high) & (own.min(1) < own.max(1)))):
@@ -63,6 +55,20 @@ def surveyed_values(rows: ArrayRows, place: str) -> np.ndarray:
         looks["low"][indices], looks["high"][indices] = low, high
         looks["digest"][indices] = [int.from_bytes(hashlib.sha256(x.data).digest()[:8]) for x in flat]
     return looks
+
+
+def as_floats(given: np.ndarray, place: str, rows: np.ndarray | None = None) -> np.ndarray:
+    """`given` is the array at `place`, or these `rows` of it."""
+    with np.errstate(over="ignore"):
+        floats = np.array(given, "<f4", order="C")
+    if not (finite := np.isfinite(floats)).all():
+        first, *inner = index = np.unravel_index(finite.argmin(), finite.shape)
+        why = "does not fit float32. Rescale" if np.isfinite(given[index]) else "is no value. Fill in"
+        raise InputError(
+            f"{place}[{', '.join(map(str, [first if rows is None else rows[first], *inner]))}]: is "
+            f"{given[index]}, which {why} such entries, or leave those examples out."
+        )
+    return floats
 
 
 def _chunks(rows: ArrayRows, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

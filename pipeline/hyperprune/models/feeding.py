@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,6 +19,7 @@ log = logging.getLogger("hyperprune")
 Normalisation = tuple[str, list[float], list[float]]  # its name, the mean and the deviation
 _BYTE = [1 / 255]
 _MEASURED = "the training split's"
+_NEAR, _LISTED = 10, 32  # times the unit scale; channels
 _TRIED = 5  # examples; with as many as it has channels, a convolution would take a batch for one example
 
 
@@ -50,6 +52,25 @@ def unset_normalisation(info: DataInfo, data: DataConfig, own_network: bool) -> 
     return (
         ("plain [0, 1]", [0.0], [1.0]) if info.imitates and own_network else (_MEASURED, info.mean, info.std)
     )
+
+
+def warn_of_scale(info: DataInfo, mean: list[float], std: list[float], trained: bool) -> None:
+    if trained or not info.as_is:
+        return
+    centre = (torch.tensor(info.mean) - torch.tensor(mean)) / torch.tensor(std)
+    spread = torch.tensor(info.std) / torch.tensor(std)
+    if not (centre.abs().max() <= _NEAR and 1 / _NEAR**2 <= spread.max() <= _NEAR):
+        own = info.mean, info.std
+        if len(info.mean) > _LISTED:
+            own = (
+                [float(np.mean(info.mean))],
+                [float(np.sqrt(np.mean(np.square(info.std)) + np.var(info.mean)))],
+            )
+        log.warning(
+            "the model is untrained and the values are far from 0 ± 1. Unless it scales them itself, it may "
+            "learn badly. To standardise them inside the shipped file, set data.mean=[%s] data.std=[%s]",
+            *(",".join(f"{x:.6g}" for x in values) for values in own),
+        )
 
 
 def usual_normalisations(info: DataInfo) -> list[Normalisation]:

@@ -18,7 +18,13 @@ from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist, some
 from hyperprune.models.assembly import around
 from hyperprune.models.classifier import Card, Classifier, as_in_training, energy, load_state
-from hyperprune.models.feeding import failure_on, input_channels, is_colour, unset_normalisation
+from hyperprune.models.feeding import (
+    failure_on,
+    input_channels,
+    is_colour,
+    unset_normalisation,
+    warn_of_scale,
+)
 from hyperprune.models.fitting import Fitter
 from hyperprune.models.heads import class_axes, head_size, resized, rows_for, with_rows
 from hyperprune.models.trained import loaded_by, looks_untrained, redraw
@@ -130,6 +136,7 @@ class ModelSource:
         card = self._described(self._taking(net, card, channels))
         mean, std = self._normalisation(info, data, len(card.mean))
         card = replace(card, mean=mean, std=std)
+        warn_of_scale(info, mean, std, self.trained)
         return Classifier(net, replace(card, channels_last=_trains(net, card))).eval(), weights
 
     def _own_classes(self, options: dict[str, Any]) -> list[str]:
