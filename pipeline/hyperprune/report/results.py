@@ -269,7 +269,7 @@ def read_results(run: Path, plan: Plan) -> Results:
     seen = {split for _, row in results.rows for split in row.get("seen_splits", ())}
     results.seen = sorted(seen - {"val"} if plan.config["report"].get("unseen_validation") else seen)
     if plan.config.get("federated"):
-        data = read_json(run / evaluation.prepared / "data" / "data.json", 2)
+        data = read_json(run / evaluation.prepared / "data" / "data.json", 3)
         results.classes = data["classes"]
         results.clients = [
             Client(member_name(index), client["name"], client["counts"], client["labels"])
