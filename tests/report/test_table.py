@@ -178,6 +178,21 @@ def test_a_guessing_network_is_named_and_never_chosen(run):
     assert not choose(results_of(run, {"hypernet": guesses}, budgets=BUDGETS), 50).qualifies
 
 
+def test_a_network_that_gives_up_a_rare_class_is_named_and_never_chosen(run):
+    def found(**hits):
+        even = {"metric": "mean_class", "mean_class_top1": 80, "val_mean_class_top1": 80}
+        budgets = dict(zip(hits, (None, "macs=75%", "macs=50%", "macs=25%"), strict=True))
+        changed = {budgets[k]: even | {"val_class_hits": {"sound": 500, "crack": n}} for k, n in hits.items()}
+        return results_of(run, changed, budgets=BUDGETS)
+
+    results = found(dense=9, mild=9, half=6, deep=2)
+    assert choose(results, 1).entry.budget == "macs=50%"
+    assert remarks(results) == [
+        "hypernet macs=25% has all but given up crack on validation, so it does not qualify."
+    ]
+    assert not choose(found(dense=9, mild=0, half=0, deep=0), 1).qualifies
+
+
 def test_unequal_classes_are_judged_shown_and_plotted_by_mean_class_accuracy(run):
     changed = {
         budget: {"metric": "mean_class", "mean_class_top1": score - 1, "val_mean_class_top1": score}

@@ -18,6 +18,10 @@ def class_counts(scores: Scores) -> dict[int, int]:
     return {int(name.rpartition("/")[2]): round(scores[name]) for name in names}
 
 
+def class_hits(scores: Scores) -> dict[int, int]:
+    return {k: round(scores[f"{CLASS_HITS}/{k}"]) for k in class_counts(scores)}
+
+
 @dataclass(frozen=True)
 class Accuracy(Metric):
     percent: bool = True

@@ -14,7 +14,9 @@ from hyperprune.protocols import Batch, Forward, Metric, Metrics
 
 
 def hits(logits: Tensor, labels: Tensor) -> Metrics:
-    return {"top1": (logits.argmax(1) == labels).float().mean() * 100}
+    """Of a mixed example, the greater part counts."""
+    classes = labels.argmax(1) if labels.ndim == logits.ndim else labels
+    return {"top1": (logits.argmax(1) == classes).float().mean() * 100}
 
 
 def supervised(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Metrics:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.levers import INT8
+from hyperprune.report.classes import given_up
 from hyperprune.report.results import Entry, Results, Row
 
 # A budget's resource → its figure, and its name in a sentence.
@@ -96,6 +97,9 @@ class _Judge:
         ]
         if not (good := list(filter(self.is_within, useful))):
             return closest, False, f"No pruned network is {self.within}. {instead}{self.ways_out(useful)}"
+        if not (sound := [entry for entry in good if not given_up(self.results, entry)]):
+            return closest, False, f"Each network that is {self.within} gives up a class. {instead}"
+        good = sound
         slowest = {"latency": 1, "size": 0}.get(self.resource, 1 / _ALIKE)
         if not (gains := [entry for entry in good if self.speedup(entry) > slowest]):
             fastest = max(good, key=self.speedup)

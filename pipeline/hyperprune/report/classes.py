@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hyperprune.report.results import Confusion
+from hyperprune.report.results import Confusion, Entry, Results
 
 _LISTED = 8
+_SHARE, _FEWEST = 1 / 3, 4  # of dense's hits, the most that a lost class keeps, and the fewest that it loses
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,21 @@ class Loss:
     @property
     def points(self) -> float:
         return 100 * (self.before - self.after) / self.examples
+
+
+def given_up(results: Results, entry: Entry) -> list[str]:
+    """Where classes count the same, those that it has all but lost on validation, which a mean can hide."""
+    dense = results.dense_of(entry)
+    if dense is None or results.metric.name != "mean_class":
+        return []
+    before = {row["seed"]: row.get("val_class_hits", {}) for row in dense.rows}
+    found = (
+        name
+        for row in entry.rows
+        for name, hits in row.get("val_class_hits", {}).items()
+        if hits <= min(_SHARE * (whole := before[row["seed"]].get(name, 0)), whole - _FEWEST)
+    )
+    return list(dict.fromkeys(found))
 
 
 def losses(classes: Sequence[str], after: Confusion, before: Confusion | None) -> list[Loss]:

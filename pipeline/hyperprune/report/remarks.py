@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hyperprune.report.classes import given_up
 from hyperprune.report.results import Entry, Results, Row
 
 _SPLITS = {"val": "validation", "test": "test"}
@@ -21,6 +22,11 @@ def remarks(results: Results) -> list[str]:
         found.append(
             f"No better than always guessing the commonest class, on the {where}: {_listed(labels)}."
         )
+    found += [
+        f"{entry.label} has all but given up {_listed(classes)} on validation, so it does not qualify."
+        for entry in results.entries
+        if (classes := given_up(results, entry))
+    ]
     if results.seen:
         found.append(
             f"The given weights may have been trained on the {_splits(results.seen)}, as they score no "

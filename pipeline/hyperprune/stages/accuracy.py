@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hyperprune.errors import HyperpruneError
-from hyperprune.objectives.accuracy import class_counts
+from hyperprune.objectives.accuracy import class_counts, class_hits
 from hyperprune.protocols import Metric, Scores
 
 # A device's further test scores: on all clients' examples, and on its own before it was personalised.
@@ -46,6 +46,7 @@ def standing(metric: Metric, scores: Mapping[str, Scores], classes: Sequence[str
         "val_beats_guessing": metric.beats_guessing(val) if val else None,
         "untested_classes": _lacking(test or {}, classes),
         "unvalidated_classes": _lacking(val or {}, classes),
+        "val_class_hits": {classes[index]: hits for index, hits in class_hits(val or {}).items()},
     }
 
 
@@ -77,7 +78,7 @@ def of_device(metric: Metric, scores: Mapping[str, Scores]) -> dict[str, float]:
 
 
 def told(metric: Metric, scores: Mapping[str, Scores]) -> str:
-    test = scores.get("test")
+    test, metric = scores.get("test"), metric.on(scores.get("val") or scores.get("test", {}))
     return f"{metric.label} {format(test[metric.key], metric.form) if test else 'unknown without labels'}"
 
 
