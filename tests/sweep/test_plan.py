@@ -61,7 +61,7 @@ def test_a_new_key_keeps_all_that_was_made_with_the_value_that_it_had():
         "sweep.search.budgets=[macs=30%,speedup=2x,speedup=3x] sweep.search.methods=[magnitude,cotrain]",
         "sweep.search.methods=[{name:\tlogits,steps:\t5},{name:\tlogits,steps:\t6}]",
         "federated.clients=2 sweep.pretrain.lr=[1,2] sweep.search.per_device=[true,false]",
-        "slimmable.widths=[1,0.5] sweep.retrain.mode=[finetune,probe] sweep.pretrain.task=[supervised,simclr]",
+        "slimmable.widths=[1,0.5] sweep.retrain.mode=[finetune,probe] sweep.pretrain.task=[simclr,mocov2]",
         "model.name=nb201 search.methods=hypernet,random,darts sweep.search.steps=[3,4]",
         "data.source=moving_shapes video.segments=2 sweep.retrain.lr=[1,2]",
     ],

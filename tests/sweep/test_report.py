@@ -66,7 +66,7 @@ def test_the_best_dense_network_sets_the_bar(run, scores, label, qualifies):
 
 def test_long_and_hostile_values_are_shown_whole_and_as_text(run):
     words = ['sweep.search.exclude=["<script>x</script>",a]', "sweep.retrain.label_smoothing=[0.1,0.2]"]
-    plan, results = finished(run, *words, "sweep.search.guide_every=[1,2]")
+    plan, results = finished(run, *words, "sweep.search.guide_every=[epoch,step]")
     text = as_text(results, None)
     assert "search.exclude=[<script>x</script>] retrain.label_smoothing=0.2" in text
     assert max(map(len, text.splitlines())) <= WIDTH

@@ -7,13 +7,16 @@ without its sweep lies where it would then.
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from hyperprune.config.fields import SettingError, restore
+from hyperprune.config.model import ModelConfig
 from hyperprune.config.nas import searches_operations
+from hyperprune.config.rules import check_combinations
 from hyperprune.config.schema import Config
-from hyperprune.config.supernets import resolve_supernet
 from hyperprune.config.sweep import (
     Values,
     blaming,
@@ -84,7 +87,8 @@ class Sweep:
     def _combination(self, values: Values) -> _Combination:
         if (name := digest(changes := self._changes(values))) not in self._planned:
             config = with_values(self._config, changes)
-            resolve_supernet(config)
+            with suppress(SettingError):  # with only some of a combination's values, it may make no sense
+                check_combinations(config)  # which also settles defaults
             plan = self._plan_one(config)
             self._planned[name] = _Combination(changes, plan, {f: _id(plan, j) for f, j in plan.jobs.items()})
         return self._planned[name]._replace(values=values)
@@ -100,9 +104,9 @@ class Sweep:
 
     def _check_comparable(self, every: list[_Combination]) -> None:
         def kind(each: _Combination) -> str:
-            resolve_supernet(config := with_values(self._config, each.values))
+            model = restore(ModelConfig, each.plan.config["model"])
             learns = "without labels" if each.plan.config["data"]["labelled"] is False else "with labels"
-            return f"{'searches a space' if searches_operations(config.model) else 'prunes'} {learns}"
+            return f"{'searches a space' if searches_operations(model) else 'prunes'} {learns}"
 
         if len(kinds := {kind(each): spelt(public(self._config, each.values)) for each in every}) > 1:
             unlike = ", and ".join(f"{values} {does}" for does, values in kinds.items())
