@@ -62,7 +62,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     predict.add_argument(
         "files", metavar="FILE", type=Path, nargs="+", help="images, videos or .npy files, or folders of them"
     )
-    predict.add_argument("--top", type=_positive, default=1, help="labels for each image")
+    predict.add_argument(
+        "--top",
+        type=_positive,
+        help="labels for each image (default: 1, or with multilabel all that are over 0.5)",
+    )
     predict.add_argument(
         "--output", type=Path, default=Path("predictions"), help="for outputs that are no labels"
     )

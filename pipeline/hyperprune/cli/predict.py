@@ -25,7 +25,7 @@ from hyperprune.workflow.machine import within_quota
 Reader = Callable[[Path], Iterable[tuple[str, Tensor]]]  # a file's examples, each with its place there
 
 
-def predict(target: Path, files: list[Path], top: int, output: Path) -> int:
+def predict(target: Path, files: list[Path], top: int | None, output: Path) -> int:
     """`target` is a model folder, or an ONNX file in one.
 
     A file that cannot be read is named, and the others are still answered. Outputs that are no labels are
@@ -83,10 +83,15 @@ def _outputs(
     )
 
 
-def _labels(folder: Path, card: Card, top: int, name: Path, outputs: list[Tensor]) -> list[str]:
+def _labels(folder: Path, card: Card, top: int | None, name: Path, outputs: list[Tensor]) -> list[str]:
     (logits,) = outputs
     require_logits(folder, card, len(logits))
-    best = logits.softmax(0).topk(min(top, len(card.classes)))
+    if card.task == "regression":
+        return [f"{name}\t{value:.8g}" for name, value in zip(card.classes, logits.tolist(), strict=True)]
+    if card.task == "multilabel":
+        best = logits.sigmoid().topk(min(top or int((logits > 0).sum()), len(card.classes)))
+    else:
+        best = logits.softmax(0).topk(min(top or 1, len(card.classes)))
     return [f"{card.classes[i]}\t{p:.3f}" for p, i in zip(*best, strict=True)]
 
 

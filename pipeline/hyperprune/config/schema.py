@@ -58,8 +58,8 @@ class Config:
     seeds: list[int] = setting([0], "Each seed has its own dense network.", least=0, below=2**32)
     task: str = setting(
         "classification",
-        "`classification`, or `imitation` of any trained model with tensor outputs.",
-        choices=("classification", "imitation"),
+        "`classification`, `multilabel`, `regression`, or `imitation` of any model with tensor outputs.",
+        choices=("classification", "multilabel", "regression", "imitation"),
     )
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)

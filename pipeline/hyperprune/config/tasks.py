@@ -1,23 +1,62 @@
 """The tasks, and the runs that each can be part of."""
 
+from pathlib import Path
+
+from hyperprune.config.data import BY_COLUMN, NAMED_SETS
 from hyperprune.config.fields import SettingError
 from hyperprune.config.nas import searches_operations
 from hyperprune.config.schema import Config
 
 
 def check_task(config: Config) -> None:
-    if config.task == "imitation":
+    _check_settings(config)
+    if config.task in BY_COLUMN:
+        _check_by_column(config)
+    elif config.task == "imitation":
         check_label_free(config, "task")
     elif config.data.labelled is False and config.pretrain.task == "supervised":
         check_label_free(config, "data.labelled")
 
 
-def refusal(config: Config) -> str | None:
-    """The part of the run that cannot do without labels, if any."""
+def _check_settings(config: Config) -> None:
+    data, classes = config.data, ("classification", "imitation")
+    smoothed = (*classes, "multilabel")
+    settings = {
+        "data.tag_separator": (data.tag_separator, ("multilabel",)),
+        "data.decimal": (data.decimal, ("regression",)),
+        "data.missing_labels": (data.missing_labels, BY_COLUMN),
+        "data.balance": (data.balance, classes),
+        "pretrain.label_smoothing": (config.pretrain.label_smoothing, smoothed),
+        "retrain.label_smoothing": (config.retrain.label_smoothing, smoothed),
+        "retrain.auxiliary": (config.retrain.auxiliary, classes),
+    }
+    for key, (value, tasks) in settings.items():
+        if value and config.task not in tasks:
+            raise SettingError(
+                key, f"does not apply to task={config.task}. Remove it, or set task={tasks[0]}."
+            )
+
+
+def _check_by_column(config: Config) -> None:
+    task, source = config.task, config.data.source
+    if part := refusal(config, searches=True):
+        raise SettingError("task", f"{task} cannot be combined with {part}. Remove one of them.")
+    if config.data.labelled is False:
+        raise SettingError("data.labelled", f"task={task} needs labels. Remove it, or set task=imitation.")
+    if source in NAMED_SETS or Path(source).is_dir():
+        raise SettingError(
+            "data.source",
+            f"{source} gives each picture one class, which task={task} cannot use. Give FILE.csv with a "
+            "column of paths and the labels, FILE.npz or FILE.py:function.",
+        )
+
+
+def refusal(config: Config, searches: bool = False) -> str | None:
+    """The part of the run that needs a class for each example, if any. A task may do for `searches`."""
     parts = {
         "a federated run": config.federated,
         "video": config.video,
-        "a search for operations": searches_operations(config.model),
+        "a search for operations": searches_operations(config.model) and not searches,
         "slimmable widths": config.slimmable,
         "contrastive pretraining": config.pretrain.task != "supervised",
         "retrain.mode=probe": config.retrain.mode == "probe",

@@ -3,10 +3,10 @@
 import numpy as np
 
 from hyperprune.data.examples import Collection, Examples
+from hyperprune.data.reading import WORDS
 from hyperprune.data.splits import Labels, Part
 from hyperprune.errors import InputError, some
 
-_WORDS = {"train": "training", "val": "validation", "test": "test"}
 _NAMED = 3
 
 
@@ -31,13 +31,13 @@ def usable(source: Collection, labels: Labels, classes: list[str]) -> dict[str, 
             continue
         if name == "train" and 2 * (seen := np.isin(scored, splits[name].digests).sum()) > len(scored):
             raise InputError(
-                f"data.source: {seen:,} of the {len(scored):,} {_WORDS[later]} images are training images "
+                f"data.source: {seen:,} of the {len(scored):,} {WORDS[later]} images are training images "
                 f"too, so cannot be scored as unseen:\n{pairs}\n"
                 "Give that split other images, or remove it to have one held out."
             )
         kept[name] &= ~copies
         source.reading.append(
-            f"Left out of {_WORDS[name]}, as copies of {_WORDS[later]} images ({copies.sum():,}):\n{pairs}"
+            f"Left out of {WORDS[name]}, as copies of {WORDS[later]} images ({copies.sum():,}):\n{pairs}"
         )
     kept["train"] &= ~_contradictory(source, labels["train"], kept["train"], classes)
     if len(lost := np.setdiff1d(labels["train"], labels["train"][kept["train"]])):
@@ -61,7 +61,7 @@ def unseen(source: Collection, parts: dict[str, list[Part]]) -> dict[str, list[P
         scored = np.concatenate([scored, together])
         if repeated.any():
             source.reading.append(
-                f"Left out of {_WORDS[name]}, as images that other clients hold out: {repeated.sum():,}."
+                f"Left out of {WORDS[name]}, as images that other clients hold out: {repeated.sum():,}."
             )
     return {name: result[name] for name in parts}
 

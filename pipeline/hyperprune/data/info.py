@@ -78,6 +78,11 @@ class DataInfo:
         return self.task in ("agreement", "imitation")
 
     @property
+    def head(self) -> str | None:
+        """The task that the network's head must be for, if any."""
+        return {"agreement": "classification", "imitation": None}.get(self.task, self.task)
+
+    @property
     def as_is(self) -> bool:
         """Whether the inputs are the user's arrays as they are, and no pictures."""
         return "values" in self.preprocess

@@ -23,7 +23,10 @@ def checked_labels(values: Any, place: str) -> np.ndarray:
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         return labels.argmax(1)
     if labels.ndim != 1:
-        raise InputError(f"{place}: has shape {labels.shape}. Give one class for each image.")
+        raise InputError(
+            f"{place}: has shape {labels.shape}. Give one class for each image. "
+            "For a row of 0 and 1 each, set task=multilabel, and for numbers to predict task=regression."
+        )
     if labels.dtype.kind == "O":  # as a column of a data frame is, with None or NaN for what it lacks
         if gaps := [index for index, label in enumerate(labels) if label is None or str(label) == "<NA>"]:
             raise _no_class(place, gaps[0], labels[gaps[0]])
@@ -54,6 +57,8 @@ def _no_class(place: str, index: Any, label: Any) -> InputError:
     return InputError(
         f"{place}: label {index} is {label}, which is no class. "
         "Give whole numbers from 0, or names, and leave unlabelled images out."
+        + " To predict numbers, set task=regression."
+        * isinstance(label, np.floating)
     )
 
 
@@ -65,7 +70,7 @@ def _check_repeated(numbers: np.ndarray, place: str) -> None:
         raise InputError(
             f"{place}: its {len(numbers):,} labels are {len(values):,} different numbers from "
             f"{values[0]:g} to {values[-1]:g}, which look like measurements, not classes. Group them into "
-            "classes, or if each is one, give them as names."
+            "classes, or if each is one, give them as names. To predict them, set task=regression."
         )
 
 

@@ -53,12 +53,26 @@ def read_listing(
     splits = {}
     for name, entries in listing.splits.items():
         paths, originals = entries.paths, Originals(entries.paths, checksums[name])
-        labels = np.array([*map(int, entries.labels)] if numbers else entries.labels)
+        if listing.names:
+            labels = _rows(entries.labels, len(listing.names), listing.flags)
+        else:
+            labels = np.array([*map(int, entries.labels)] if numbers else entries.labels)
         clients = np.array([listing.clients[path] for path in paths]) if listing.clients else None
         read = partial(_read, originals)
         splits[name] = Examples(place, labels, sizes[name], looks[name], read, clients, paths, originals)
     reading = [listing.reading] if listing.reading else []
-    return Collection(splits, arrays=False, labelled=listing.labelled, listed=True, reading=reading)
+    return Collection(
+        splits, False, listing.names or None, labelled=listing.labelled, listed=True, reading=reading
+    )
+
+
+def _rows(labels: list[str], count: int, flags: bool) -> np.ndarray:
+    """From each example's `INDEX:VALUE` pairs. An unknown flag is −1."""
+    rows = np.zeros((len(labels), count), np.int8 if flags else np.float64)
+    for row, pairs in zip(rows, labels, strict=True):
+        for index, value in (pair.split(":") for pair in pairs.split()):
+            row[int(index)] = -1 if flags and value == "nan" else float(value)
+    return rows
 
 
 def _read(files: Originals, indices: np.ndarray, depth: int, tones: Tones, side: int) -> Iterator[np.ndarray]:

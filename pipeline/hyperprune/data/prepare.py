@@ -31,6 +31,7 @@ from hyperprune.data.reading import class_lines, split_line
 from hyperprune.data.sources import read_source
 from hyperprune.data.splits import Labels, Part, limited, make_splits
 from hyperprune.data.storing import store_pictures
+from hyperprune.data.targets import TARGETS
 from hyperprune.data.values import store_values
 from hyperprune.files import write_json
 
@@ -57,16 +58,30 @@ def prepare_data(
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder) as scratch:
         config = expecting(config, intake)
-        source = read_source(config, Path(scratch), partition, labels_optional, output)
-        classes, labels = number_classes(source)
-        source = settled(source, len(classes), config, intake)
-        clients, parts = _divided(source, labels, classes, config, partition, labels_optional)
-        classes, labels, clients = _in_order(head_order(intake.labels, classes), classes, labels, clients)
+        source = read_source(config, Path(scratch), partition, labels_optional, output, task)
+        if targets := TARGETS[task](config) if task in TARGETS else None:
+            source = settled(source, source.splits["train"].labels.shape[1], config, intake)
+            classes, labels, whole = targets.divided(source, intake.labels)
+            clients, parts = Division([], {split: [whole[split]] for split in SPLITS})
+            config, intake = targets.augmenting(), targets.seen_whole(intake)
+        else:
+            classes, labels = number_classes(source)
+            source = settled(source, len(classes), config, intake)
+            clients, parts = _divided(source, labels, classes, config, partition, labels_optional)
+            classes, labels, clients = _in_order(head_order(intake.labels, classes), classes, labels, clients)
         counts = {split: sum(len(part.indices) for part in parts[split]) for split in SPLITS}
         values = {}
         for split in SPLITS:
             values[split] = np.concatenate([labels[origin][indices] for origin, indices in parts[split]])
-            np.save(labels_path(folder, split), values[split].astype(np.int64))
+            np.save(labels_path(folder, split), values[split].astype(targets.dtype if targets else np.int64))
+        if targets:
+            units, balance = targets.units(classes, values["train"]), Balance()
+            said = targets.lines(classes, values)
+        elif source.labelled:
+            units, balance = None, Balance.of(values["train"], len(classes), config.balance)
+            said = class_lines(classes, values) + balance.lines(classes)
+        else:
+            units, balance, said = None, Balance(), ["Labels: none."]
         write_json(folder / NAMES, {"names": _names(source, parts["test"], Path(config.source))}, FORMAT)
         if source.as_is:
             stored = store_values(source, parts, config, folder)
@@ -87,11 +102,9 @@ def prepare_data(
         source.labelled,
         [name for name in SPLITS[1:] if any(origin == "train" and len(rows) for origin, rows in parts[name])],
     )
-    balance = Balance.of(values["train"], len(classes), config.balance) if source.labelled else Balance()
     reading = [
         *source.reading,
-        *(class_lines(classes, values) if source.labelled else ["Labels: none."]),
-        *balance.lines(classes),
+        *said,
         split_line(info, source, parts, config.limit),
         *stored.reading,
     ]
@@ -99,7 +112,7 @@ def prepare_data(
         log.info("%s", line)
     if task == "classification" and not (source.labelled or labels_optional):
         task = "agreement"
-    info = replace(info, reading=reading, in_place=stored.in_place, task=task, balance=balance)
+    info = replace(info, reading=reading, in_place=stored.in_place, task=task, balance=balance, units=units)
     info.save(folder)
     Data(folder).write_rows(labels_optional, config.store_mb)
     return info

@@ -11,15 +11,16 @@ from hyperprune.data.info import Augmentation, DataInfo, Shape
 from hyperprune.data.splits import Part
 from hyperprune.data.tones import BACKGROUNDS, Tones
 
+WORDS = {"train": "training", "val": "validation", "test": "test"}
 _MOST_NAMED = 20
 
 
 def class_lines(classes: list[str], labels: Mapping[str, np.ndarray]) -> list[str]:
     """The classes in their order, and those that a split lacks. `labels` index them, by split."""
-    lines = [f"Classes ({len(classes):,}): {_names(classes)}."]
-    for split, word in (("train", "training"), ("val", "validation"), ("test", "test")):
+    lines = [f"Classes ({len(classes):,}): {listed(classes)}."]
+    for split, word in WORDS.items():
         if len(labels[split]) and len(absent := np.setdiff1d(np.arange(len(classes)), labels[split])):
-            lines.append(f"Classes with no {word} example: {_names(classes[index] for index in absent)}.")
+            lines.append(f"Classes with no {word} example: {listed(classes[index] for index in absent)}.")
     return lines
 
 
@@ -83,7 +84,7 @@ def by(sizes: Iterable[object]) -> str:
     return "×".join(map(str, sizes))
 
 
-def _names(names: Iterable[str]) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - _MOST_NAMED:,} more" if len(listed) > _MOST_NAMED else ""
-    return ", ".join(listed[:_MOST_NAMED]) + more
+def listed(names: Iterable[str]) -> str:
+    every = list(names)
+    more = f" and {len(every) - _MOST_NAMED:,} more" if len(every) > _MOST_NAMED else ""
+    return ", ".join(every[:_MOST_NAMED]) + more

@@ -10,12 +10,15 @@ from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.paths import split_function
 from hyperprune.data.examples import Collection
 from hyperprune.data.info import SURVEY
+from hyperprune.data.labels import checked_labels
 from hyperprune.data.named import NAMED
 from hyperprune.data.npz import read_npz
 from hyperprune.data.pictures import read_listing
+from hyperprune.data.targets import TARGETS
 from hyperprune.data.usersets import read_function
 from hyperprune.datasets.listing import list_source, no_clients
 from hyperprune.datasets.table import TABLE_SUFFIXES, list_table
+from hyperprune.datasets.targets import list_targets
 from hyperprune.errors import InputError
 
 
@@ -25,9 +28,10 @@ def read_source(
     partition: PartitionConfig | None,
     labels_optional: bool,
     output: Path | None,
+    task: str = "classification",
 ) -> Collection:
     """Read and check the source. What is returned may rely on files left in `scratch`, or beside it."""
-    source = _read(config, scratch, partition, labels_optional, output)
+    source = _read(config, scratch, partition, labels_optional, output, task)
     if config.labelled is False:
         source.labelled, source.classes = False, None
     for split, examples in source.splits.items():
@@ -46,7 +50,9 @@ def _read(
     partition: PartitionConfig | None,
     labels_optional: bool,
     output: Path | None,
+    task: str,
 ) -> Collection:
+    checked = TARGETS[task](config).checked if task in TARGETS else checked_labels
     name, path, survey = config.source, Path(config.source), scratch.parent / SURVEY
     unlisted = name in NAMED or split_function(name) or path.suffix.lower() == ".npz"
     if unlisted and partition and partition.partition == "own":
@@ -54,13 +60,17 @@ def _read(
     if name in NAMED:
         return replace(NAMED[name](Path(config.root), scratch), fixed=True)
     if split_function(name):
-        return read_function(config)
+        return read_function(config, checked)
     if path.is_dir():
         return read_listing(
             list_source(path, partition, labels_optional, config.columns), name, False, survey, output
         )
     if path.suffix.lower() == ".npz":
-        return read_npz(path, scratch, config)
+        return read_npz(path, scratch, config, checked)
+    if path.suffix.lower() in TABLE_SUFFIXES and task in TARGETS:
+        return read_listing(
+            list_targets(path, config.columns._replace(task=task)), name, False, survey, output
+        )
     if path.suffix.lower() in TABLE_SUFFIXES:
         return read_listing(list_table(path, partition, config.columns), name, True, survey, output)
     problem = "is of a kind that is not read" if path.exists() else "does not exist"

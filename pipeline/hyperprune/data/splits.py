@@ -34,7 +34,7 @@ def make_splits(
                 fix = "Add images." if name == "test" else "Add images, or set data.validation=0."
                 copies = len(np.unique(source.splits["train"].digests)) < len(labels["train"])
                 raise InputError(
-                    f"data.source: has too few images of each class for a {name} split"
+                    f"data.source: has too few images{' of each class' * (keep > 2)} for a {name} split"
                     f"{', as copies count once' * copies}. {fix}"
                 )
     return parts

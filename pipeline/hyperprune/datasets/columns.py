@@ -11,7 +11,7 @@ from hyperprune.datasets.sheet import LABEL_HEADER, PATH_HEADER, Sheet, is_count
 from hyperprune.datasets.splits import is_plain, splits_of, words_of
 from hyperprune.errors import InputError
 
-_CLIENT = re.compile(rf"({'|'.join(CLIENT_WORDS)})(s?|id|name|no|number|index)")
+CLIENT = re.compile(rf"({'|'.join(CLIENT_WORDS)})(s?|id|name|no|number|index)")
 _FRAMES = re.compile(r"(n|num|total)?frames|frame(count|num)")
 _SURE_FLAG = re.compile(r"is(train|training|test|val|validation)")  # `is_valid` may be about the picture
 _FLAGS = {
@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     splits: dict[str, str]  # by the cell
     frames: int | None
     client: int | None
+    more: tuple[int, ...] = ()  # further columns of labels
 
     def said(self, sheet: Sheet) -> str:
         roles = {
@@ -38,10 +39,12 @@ class Layout(NamedTuple):
             "clients": self.client,
         }
         parts = [f"{role} from {sheet.name(column)}" for role, column in roles.items() if column is not None]
+        parts[1] = f"labels from {column_names(sheet, [self.label, *self.more])}"
         if renamed := [f"{cell} is {split}" for cell, split in self.splits.items() if cell.lower() != split]:
             parts[2] += f" ({', '.join(renamed)})"
-        unused = [column for column, name in enumerate(sheet.header) if name and column not in roles.values()]
-        return ", ".join(parts) + (f"; not used: {_names(sheet, unused)}" if unused else "")
+        used = {*roles.values(), *self.more}
+        unused = [column for column, name in enumerate(sheet.header) if name and column not in used]
+        return ", ".join(parts) + (f"; not used: {column_names(sheet, unused)}" if unused else "")
 
 
 def find_columns(sheet: Sheet, named: Columns, videos: bool, clients: bool) -> Layout:
@@ -52,8 +55,12 @@ def find_columns(sheet: Sheet, named: Columns, videos: bool, clients: bool) -> L
         return [column for column in among if pattern.fullmatch(keys[column])]
 
     unsplit = (named.split or "").lower() == "none"
-    # A header may hold commas, at which a setting is taken for a list.
     header = ",".join(named.label) if isinstance(named.label, list) else named.label
+    if isinstance(named.label, list) and named.label[1:] and key_of(header or "") not in keys:
+        raise InputError(
+            "data.label_column: names several columns, and an example has just one class. "
+            "Name one, or set task=multilabel or task=regression."
+        )
     given = [_named(sheet, "path", named.path), _named(sheet, "label", header)]
     given.append(None if unsplit else _named(sheet, "split", named.split))
     if len(set(given) - {None}) < 3 - given.count(None):
@@ -71,7 +78,7 @@ def find_columns(sheet: Sheet, named: Columns, videos: bool, clients: bool) -> L
     ]
     if label is None and (labels := headed(LABEL_HEADER, free)):
         label = _label(sheet, labels, keys)
-    owners, counts = headed(_CLIENT, free), headed(_FRAMES, free) if videos else []
+    owners, counts = headed(CLIENT, free), headed(_FRAMES, free) if videos else []
     values = _values(sheet, path, [*free, *([] if split is None else [split])])
     free = [
         column
@@ -108,6 +115,37 @@ def find_columns(sheet: Sheet, named: Columns, videos: bool, clients: bool) -> L
     return Layout(path, label, split, splits, counts[0] if counts else None, client)
 
 
+def without_labels(
+    sheet: Sheet, named: Columns, tags: re.Pattern[str]
+) -> tuple[Layout, list[int], list[int]]:
+    """Where labels may fill many columns: the others, those that are named as labels, and those left.
+
+    Under a header of `tags`, `train` is no split.
+    """
+    keys = [key_of(name) for name in sheet.header] or [""] * sheet.width
+    wanted = [named.label] if isinstance(named.label, str) else named.label or []
+    labels = [column for name in wanted if (column := _named(sheet, "label", name)) is not None]
+    unsplit = (named.split or "").lower() == "none"
+    path, split = _named(sheet, "path", named.path), None if unsplit else _named(sheet, "split", named.split)
+    given = [column for column in (path, split, *labels) if column is not None]
+    if len(set(given)) < len(given):
+        raise InputError(
+            f"{sheet.path}: data.path_column, data.label_column and data.split_column must differ."
+        )
+    free = [column for column in range(sheet.width) if column not in given]
+    if path is None:
+        path = _path(sheet, free, [column for column in free if PATH_HEADER.fullmatch(keys[column])], False)
+    free = [k for k in free if k != path and (not sheet.header or keys[k] not in ("", "unnamed0"))]
+    values = _values(sheet, path, [*free, *([] if split is None else [split])])
+    found = [k for k in free if not tags.fullmatch(keys[k]) and _may_split(sheet, k, values.get(k))]
+    if split is None and not unsplit:
+        split = _split(sheet, found, keys, values)
+    # Beside the splits, a column of 0 and 1 under `train` is a label.
+    free = [k for k in free if k != split and (k not in found or is_plain(keys[k]))]
+    splits = {} if split is None else _meanings(sheet, split, values.get(split) or _cells(sheet, split))
+    return Layout(path, path, split, splits, None, None), labels, free
+
+
 def _named(sheet: Sheet, role: str, name: str | None) -> int | None:
     if name is None:
         return None
@@ -117,7 +155,7 @@ def _named(sheet: Sheet, role: str, name: str | None) -> int | None:
             return _once(sheet, found)
     if name.isdecimal() and len(name) < 9 and 1 <= int(name) <= sheet.width:
         return int(name) - 1
-    has = f"Its headers are {_names(sheet, range(sheet.width))}" if sheet.header else "It has no header"
+    has = f"Its headers are {column_names(sheet, range(sheet.width))}" if sheet.header else "It has no header"
     raise InputError(
         f"data.{role}_column: {sheet.path} has no column {name!r}. {has}. "
         f"Give a header, or a number from 1 to {sheet.width}."
@@ -155,7 +193,8 @@ def _client(sheet: Sheet, found: list[int], keys: list[str]) -> int:
     found = [column for column in found if keys[column] == "client"] or found
     if len({keys[column][:4] for column in found}) > 1:
         raise InputError(
-            f"{sheet.path}: {_names(sheet, found)} could each name the clients. Head one of them client."
+            f"{sheet.path}: {column_names(sheet, found)} could each name the clients. "
+            "Head one of them client."
         )
     return _once(sheet, [column for column in found if keys[column] == keys[found[0]]])
 
@@ -183,8 +222,8 @@ def _split(sheet: Sheet, found: list[int], keys: list[str], values: dict[int, Co
     flag = any(cell.lower() in _FLAGS for cell in splits)
     if found[1:] or not splits or (flag and not _SURE_FLAG.fullmatch(keys[found[0]])):
         raise InputError(
-            f"{sheet.path}: {_names(sheet, found)} may hold the splits. Set data.split_column="
-            f"{_setting(sheet, found[0])} if {sheet.name(found[0])} does, "
+            f"{sheet.path}: {column_names(sheet, found)} may hold the splits. Set data.split_column="
+            f"{spelt(sheet, found[0])} if {sheet.name(found[0])} does, "
             "or data.split_column=none to draw them anew."
         )
     return found[0]
@@ -231,18 +270,19 @@ def _ask(sheet: Sheet, role: str, found: list[int]) -> InputError:
             f"{sheet.path}: has no column of {role}s. Begin with the line path,label or path,label,split, "
             f"or name the column in data.{role}_column."
         )
+    several = " If all are labels, set task=multilabel or task=regression." * (role == "label")
     return InputError(
-        f"{sheet.path}: cannot tell which column has the {role}s: {_names(sheet, found)}. "
-        f"Set data.{role}_column to its {'header' if sheet.header else 'number'}."
+        f"{sheet.path}: cannot tell which column has the {role}s: {column_names(sheet, found)}. "
+        f"Set data.{role}_column to its {'header' if sheet.header else 'number'}.{several}"
     )
 
 
-def _names(sheet: Sheet, columns: Iterable[int]) -> str:
+def column_names(sheet: Sheet, columns: Iterable[int]) -> str:
     names = [sheet.name(column)[:60] for column in columns]
     return ", ".join(names[:12]) + (", ..." if names[12:] else "")
 
 
-def _setting(sheet: Sheet, column: int) -> str:
+def spelt(sheet: Sheet, column: int) -> str:
     """A column as it can be typed on a command line."""
     header = sheet.header[column] if sheet.header else ""
     return header if re.fullmatch(r"\w+", header) else str(column + 1)
@@ -258,14 +298,17 @@ def check_classes(sheet: Sheet, column: int, labels: list[str]) -> None:
     combined = len(classes) > len({word for words in parts.values() for word in words})
     if mixes or (tagged and (combined or key.endswith("tags"))):
         doubt = f"lists of tags, such as {(mixes or tagged)[0]!r}, and an example has just one class"
+        other = " For tags, set task=multilabel."
     elif unknown and key and not any(map(str.isalpha, "".join(classes))) and classes.keys() - {"0", "1"}:
         doubt = f"measurements, such as {labels[0]}"
+        other = " To predict numbers, set task=regression."
     elif unknown and len(classes) > max(10, len(labels) / 2):
         doubt = f"notes or names, such as {labels[0][:60]!r}"
+        other = ""
     else:
         return
     raise InputError(
         f"{sheet.path}: the labels in {sheet.name(column)} may be {doubt}. "
-        f"Add a column of classes named label, or set data.label_column={_setting(sheet, column)} "
-        f"to make a class of each different value ({len(classes):,})."
+        f"Add a column of classes named label, or set data.label_column={spelt(sheet, column)} "
+        f"to make a class of each different value ({len(classes):,}).{other}"
     )

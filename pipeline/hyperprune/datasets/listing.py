@@ -45,6 +45,8 @@ class Listing:
     clients: dict[str, str] = field(default_factory=dict)  # by file, where the data's own are used
     reading: str = ""  # for the log: what was taken for the classes, splits and clients
     labelled: bool = True
+    names: list[str] = field(default_factory=list)  # where each example has several labels
+    flags: bool = False  # whether those are 0 or 1
 
     def paths(self) -> Paths:
         """Of all splits, in the order of the splits' names."""

@@ -75,6 +75,7 @@ class Sheet:
             raise InputError(
                 f"{path}: has over {MAX_COLUMNS:,} columns, the limit. Keep those that are needed."
             )
+        self.delimiter = self._form.mark
         self.opening = lines[0][1][:100] if lines else ""
         self.sample = list(islice(self.rows(), _SAMPLE))
 

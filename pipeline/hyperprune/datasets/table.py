@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from hyperprune.config.data import UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
+from hyperprune.datasets.cells import NO_VALUE
 from hyperprune.datasets.columns import Layout, check_classes, find_columns
 from hyperprune.datasets.entries import Entries
 from hyperprune.datasets.folders import is_image
@@ -20,11 +21,14 @@ from hyperprune.datasets.sheet import Row, Sheet
 from hyperprune.errors import InputError, some
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-_NO_VALUE = re.compile(r"|-+|[–—?]|NA|None|(?i:n/a|n\.a\.|nan|null|\\n|<na>)|#[A-Z/0]+[!?]?")
 _NUMBER = re.compile(r"[-+−]?\d+([.,]\d+|[\s'’]\d{3})*([eE][-+]?\d+)?")
 # Not 1.000 or 1,000, which may be one or a thousand.
 _WHOLE = re.compile(r"\+?\d{1,18}([.,]0(0|000+)?)?|\d([.,]\d+)?[eE]\+?0?\d")
 _MOST_PROBLEMS = 1000
+_HINTS = {  # by what a problem says
+    "with another label": " For several labels to an example, set task=multilabel.",
+    "plain whole number": " To predict numbers, set task=regression; for tags, task=multilabel.",
+}
 
 
 class Files(NamedTuple):
@@ -54,9 +58,8 @@ class Table(NamedTuple):
 
 def list_table(table: Path, partition: PartitionConfig | None = None, columns: Columns = UNNAMED) -> Listing:
     """Paths are relative to the table. Labels that are whole numbers come in their plainest spelling."""
-    files = Files("image", partial(_locate, table.parent), is_image, f"Paths are relative to {table.parent}.")
     own = partition is not None and partition.partition in (None, "own")
-    read = read_table(table, files, columns, clients=own)
+    read = read_table(table, images_beside(table), columns, clients=own)
     listing = Listing(notices=read.notices, reading=read.reading)
     for record in read.records.values():
         if (split := record.split or "train") not in listing.splits:
@@ -70,10 +73,11 @@ def list_table(table: Path, partition: PartitionConfig | None = None, columns: C
     return listing
 
 
-def read_table(
-    table: Path, files: Files, columns: Columns, clients: bool = False, trains: bool = True
-) -> Table:
-    """`trains` says that the classes and the training split are to come from this table."""
+def images_beside(table: Path) -> Files:
+    return Files("image", partial(_locate, table.parent), is_image, f"Paths are relative to {table.parent}.")
+
+
+def open_sheet(table: Path, files: Files) -> Sheet:
     sheet = Sheet(table, lambda cell: _weight(files, cell))
     if not sheet.sample:
         found = f" It begins {sheet.opening!r}." if sheet.opening and not sheet.header else ""
@@ -81,9 +85,29 @@ def read_table(
             f"{table}: lists no {files.kind}s that exist and have a label.{found} "
             f"Begin with the line path,label, and give one {files.kind} on each line. {files.start}"
         )
+    return sheet
+
+
+def real_path() -> Callable[[str], str]:
+    """Gives a file's real path: the very string where that is real already, so that it is held once."""
+    real = cache(os.path.realpath)
+
+    def resolved(path: str) -> str:
+        folder, name = os.path.split(path)
+        file = os.path.realpath(path) if os.path.islink(path) else f"{real(folder)}/{name}"  # noqa: PTH114
+        return path if file == path else file
+
+    return resolved
+
+
+def read_table(
+    table: Path, files: Files, columns: Columns, clients: bool = False, trains: bool = True
+) -> Table:
+    """`trains` says that the classes and the training split are to come from this table."""
+    sheet = open_sheet(table, files)
     layout = find_columns(sheet, columns, files.kind == "video", clients)
     records: dict[str, Record] = {}
-    problems, repeats, real = [], [], cache(os.path.realpath)
+    problems, repeats, real = [], [], real_path()
     for row in sheet.rows():
         try:
             record = _record(row, layout, files)
@@ -92,9 +116,7 @@ def read_table(
             if len(problems) == _MOST_PROBLEMS:
                 break
             continue
-        folder, name = os.path.split(record.path)
-        file = os.path.realpath(record.path) if os.path.islink(record.path) else f"{real(folder)}/{name}"  # noqa: PTH114
-        earlier = records.setdefault(record.path if file == record.path else file, record)  # held once
+        earlier = records.setdefault(real(record.path), record)
         if differs := [key for key in Record._fields[2:] if getattr(earlier, key) != getattr(record, key)]:
             other = differs[0].replace("frames", "frame count")
             problems.append(
@@ -106,7 +128,8 @@ def read_table(
     settings = "data.path_column, data.label_column or data.split_column (which may be none)"
     taken = f"It was read with {layout.said(sheet)}. For other columns, set {settings}."
     if problems := problems or _misspelt(records, "label") + _misspelt(records, "client"):
-        raise bad_lines(table, problems, f"{files.start}\n{taken}")
+        hints = (hint for sign, hint in _HINTS.items() if any(sign in each for each in problems))
+        raise bad_lines(table, problems, f"{files.start}\n{taken}{''.join(hints) * (files.kind == 'image')}")
     if trains and not any(record.split in (None, "train") for record in records.values()):
         raise InputError(f"{table}: lists no training {files.kind}s. {taken}")
     if trains and columns.label is None:
@@ -127,8 +150,8 @@ def _weight(files: Files, cell: str) -> int:
     return 2 if cell and (suffixed or files.kind == "video") and files.find(cell) else int(suffixed)
 
 
-def _record(row: Row, layout: Layout, files: Files) -> Record:
-    """Raises ValueError with what is wrong."""
+def placed(row: Row, layout: Layout, files: Files) -> tuple[str, str | None]:
+    """Its file and its split. Raises ValueError with what is wrong."""
     cells = row.cells
     if any(
         "\n" in cells[column] for column in (layout.path, layout.label, layout.client) if column is not None
@@ -138,10 +161,15 @@ def _record(row: Row, layout: Layout, files: Files) -> Record:
         raise ValueError("has no path")
     if not (path := files.find(written)):
         raise ValueError(f"there is no {'file' if files.kind == 'image' else 'video'} {written[:200]!r}")
-    split = frames = None
+    split = None
     if layout.split is not None and not (split := layout.splits.get(cells[layout.split])):
         raise ValueError(f"the split is {cells[layout.split][:60]!r}, not train, val or test")
-    if layout.frames is not None and not (frames := _whole(cells[layout.frames])):
+    return path, split
+
+
+def _record(row: Row, layout: Layout, files: Files) -> Record:
+    (path, split), cells, frames = placed(row, layout, files), row.cells, None
+    if layout.frames is not None and not (frames := whole(cells[layout.frames])):
         raise ValueError(f"the frame count is {cells[layout.frames][:60]!r}, not a whole number from 1")
     client = "" if layout.client is None else _client(cells[layout.client])
     return Record(row.line, path, sys.intern(_label(cells[layout.label])), split, frames, sys.intern(client))
@@ -161,16 +189,16 @@ def _locate(base: Path, written: str) -> str | None:
     return None
 
 
-def _whole(written: str) -> int | None:
+def whole(written: str) -> int | None:
     if _WHOLE.fullmatch(written) and (number := Decimal(written.replace(",", "."))) == int(number):
         return int(number)
     return None
 
 
 def _label(written: str) -> str:
-    if _NO_VALUE.fullmatch(written):
+    if NO_VALUE.fullmatch(written):
         raise ValueError(f"has no label ({written!r}); if that is a class, rename it")
-    if (number := _whole(written)) is not None:
+    if (number := whole(written)) is not None:
         return str(number)
     if _NUMBER.fullmatch(written):
         raise ValueError(f"the label {written[:60]!r} is neither a name nor a plain whole number from 0")
@@ -179,9 +207,9 @@ def _label(written: str) -> str:
 
 def _client(written: str) -> str:
     """A name as it is written, but 7.0 is 7, as a spreadsheet may have added the decimals."""
-    if _NO_VALUE.fullmatch(written):
+    if NO_VALUE.fullmatch(written):
         raise ValueError(f"has no client ({written!r})" + ("; if that is one, rename it" if written else ""))
-    if not written.isdecimal() and (number := _whole(written)) is not None:
+    if not written.isdecimal() and (number := whole(written)) is not None:
         return str(number)
     return _name(written, "client")
 
@@ -194,8 +222,11 @@ def _name(written: str, kind: str) -> str:
 
 
 def _misspelt(records: dict[str, Record], kind: str) -> list[str]:
+    return misspelt({getattr(record, kind): record.line for record in reversed(records.values())}, kind)
+
+
+def misspelt(lines: dict[str, int], kind: str) -> list[str]:
     """Words that differ only in case, quotes or a full stop would be two classes. Single letters may be."""
-    lines = {getattr(record, kind): record.line for record in reversed(records.values())}
     first: dict[str, str] = {}
     problems = []
     for name in sorted(lines, key=lines.__getitem__):

@@ -33,6 +33,8 @@ def head_of(model: Classifier) -> str:
 
 def lacks_head(model: Classifier, weights: Mapping[str, Tensor]) -> bool:
     """Whether `weights` leave out the last layer, and a closed form can fill it."""
+    if model.card.task != "classification":
+        return False
     if "video" in model.card.options or all(name in weights for name, _ in model.net.named_parameters()):
         return False
     try:

@@ -19,7 +19,7 @@ def class_counts(scores: Scores) -> dict[int, int]:
 
 
 def class_hits(scores: Scores) -> dict[int, int]:
-    return {k: round(scores[f"{CLASS_HITS}/{k}"]) for k in class_counts(scores)}
+    return {k: round(scores[name]) for k in class_counts(scores) if (name := f"{CLASS_HITS}/{k}") in scores}
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Accuracy(Metric):
     def interval(self, scores: Scores) -> tuple[float, float]:
         """Wilson's score interval. The classes' are combined as Newcombe does for a difference."""
         groups = _groups(self, scores)
-        ends = [(p, *_wilson(p, n)) for p, n in groups]
+        ends = [(p, *wilson(p, n)) for p, n in groups]
         below, above = (
             math.hypot(*(p - low for p, low, _ in ends)),
             math.hypot(*(up - p for p, _, up in ends)),
@@ -108,7 +108,7 @@ def _groups(metric: Metric, scores: Scores) -> list[tuple[float, float]]:
     return [(scores[metric.key] / 100, scores["examples"])]
 
 
-def _wilson(share: float, examples: float) -> tuple[float, float]:
+def wilson(share: float, examples: float) -> tuple[float, float]:
     pull = _Z**2 / examples
     reach = math.sqrt(pull * max(0, share * (1 - share)) + pull**2 / 4)
     return (share + pull / 2 - reach) / (1 + pull), (share + pull / 2 + reach) / (1 + pull)

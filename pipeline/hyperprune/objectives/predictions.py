@@ -11,11 +11,13 @@ from hyperprune.files import inert, write_json, write_text
 from hyperprune.plan.jobs import CONFUSION, FORMAT
 
 
-def save_sheet(folder: Path, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def save_sheet(
+    folder: Path, headings: Sequence[str], rows: Iterable[Sequence[Any]], name: str = "predictions.csv"
+) -> None:
     sheet = io.StringIO()
     csv.writer(sheet).writerows([*map(inert, row)] for row in (headings, *rows))
     # A file's name need not be valid text.
-    write_text(folder / "predictions.csv", sheet.getvalue().encode(errors="backslashreplace").decode())
+    write_text(folder / name, sheet.getvalue().encode(errors="backslashreplace").decode())
 
 
 def save_guesses(

@@ -3,18 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from hyperprune.config.training import FEATURES, TrainConfig
 from hyperprune.data import DataInfo
 from hyperprune.objectives.accuracy import TOP1
 from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.columns import ByColumn
 from hyperprune.objectives.distillation import IMITATION, distillation, fidelity, values_in
 from hyperprune.objectives.label_free import Agreement, Fidelity, output_error, output_squares, targets
+from hyperprune.objectives.multilabel import Multilabel, binary_distillation
 from hyperprune.objectives.predictions import save_guesses, save_sheet
+from hyperprune.objectives.regression import Regression
 from hyperprune.protocols import Batch, Forward, Objective
 
 
@@ -90,8 +95,69 @@ class _Imitation(TaskKind):
         save_sheet(folder, (self.info.noun, "fidelity"), zip(names, predictions, strict=True))
 
 
+class _ByColumn(TaskKind):
+    defaults: ClassVar = {"optimizer": "adamw"}  # neither outliers nor many labels make its steps longer
+    answer: ClassVar[str]  # what predictions.csv calls an output
+
+    @abstractmethod
+    def objective(self, train: TrainConfig) -> ByColumn: ...
+
+    def predictions(self, outputs: Tensor, labels: Tensor) -> list[Any]:
+        return list(zip(labels.tolist(), outputs.float().tolist(), strict=True))
+
+    def save(self, folder: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
+        labels, outputs = (torch.tensor(each, dtype=torch.float64) for each in zip(*predictions, strict=True))
+        classes, objective = self.info.classes, self.objective(TrainConfig())
+        headings = [
+            self.info.noun,
+            *(f"{name} {part}" for name in classes for part in ("label", self.answer)),
+        ]
+        rows = (
+            [
+                name,
+                *(
+                    cell
+                    for label, output in zip(*pair, strict=True)
+                    for cell in (label, float(f"{output:.9g}"))
+                ),
+            ]
+            for name, pair in zip(names, predictions, strict=True)
+        )
+        save_sheet(folder, headings, rows)
+        found = map(objective.column, outputs.T, labels.T)
+        scores = ["" if each is None else round(100 * float(each[0]), 4) for each in found]
+        save_sheet(folder, ("label", "score"), zip(classes, scores, strict=True), "labels.csv")
+
+
+class _Multilabel(_ByColumn):
+    answer = "logit"
+
+    def objective(self, train: TrainConfig) -> ByColumn:
+        return Multilabel(train.label_smoothing)
+
+    def distance(self, ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
+        return binary_distillation(ours, theirs, temperature)
+
+
+class _Regression(_ByColumn):
+    answer = "prediction"
+
+    @cached_property
+    def _objective(self) -> Regression:
+        assert self.info.units is not None
+        return Regression(self.info.units["mean"], self.info.units["std"])
+
+    def objective(self, train: TrainConfig) -> ByColumn:
+        return self._objective
+
+    def distance(self, ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
+        return self._objective.losses(*self._objective.pair(ours, theirs)).mean()
+
+
 TASKS: dict[str, Callable[[DataInfo, Forward], TaskKind]] = {
     "classification": _Classification,
     "agreement": _Agreement,  # classification without labels
+    "multilabel": _Multilabel,
+    "regression": _Regression,
     "imitation": _Imitation,
 }

@@ -29,11 +29,18 @@ class Teacher(nn.Module):
     """
 
     def __init__(
-        self, path: Path, classes: list[str], device: torch.device, build: Build | None = None
+        self,
+        path: Path,
+        classes: list[str],
+        device: torch.device,
+        build: Build | None = None,
+        task: str = "classification",
     ) -> None:
         super().__init__()
         folder = path.parent if path.is_file() else path
         self.card = card = read_card(folder)
+        if card.task != task:
+            raise InputError(f"{folder} is for {card.task}, and this run's task is {task}. Use another.")
         self.rows = rows_for(card.classes, classes)
         if self.rows is None:
             names = [f"{len(each)}: {', '.join(each[:4])}, ..." for each in (card.classes, classes)]

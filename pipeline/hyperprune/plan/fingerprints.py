@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hyperprune.config.data import UNNAMED, Columns
+from hyperprune.config.data import BY_COLUMN, UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.paths import HF, MODEL_FILES, file_named, hf_folder
 from hyperprune.config.video import FilesConfig
 from hyperprune.datasets.folders import contents
 from hyperprune.datasets.listing import Listing, list_source, list_unlabelled
 from hyperprune.datasets.table import TABLE_SUFFIXES, list_table
+from hyperprune.datasets.targets import list_targets
 from hyperprune.datasets.video_listing import VideoListing, twin
 from hyperprune.datasets.video_lists import list_videos
 from hyperprune.errors import InputError
@@ -75,6 +76,9 @@ def _of_named(
 def _of_data(path: Path, partition: PartitionConfig | None, columns: Columns) -> str:
     if path.is_dir():
         return _of_listing(list_source(path, partition, True, columns), path)
+    if path.suffix.lower() in TABLE_SUFFIXES and columns.task in BY_COLUMN:
+        listing = list_targets(path, columns)
+        return digest([listing.names, _of_listing(listing, path.parent)])
     if path.suffix.lower() in TABLE_SUFFIXES:
         return _of_listing(list_table(path, partition, columns), path.parent)
     return _of_file(path)

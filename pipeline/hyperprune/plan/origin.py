@@ -65,7 +65,9 @@ def _of_data(config: Config) -> str:
         video = asdict(config.video)
         files, flow = restore(FilesConfig, video), fingerprint("video.flow_weights", video["flow_weights"])
         data["video"] = [asdict(restore(NetworkConfig, video)), files.template, files.recording, flow]
-    data["source"] = fingerprint("data.source", source, partition, files, config.data.columns)
+    data["source"] = fingerprint(
+        "data.source", source, partition, files, config.data.columns._replace(task=config.task)
+    )
     data["task"] = config.task
     data["unlabelled"] = fingerprint("data.unlabelled", config.data.unlabelled)
     return digest(data | (asdict(partition) if partition else {}))

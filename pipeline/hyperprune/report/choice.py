@@ -21,7 +21,6 @@ _SEEN = (
     "Choosing takes unseen validation data. Give data.source a validation split that the weights were not "
     "trained on, or set report.unseen_validation=true if they never saw this one."
 )
-_GUESSES = "No variant validates better than always guessing the commonest class."
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class _Judge:
         closest = max(useful or pruned, key=lambda entry: (self.score(entry), -self.cost(entry)))
         instead = f"The closest is {closest.label}: {self.against(closest)}."
         if not useful:
-            return closest, False, f"{_GUESSES} {instead}"
+            return closest, False, f"No variant validates better than {self.results.metric.guess}. {instead}"
         if self.int8 and not self.int8.guesses("val") and any(self.meets(self.int8, each) for each in pruned):
             useful.append(self.int8)
         useful += [

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+_BY_COLUMN = ("map", "r2")
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -15,6 +17,15 @@ class Metric:
     @property
     def noun(self) -> str:
         return "accuracy" if self.name in ("top1", "mean_class") else "score"
+
+    @property
+    def guess(self) -> str:
+        """The best constant answer."""
+        return "a constant answer" if self.name in _BY_COLUMN else "always guessing the commonest class"
+
+    def kind(self, count: int) -> str:
+        """What so many of the data's `classes` are called."""
+        return ("label", "labels")[count > 1] if self.name in _BY_COLUMN else ("class", "classes")[count > 1]
 
     def heading(self, before: str = "") -> str:
         """Of a column."""

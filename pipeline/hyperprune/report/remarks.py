@@ -11,7 +11,7 @@ _LISTED = 10
 
 def remarks(results: Results) -> list[str]:
     found = [
-        f"The {name} split has no example of {'classes' if classes[1:] else 'class'} {_listed(classes)}, "
+        f"The {name} split has no example of {results.metric.kind(len(classes))} {_listed(classes)}, "
         "which its figures leave out."
         for split, name in _SPLITS.items()
         if (classes := results.lacking(split))
@@ -19,9 +19,7 @@ def remarks(results: Results) -> list[str]:
     guessing = {split: [e.label for e in results.entries if e.guesses(split)] for split in _SPLITS}
     for labels in dict.fromkeys(map(tuple, filter(None, guessing.values()))):
         where = _splits([split for split in _SPLITS if tuple(guessing[split]) == labels])
-        found.append(
-            f"No better than always guessing the commonest class, on the {where}: {_listed(labels)}."
-        )
+        found.append(f"No better than {results.metric.guess}, on the {where}: {_listed(labels)}.")
     found += [
         f"{entry.label} has all but given up {_listed(classes)} on validation, so it does not qualify."
         for entry in results.entries

@@ -117,9 +117,10 @@ def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> Onnx:
     """For a model of one input, which returns logits or what its card says."""
     if isinstance(model, Classifier) and model.card.outputs:
         return call_to_onnx(model, Call([example]))
-    x = example.cpu().contiguous()
+    x, name = example.cpu().contiguous(), model.card.output if isinstance(model, Classifier) else OUTPUT
+    ports = _Ports(outputs=(name,), free={INPUT: {0: "batch"}, name: {0: "batch"}})
     trials = [Call([x[:1]]), Call([torch.cat([x[:2], x.min() + x.max() - x[:1]])])] if checked else []
-    return _export(duplicate(model).cpu().eval(), [x[:1].repeat_interleave(2, 0)], trials, _CLASSIFIER)
+    return _export(duplicate(model).cpu().eval(), [x[:1].repeat_interleave(2, 0)], trials, ports)
 
 
 @one_replica()

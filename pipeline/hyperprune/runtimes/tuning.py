@@ -11,6 +11,7 @@ import numpy as np
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError
+from hyperprune.models.classifier import VALUES
 from hyperprune.runtimes.clock import in_turns
 from hyperprune.runtimes.graphs import integer_operators
 from hyperprune.runtimes.nodes import WEIGHTED
@@ -39,6 +40,7 @@ class Tuner:
             every = max(4, len(examples) // _HELD_OUT)  # spread out, as the feeds may be sorted by class
             self._held_out = examples[::every]
             self._expected = _outputs(runtime, self._held_out)
+            self._values = [port.name for port in runtime.get_outputs()] == [VALUES]
             self._latency, self._float = latency, runner(file, examples[0], latency)
         self._quantiser = Quantiser(file, [x for i, x in enumerate(examples) if i % every] or examples)
         self.file, self.error = lru_cache(3)(self._quantiser), cache(self._error)
@@ -145,6 +147,10 @@ class Tuner:
         every = max(1, len(self._held_out) // most) if most else 1
         with refusing():
             found = _outputs(session(self.file(how)), self._held_out[::every])
+        if self._values:  # each has its own unit, and a mean that is no part of its spread
+            ours, theirs = (np.array(each, np.float64)[:, 0] for each in (found, self._expected))
+            spread = np.where(theirs.std(0) > 0, theirs.std(0), np.inf)
+            return float(np.sqrt(np.mean(np.square((np.nan_to_num(ours) - theirs[::every]) / spread))))
         return _error_of(found, self._expected[::every])
 
 

@@ -1,9 +1,7 @@
 """`prepare`'s check, on real data, that trained weights are fed and read as they were in training."""
 
-import json
 import logging
 import math
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +15,9 @@ from hyperprune.errors import InputError
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.feeding import is_colour, usual_normalisations
 from hyperprune.models.widths import head_of
+from hyperprune.stages.answers import check_answers
 from hyperprune.stages.model_source import ModelSource
-from hyperprune.stages.sample import FEW, SURE, Feeding, Sample, drawn, listed
+from hyperprune.stages.sample import FEW, SURE, Feeding, Sample, classes_setting, drawn, listed
 
 log = logging.getLogger("hyperprune")
 _LEAST, _MOST, _VALUES = 64, 512, 2**24  # a sample has this many examples, and within those, values
@@ -65,7 +64,11 @@ def check_conventions(
     default = Feeding(origin.fed_by, card.mean, card.std, card.bgr, card.options.get("transform_input"))
     judged = origin.trained and (info.labelled or info.imitates) and "space" not in card.options
     rivals, scored = _rivals(default, origin, info) if judged else [], info.task == "classification"
-    unnamed = judged and scored and reads_head and origin.config.head == "auto" and not origin.named
+    answers = judged and reads_head and not info.imitates
+    unnamed = answers and origin.config.head == "auto" and not origin.named
+    # With data.mean and data.std the user vouches for a file's weights, and training mends others' head.
+    doubted = not origin.fed_as_known if origin.from_file else unnamed and not trains
+    doubted &= origin.config.head == "auto"
     most = min(max(_VALUES // math.prod(info.shape), _LEAST), _MOST) if rivals or unnamed else FEW
     sample = Sample(model, *drawn(folder, info, most))
     if not (logits := sample.logits(default)).isfinite().all():
@@ -74,12 +77,11 @@ def check_conventions(
             "their training diverged. Give an earlier checkpoint, or correct the model's code."
         )
     evidence = ""
-    if not scored:
+    if sample.labels.ndim > 1 and answers and (rivals or unnamed):
+        evidence = check_answers(sample, info, [default, *rivals], origin.place, unnamed, doubted)
+    elif not scored:
         evidence = _check_statistics(sample, default, rivals, origin.place)
     elif reads_head and (rivals or unnamed):
-        # With data.mean and data.std the user vouches for a file's weights, and training mends others' head.
-        doubted = not origin.fed_as_known if origin.from_file else unnamed and not trains
-        doubted &= origin.config.head == "auto"
         mended = video and trains  # a video network mostly starts from one for other classes
         evidence = _check_head(
             sample, [default, *rivals], logits, origin.place, unnamed, doubted and not mended
@@ -128,7 +130,7 @@ def _check_head(
         cause = f"another normalisation ({feedings[chosen].name}) than the one taken ({feedings[0].name})"
         fixes[cause] = feedings[chosen].settings()
     if orders:
-        fixes["the classes in another order"] = _classes_setting([classes[i] for i in orders[chosen]])
+        fixes["the classes in another order"] = classes_setting([classes[i] for i in orders[chosen]])
     if fixes:
         best = sample.top1(guesses[chosen])
         other = " (For a head of other classes altogether, set model.head=new.)" * bool(orders)
@@ -161,12 +163,6 @@ def _check_statistics(sample: Sample, default: Feeding, rivals: list[Feeding], p
             f"than the one taken ({default.name}).\nSet {best.settings()}, or the values of their training."
         )
     return " No usual one suits the weights' BatchNorm statistics clearly better."
-
-
-def _classes_setting(names: list[str]) -> str:
-    if all(name.replace("_", "").isalnum() for name in names):
-        return f"model.classes=[{','.join(names)}]"
-    return shlex.quote(f"model.classes={json.dumps(names, ensure_ascii=False)}")
 
 
 def _check_backbone(sample: Sample, default: Feeding, rivals: list[Feeding], place: str) -> str:

@@ -18,7 +18,7 @@ from hyperprune.data.geometry import Intake
 from hyperprune.data.naming import are_indices, candidates, places_by_name
 from hyperprune.errors import InputError, some
 from hyperprune.models.classifier import Card, Classifier
-from hyperprune.models.hf.network import labelled, labels_of
+from hyperprune.models.hf.network import PROBLEM_TYPES, labelled, labels_of, require_head, task_of
 from hyperprune.models.hf.pretrained import Pretrained
 from hyperprune.models.hf.processor import Feed
 from hyperprune.models.weights import Weights, check_values, read_weights
@@ -45,7 +45,8 @@ class HfSource(ModelSource):
                 f"{self.place}: is a folder of {self.earlier.name}, not of a transformers model. "
                 "Give the model.name that it was made with."
             )
-        self._labels = labels_of(self.options["hf"]["config"])  # as the model's owner spells them
+        self._settings = self.options["hf"]["config"]  # as given
+        self._labels = labels_of(self._settings)  # as the model's owner spells them
         own = self.earlier.classes if self.earlier else self._labels if self._headed else None
         self._known = config.classes or own
         self._named = self._known
@@ -73,8 +74,6 @@ class HfSource(ModelSource):
         if self._own:
             self.weights, whole = saved.load()
             self._headed = whole and self._classifies
-            if self._headed and self.config.head == "auto":
-                _require_one_class(saved)
         else:  # `save_pretrained` gives some tensors other names than the network does
             given = read_weights(Path(str(self.config.weights)))
             renamed, _ = saved.load(dict(given))
@@ -84,6 +83,10 @@ class HfSource(ModelSource):
     def named(self) -> list[str] | None:
         """Once it is fitted, in the data's spelling, and None if the head is taken by position."""
         return self._named
+
+    @property
+    def _taught(self) -> str | None:
+        return task_of(self._settings) if self._headed else super()._taught
 
     @property
     def place(self) -> str:
@@ -96,10 +99,13 @@ class HfSource(ModelSource):
         return Intake(self._framing.crop, True, None, self._framing.saved(3), labels, strict=True)
 
     def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
+        if self._headed and self.config.head == "auto":
+            require_head(self._settings, info.head, self.place)
+        self._suit_head(info)
         if not info.imitates:
             self._named, labels = self._read_labels(info.classes)
             saved = self.options["hf"]
-            settings = labelled(saved["config"], labels) | {"problem_type": None}
+            settings = labelled(saved["config"], labels) | {"problem_type": PROBLEM_TYPES.get(info.task)}
             self.options = self.options | {"hf": saved | {"config": settings}}
         return super().fit(info, data)
 
@@ -165,13 +171,3 @@ class HfSource(ModelSource):
         if self._classifies and not self._headed:
             log.info("the model is a backbone, so its head is new")
         return weights
-
-
-def _require_one_class(saved: Pretrained) -> None:
-    """Training for a softmax keeps only the differences between outputs, which other heads cannot afford."""
-    kind = saved.settings.get("problem_type")
-    if kind in ("regression", "multi_label_classification") or len(labels_of(saved.settings)) == 1:
-        raise InputError(
-            f"{saved.place}: its head does not choose one class ({kind or 'it has one output'}). "
-            "Set task=imitation to keep its outputs, or model.head=new to replace it."
-        )

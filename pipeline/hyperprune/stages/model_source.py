@@ -26,8 +26,9 @@ from hyperprune.models.feeding import (
     warn_of_scale,
 )
 from hyperprune.models.fitting import Fitter
-from hyperprune.models.heads import class_axes, head_size, resized, rows_for, with_rows
+from hyperprune.models.heads import Axes, class_axes, head_size, resized, rows_for, with_rows
 from hyperprune.models.trained import loaded_by, looks_untrained, redraw
+from hyperprune.models.units import with_units
 from hyperprune.models.weights import Weights, check_values, read_weights, take_weights
 from hyperprune.models.zoo import (
     IMAGENET,
@@ -66,6 +67,7 @@ class ModelSource:
         # `fit` finds these out.
         self.loaded: list[str] = []  # the keys that the user's function fills with trained weights
         self.trained = False
+        self._axes: Callable[[], Axes] = dict  # of the head's tensors
         self.fed_by, self.fed_as_known = "", False  # where the normalisation comes from; whether it is sure
         if config.weights == "pretrained":
             self.weights, self.pretrained = published_weights(config.name)
@@ -129,15 +131,27 @@ class ModelSource:
             options = {"channels": channels[0], **(self.searched or {"norm": self.config.norm})}
         elif self.config.name in SPACE_NAMES:
             channels = [options["channels"]]
+        self._suit_head(info)
         if info.imitates:
             info = replace(info, classes=self._own_classes(options))
         net, weights, cuts = self._network(info.classes, options)
         card = replace(self._card(info, options, cuts), outputs={} if info.task == "imitation" else None)
         card = self._described(self._taking(net, card, channels))
         mean, std = self._normalisation(info, data, len(card.mean))
-        card = replace(card, mean=mean, std=std)
         warn_of_scale(info, mean, std, self.trained)
+        model = Classifier(net, replace(card, mean=mean, std=std))
+        card, weights = with_units(model, weights, self._axes, info.units, self.earlier)
         return Classifier(net, replace(card, channels_last=_trains(net, card))).eval(), weights
+
+    @property
+    def _taught(self) -> str | None:
+        """The task that the given head is known to be for."""
+        return self.earlier.task if self.earlier and not self.earlier.outputs else None
+
+    def _suit_head(self, info: DataInfo) -> None:
+        if self._taught not in (None, info.head) and info.head and self.config.head == "auto":
+            log.info("the given head is for %s, so it is replaced", self._taught)
+            self.config = replace(self.config, head="new")
 
     def _own_classes(self, options: dict[str, Any]) -> list[str]:
         """Those of the given head, where no labels name any. Empty if the builder is to decide."""
@@ -159,7 +173,8 @@ class ModelSource:
         if self.config.bgr and not is_colour(info):
             raise InputError("model.bgr: is for colour images, and these are none. Remove it.")
         name = short_name(self.config.name)
-        return Card(name, options, info.classes, list(info.shape), [], [], info.preprocess, cuts, bgr=bgr)
+        card = Card(name, options, info.classes, list(info.shape), [], [], info.preprocess, cuts, bgr=bgr)
+        return replace(card, task=info.head or card.task)
 
     def _network(self, classes: list[str], options: dict[str, Any]) -> tuple[nn.Module, Weights, Cuts]:
         """The network for `classes` with the trained weights in it, those weights, and its cuts."""
@@ -170,7 +185,7 @@ class ModelSource:
             build = partial(build_network, config.name, count, options)
             return around(lambda: copy_of(build()) if copied else build(), count, options)
 
-        axes = cache(lambda: class_axes(dense, len(classes)))
+        self._axes = axes = cache(lambda: class_axes(dense, len(classes)))
 
         def cuts(count: int) -> Cuts:
             if not (earlier and earlier.cuts):

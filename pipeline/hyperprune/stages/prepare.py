@@ -103,7 +103,8 @@ def finish(job: Job, settings: Prepare, start: Start, typical: Classifier | None
     source, model, weights = start
     if settings.teacher:
         try:
-            Teacher(Path(job.files[settings.teacher]), model.card.classes, torch.device("cpu")).try_on(model)
+            folder, card = Path(job.files[settings.teacher]), model.card
+            Teacher(folder, card.classes, torch.device("cpu"), task=card.task).try_on(model)
         except InputError as error:
             raise SettingError("retrain.distill.teacher", str(error)) from None
     save_card(model.card, job.staged)

@@ -1,6 +1,8 @@
 """A sample of the data, on which ways to feed a trained network are compared."""
 
+import json
 import math
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
@@ -44,6 +46,12 @@ class Feeding:
 def listed(values: list[float], briefly: bool = False) -> str:
     values = values[:1] if briefly and len(values) > 4 and len(set(values)) == 1 else values
     return f"[{','.join(f'{value:.6g}' for value in values)}]"
+
+
+def classes_setting(names: list[str]) -> str:
+    if all(name.replace("_", "").isalnum() for name in names):
+        return f"model.classes=[{','.join(names)}]"
+    return shlex.quote(f"model.classes={json.dumps(names, ensure_ascii=False)}")
 
 
 def drawn(folder: Path, info: DataInfo, most: int) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from hyperprune.files import write_json
 from hyperprune.models.assembly import around
 from hyperprune.models.choice import arranged
 from hyperprune.models.classifier import Card, Classifier, load_state
+from hyperprune.models.units import InUnits
 from hyperprune.models.zoo import Build, build_network, call_builder
 from hyperprune.store.cards import CARD, card_content, damaged, read_card, save_card
 from hyperprune.store.onnx_data import INT8_ONNX, ONNX, ONNX_DATA, Onnx, contents, write_onnx
@@ -139,6 +140,8 @@ def apply(folder: str | os.PathLike[str], model: nn.Module, weights: bool = True
     net = catch_up(arranged(duplicate(model), content.get("options", {})), content["cuts"])
     if weights:
         restore_weights(net, Path(folder, WEIGHTS))
+        if content.get("units"):
+            net.register_forward_hook(InUnits(**(read_card(Path(folder)).units or {})))
     return handed_back(net)
 
 
@@ -160,7 +163,8 @@ def load_classifier(folder: Path, build: Build | None = None) -> Classifier:
 
 
 def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Module:
-    """Open a model folder, in eval mode. The model takes float32 images in [0, 1] and returns logits.
+    """Open a model folder, in eval mode. The model takes float32 images in [0, 1] and returns logits,
+    or for regression values in the labels' own units.
 
     One that was trained on arrays as they are takes those, as float32 in their own shape and units.
     A model of your own class needs `build`, the function that `model.name` named. For a folder saved from

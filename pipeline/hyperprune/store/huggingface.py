@@ -15,6 +15,7 @@ from hyperprune.files import write_text
 from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.hf.network import library
 from hyperprune.models.hf.processor import follow
+from hyperprune.models.units import folded
 from hyperprune.structure.pretrained.building import apart
 from hyperprune.structure.pretrained.describing import Undescribed
 from hyperprune.structure.pretrained.proof import proved
@@ -26,13 +27,16 @@ _PROCESSOR = "preprocessor_config.json"
 
 def save_transformers(model: Classifier, folder: Path) -> None:
     """Nothing is written unless the network's config can describe it."""
+    if (net := folded(model)) is None:
+        log.debug("there is no folder for from_pretrained, as no layer can take the targets' units")
+        return
     try:
-        found = proved(model.net)
+        found = proved(net)
     except Undescribed as cause:
         log.debug("there is no folder for from_pretrained, as %s", cause)
         return
     with _quietly():
-        save_plain(model.net, found, folder)
+        save_plain(net, found, folder)
         for settings in _processors(model.card):
             if settings is not None:
                 write_text(folder / _PROCESSOR, json.dumps(settings, indent=2) + "\n")

@@ -73,9 +73,10 @@ def save_model(file: Path | None, target: Path, logged: LoggedModel | None = Non
         model.save(target / "MLmodel")  # of no flavour, as MLflow writes for a model that it does not hold
         return
     about = json.loads(file.with_name("model.json").read_bytes())
-    floats, outputs = np.dtype("float32"), about.get("outputs") or {"logits": [len(about["classes"])]}
+    graph, floats = onnx.load(file, load_external_data=False), np.dtype("float32")
+    outputs = about.get("outputs") or {graph.graph.output[0].name: [len(about["classes"])]}
     mlflow.onnx.save_model(
-        onnx.load(file, load_external_data=False),
+        graph,
         target,
         mlflow_model=model,
         signature=ModelSignature(

@@ -17,6 +17,7 @@ _DROPPED = (
     *("fusion_config", "name_or_path", "dtype", "torch_dtype", "torchscript", "return_dict"),
     *("output_hidden_states", "output_attentions", "use_pretrained_backbone", "label2id"),
 )
+PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}  # by task
 _LABELLING = ("id2label", "label_names", "label_descriptions", "num_labels", "num_classes")
 _TIMM_LOADS = ("pretrained", "checkpoint_path", "cache_dir")  # how its arguments that read files begin
 
@@ -64,6 +65,23 @@ def labelled(settings: Mapping[str, Any], labels: Sequence[str]) -> Settings:
     if rest.get("model_args"):  # timm notes the number there too, and transformers would give it twice
         rest["model_args"] = {key: value for key, value in rest["model_args"].items() if key != "num_classes"}
     return rest | {"id2label": {str(index): label for index, label in enumerate(labels)}}
+
+
+def task_of(settings: Mapping[str, Any]) -> str | None:
+    """What its head was trained for, if the config says."""
+    tasks = {kind: task for task, kind in PROBLEM_TYPES.items()}
+    return tasks.get(kind, "classification") if (kind := settings.get("problem_type")) else None
+
+
+def require_head(settings: Mapping[str, Any], task: str | None, place: str) -> None:
+    """Training for a softmax keeps only the differences between outputs, which other heads cannot afford."""
+    own = task_of(settings) or ("regression" if len(labels_of(settings)) == 1 else None)
+    if task == "classification" and own in PROBLEM_TYPES:
+        raise InputError(
+            f"{place}: its head does not choose one class "
+            f"({settings.get('problem_type') or 'it has one output'}). "
+            f"Set task={own}, or without labels task=imitation, to keep it, or model.head=new to replace it."
+        )
 
 
 def config_of(settings: Mapping[str, Any]) -> Any:

@@ -16,7 +16,7 @@ def prepare(job: Job, settings: PrepareChannels) -> None:
     if new and not (settings.pretrains or solved):
         raise SettingError(
             "pretrain.epochs",
-            f"is 0, but the weights give no {', '.join(new[:3])} for these classes, so the network would "
+            f"is 0, but the weights give no {', '.join(new[:3])} for these labels, so the network would "
             "only guess. Set it above 0.",
         )
     check_budgets(start.model, job, settings)

@@ -15,9 +15,7 @@ log = logging.getLogger("hyperprune")
 def pretrain(context: Context, settings: Pretrain) -> None:
     model, weights = starting_model(context)
     if settings.if_new and is_trained(context, model, weights):
-        log.info(
-            "the model is trained for these classes, so it stays as it is; model.finetune=true trains it"
-        )
+        log.info("the model is trained for these labels, so it stays as it is; model.finetune=true trains it")
         settings = replace(settings, train=replace(settings.train, epochs=0))
         context.note({"resolved": {"epochs": 0}})
     config = context.training(settings.train, model if context.weights_given else None)

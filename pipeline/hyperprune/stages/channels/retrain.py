@@ -82,7 +82,8 @@ def _teacher(context: Context, config: DistillConfig) -> nn.Module | None:
     if config.alpha and config.teacher:
         device = context.replica.device  # an ONNX file gives no feature maps, and is quick only on the CPU
         build = context.build if config.features or device.type == "cuda" else None
-        return Teacher(context.file(config.teacher), context.data.info.classes, device, build)
+        info = context.data.info
+        return Teacher(context.file(config.teacher), info.classes, device, build, info.task)
     return context.model("dense") if config.alpha and "dense" in context.job.inputs else None
 
 
