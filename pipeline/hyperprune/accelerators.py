@@ -1,9 +1,11 @@
 """Where a GPU differs from the CPU: rounding, generators, queued work, and the lack of float64."""
 
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,3 +64,18 @@ def synchronise(device: torch.device) -> None:
     """Wait for the work that is queued, so that a clock sees it."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """The global generators of torch, NumPy and Python, for the user's code. Afterwards they are restored."""
+    numpys, pythons = np.random.get_state(), random.getstate()
+    try:
+        with forked_generators(device):
+            seed_generators(seed, device)
+            np.random.seed(divmod(seed, 2**32))
+            random.seed(seed)
+            yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -84,6 +85,10 @@ class Optimiser:
     accumulate: int = 1
     clip: float | None = None
     section: str = "search"  # of the config, for advice
+    ema: float = 0.0  # the decay of an average of its parameters, which is handed on in their place
+    stepping: Callable[[object], AbstractContextManager[Any]] = (
+        nullcontext  # around a step; gets a key for it
+    )
 
 
 Loss = Callable[[Batch], Metrics]  # the metric named "loss" is descended
@@ -290,7 +295,7 @@ class Task:
         return None
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
-        """Take BatchNorm statistics from `batches`, for a client that has none of its own yet."""
+        """Take BatchNorm statistics from `batches`, for weights or a client without any of their own."""
 
     def validated(self, scores: dict[str, float]) -> None:
         """Is told the scores from what `validate` gave, over all processes."""

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hyperprune.config.fields import SettingError, setting
+from hyperprune.config.fields import FUNCTION, SettingError, setting
 
 NAMED_SETS = ("digits", "fashion_mnist", "cifar10", "cifar100")
 GENERATED_VIDEOS = "moving_shapes"
 AUGMENTATIONS = ("crop", "flip")
+BATCHWISE = ("vflip", "mixup", "cutmix")  # these, and the user's own, act only where weights are trained
 MAX_SIDE = 4096
 BY_COLUMN = ("multilabel", "regression")  # the tasks whose labels are a row of numbers for each example
 MAX_VALUES, MAX_AXES = 10**8, 8  # of an array that is one example
@@ -122,9 +123,9 @@ class DataConfig:
     split_seed: int = setting(0, "Seed of the splits, which all `seeds` share.", least=0)
     augment: list[str] | None = setting(
         None,
-        "Any of `crop` and `flip`. Default: `crop`, and `flip` only for CIFAR and Fashion-MNIST. "
-        "Arrays as they are get none.",
-        choices=AUGMENTATIONS,
+        "Any of `crop`, `flip`, `vflip`, `mixup`, `cutmix` and [`FILE.py:function`](your-parts.md). "
+        "Default: `crop`, and `flip` only for CIFAR and Fashion-MNIST. Arrays as they are get none.",
+        choices=(*AUGMENTATIONS, *BATCHWISE, FUNCTION),
     )
     padding: int | None = setting(
         None, "Largest shift of `crop` on small images. Default: an eighth of the side.", least=0

@@ -5,12 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyperprune.config.budget import Budget
-from hyperprune.config.fields import SettingError
+from hyperprune.config.fields import FUNCTION, SettingError
+from hyperprune.config.given import KEY, structure_file
 from hyperprune.config.merge import merge
 from hyperprune.config.model import SPACE_NAMES
 from hyperprune.config.nas import GivenConfig, read_genotype, searches_operations
+from hyperprune.config.paths import label_of, split_function
 from hyperprune.config.schema import Config
-from hyperprune.config.search import METHODS, OPERATION_METHODS, CotrainConfig, EpochsConfig
+from hyperprune.config.search import (
+    CHANNEL_METHODS,
+    OPERATION_METHODS,
+    CotrainConfig,
+    EpochsConfig,
+    ScoredConfig,
+    StructureConfig,
+)
 from hyperprune.errors import InputError, suggest
 
 
@@ -70,13 +79,15 @@ def methods_of(config: Config) -> list[MethodEntry]:
 def _method(config: Config, item: dict[str, Any], key: str) -> MethodEntry:
     own = dict(item)
     name = str(own.pop("name", ""))
-    methods = OPERATION_METHODS if searches_operations(config.model) else METHODS
+    pruning = CHANNEL_METHODS | {name if split_function(name) else FUNCTION: ScoredConfig}
+    methods = OPERATION_METHODS if searches_operations(config.model) else pruning
     if name not in methods:
-        if name in METHODS:
+        if name in pruning:
             plain = " If it has no hyperprune.Choice, set model.supernet=false." * bool(config.model.supernet)
             raise SettingError(
                 key,
-                f"{name} prunes channels, and {config.model.name} is a space. {suggest('', methods)}{plain}",
+                f"{label_of(name)} prunes channels, and {config.model.name} is a space. "
+                f"{suggest('', methods)}{plain}",
             )
         if name in OPERATION_METHODS:
             spaces = ", ".join(SPACE_NAMES)
@@ -86,7 +97,7 @@ def _method(config: Config, item: dict[str, Any], key: str) -> MethodEntry:
                 "model.supernet=true, and give no found network as weights.",
             )
         raise SettingError(key, f"{name!r} is not a method's name. {suggest(name, methods)}")
-    label = str(own.pop("label", None) or name)
+    label = str(own.pop("label", None) or label_of(name))
     skipped = own.pop("skip", None) or []
     skip = tuple(
         parse_budget(f"{key}.skip", text) for text in (skipped if isinstance(skipped, list) else [skipped])
@@ -95,6 +106,9 @@ def _method(config: Config, item: dict[str, Any], key: str) -> MethodEntry:
     if isinstance(settings, GivenConfig):
         place = f"{key}.genotype" if "genotype" in own else "search.genotype"
         settings.genotype = read_genotype(place, settings.genotype, config.model)
+    if isinstance(settings, StructureConfig):
+        place = f"{key}.structure" if "structure" in own else KEY
+        settings.structure = structure_file(place, settings.structure)
     if isinstance(settings, EpochsConfig):
         settings.epochs = settings.epochs or config.pretrain.epochs
         if settings.start_epoch is None:

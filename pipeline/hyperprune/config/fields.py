@@ -1,6 +1,7 @@
 """Declaring a setting with its description and valid range, and checking values against that."""
 
 import math
+import re
 from collections.abc import Collection
 from copy import copy
 from dataclasses import field, fields, is_dataclass
@@ -10,6 +11,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 from hyperprune.errors import InputError, suggest
 
 T = TypeVar("T")
+FUNCTION = "FILE.py:function"  # among a setting's choices, it stands for any such
 
 
 class SettingError(InputError):
@@ -48,6 +50,8 @@ def check(section: Any, prefix: str = "") -> None:
 
 
 def _problem(value: Any, rules: Any) -> str | None:
+    if FUNCTION in (rules["choices"] or ()) and re.fullmatch(r".+\.py:\w+", value, re.DOTALL):
+        return None
     if rules["choices"] is not None and value not in rules["choices"]:
         return f"{value!r} is not known. {suggest(str(value), rules['choices'])}"
     if not isinstance(value, int | float):

@@ -1,8 +1,11 @@
 """Which levers a run allows, and which runs take goals."""
 
+from pathlib import Path
+
 from hyperprune.config.budget import LEVERS, Budget, levers_for
 from hyperprune.config.entries import MethodEntry, device_budgets_of, parse_budget
 from hyperprune.config.fields import SettingError
+from hyperprune.config.given import KEY, levers_needed, read_given
 from hyperprune.config.nas import searches_operations
 from hyperprune.config.paths import HF
 from hyperprune.config.schema import Config
@@ -21,6 +24,20 @@ def levers_of(config: Config, budget: Budget) -> list[str]:
         return [name for name in levers_for(budget, config.search.levers) if name not in _barred(config)]
     except InputError as error:
         raise SettingError(_KEY, str(error)) from None
+
+
+def given_levers(config: Config, file: str) -> list[str]:
+    """Those with which to cut a structure file. Without them, its branches would be unknown groups."""
+    content, allowed = read_given(Path(file)), config.search.levers or LEVERS
+    if config.search.fit_config:
+        raise SettingError(_FIT, "cannot change a structure that is given. Remove it, or the method `given`.")
+    if Path(file).resolve().is_relative_to(Path(config.output, config.name).resolve()):
+        raise SettingError(KEY, f"{file} lies among the results that this run replaces. Copy it elsewhere.")
+    for name in (needed := levers_needed(content)):
+        if problem := _barred(config).get(name, name not in allowed and f"is not among {_KEY}. Add it."):
+            raise SettingError(KEY, f"{file} uses {name}, which {problem}")
+    branches = content.get("blocks") != {"total": 0, "removed": []}
+    return [name for name in LEVERS if name in ("width", *needed, *["depth"] * branches)]
 
 
 def _barred(config: Config) -> dict[str, str]:

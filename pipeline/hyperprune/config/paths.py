@@ -18,6 +18,11 @@ _PATH_KEYS = (
     *("output", "data.root", "data.source", "data.unlabelled", "model.name", "model.weights"),
     *("latency.table", "retrain.distill.teacher", "search.genotype", "search.methods.genotype"),
     *("video.root", "video.flow_weights", "video.ensemble.folder"),
+    *("search.structure", "search.methods.structure"),
+)
+_PART_KEYS = (  # each may have a word of ours, or `FILE.py:function`, or a list of those
+    *("pretrain.optimizer", "pretrain.loss", "retrain.optimizer", "retrain.loss"),
+    *("data.augment", "search.methods", "search.methods.name"),
 )
 MODEL_FILES = ("model.json", "model.safetensors")
 HF = "hf:"
@@ -50,6 +55,23 @@ def split_function(text: str) -> tuple[str, str] | None:
     """`FILE.py:function` as its two parts."""
     file, colon, function = text.rpartition(":")
     return (file, function) if colon and file.endswith(".py") else None
+
+
+def label_of(name: str) -> str:
+    """`FILE.py:function` without the file's folder."""
+    parts = split_function(name)
+    return f"{Path(parts[0]).name}:{parts[1]}" if parts else name
+
+
+def _anchored_parts(value: Any, base: Path, listed: bool) -> Any:
+    if listed and isinstance(value, str) and "," in value:
+        value = [item.strip() for item in value.split(",")]
+    if isinstance(value, list):
+        return [_anchored_parts(item, base, listed=False) for item in value]
+    if not (isinstance(value, str) and (parts := split_function(value))):
+        return value
+    name = f"{os.path.normpath(base / Path(parts[0]).expanduser())}:{parts[1]}"
+    return [name] if listed else name  # the folder's name may have a comma
 
 
 def hf_folder(name: str) -> Path | None:
@@ -119,6 +141,10 @@ def anchored(layer: dict[str, Any], base: Path) -> dict[str, Any]:
                 if any(len(part.encode(errors="replace")) > 255 for part in Path(file).parts):
                     raise InputError(f"{key}: {file[:60]}... is too long for a file's name. Check the path.")
                 values[name] = os.path.normpath(base / Path(file).expanduser()) + values[name][len(file) :]
+    for key in _PART_KEYS:
+        *sections, name = key.split(".")
+        for values in (each for each in _mappings(layer, sections) if name in each):
+            values[name] = _anchored_parts(values[name], base, listed=name in ("augment", "methods"))
     for tables in _mappings(layer, ["federated", "device_tables"]):
         for name, file in tables.items():
             if isinstance(file, str) and file:

@@ -14,6 +14,7 @@ from hyperprune.config.hf import check_hf, spelling_hint
 from hyperprune.config.levers import check_levers
 from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, SPACE_NAMES, ModelConfig
 from hyperprune.config.nas import searches_operations
+from hyperprune.config.parts import check_parts
 from hyperprune.config.paths import HF, file_named, split_function
 from hyperprune.config.schema import Config
 from hyperprune.config.supernets import check_space, resolve_supernet
@@ -56,6 +57,7 @@ def check_combinations(config: Config) -> None:
     if not budgets and any(method.name != "given" for method in methods):
         raise SettingError("search.budgets", "is empty. Give a budget, or set search.methods to [].")
     check_levers(config, methods)
+    check_parts(config, methods)
     if searches_operations(config.model):
         check_space(config, methods)
     elif config.federated is not None:

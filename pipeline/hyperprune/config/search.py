@@ -22,6 +22,18 @@ class BaselineConfig(MethodConfig):
 
 
 @dataclass
+class ScoredConfig(BaselineConfig):
+    score_batches: int = setting(
+        16, "`taylor` and your own method: the batches, of 32 examples, to score on.", least=1
+    )
+
+
+@dataclass
+class StructureConfig(MethodConfig):
+    structure: str | None = setting(None, "`given`, to prune: a `structure.json`, or the folder that has it.")
+
+
+@dataclass
 class RateConfig(MethodConfig):
     lr: float | None = setting(
         None, "Adam's rate. Default: 0.001 for the hypernetwork, 0.1 for logits, 0.0003 for `darts`.", above=0
@@ -112,7 +124,15 @@ METHODS: dict[str, type[BaselineConfig]] = {
     "magnitude": BaselineConfig,
     "uniform": BaselineConfig,
     "nested": BaselineConfig,
+    "taylor": ScoredConfig,
+    "random": BaselineConfig,
 }
+CHANNEL_METHODS: dict[str, type[MethodConfig]] = {**METHODS, "given": StructureConfig}  # it ranks nothing
+
+
+def settings_class(method: str) -> type[BaselineConfig]:
+    """Any method that is not built in is the user's own."""
+    return METHODS.get(method, ScoredConfig)
 
 
 OPERATION_METHODS: dict[str, type[MethodConfig]] = {
@@ -130,10 +150,13 @@ def _names(methods: Iterable[str]) -> str:
 
 
 @dataclass
-class SearchConfig(GivenConfig, DartsConfig, OneShotConfig, CotrainConfig, FrozenConfig):
+class SearchConfig(
+    StructureConfig, GivenConfig, DartsConfig, OneShotConfig, ScoredConfig, CotrainConfig, FrozenConfig
+):
     methods: list[Any] = setting(
         ["hypernet"],
-        f"To prune: {_names(METHODS)}. In a space: {_names(OPERATION_METHODS)}. "
+        f"To prune: {_names(CHANNEL_METHODS)} or [`FILE.py:function`](your-parts.md). "
+        f"In a space: {_names(OPERATION_METHODS)}. "
         "An entry may be `{name, label, ...}` with its own values for the method's settings, "
         "and with a list of budgets to `skip`.",
     )

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from hyperprune.config.data import BY_COLUMN, NAMED_SETS
+from hyperprune.config.entries import methods_of
 from hyperprune.config.fields import SettingError
 from hyperprune.config.nas import searches_operations
 from hyperprune.config.schema import Config
@@ -79,6 +80,7 @@ def check_label_free(config: Config, key: str) -> None:
     unused = {
         "retrain.distill.teacher": config.retrain.distill.teacher,
         "retrain.label_smoothing": config.retrain.label_smoothing,
+        "search.methods: taylor": any(method.name == "taylor" for method in methods_of(config)),
         "model.head": config.model.head == "new",
     }
     for name in filter(unused.get, unused):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from hyperprune.config.fields import setting
+from hyperprune.config.fields import FUNCTION, setting
 from hyperprune.config.slimmable import CONTRASTIVE
 
 _SMALL_DATA = 10_000  # training examples
@@ -21,9 +21,12 @@ class TrainConfig:
     )
     optimizer: str | None = setting(
         None,
-        "`sgd`, `lars` or `adamw`. Default: `adamw` for trained weights and under 10,000 "
-        "examples, else `sgd`.",
-        choices=("sgd", "lars", "adamw"),
+        "`sgd`, `lars`, `adamw` or [`FILE.py:function`](your-parts.md). Default: `adamw` for trained weights "
+        "and under 10,000 examples, else `sgd`.",
+        choices=("sgd", "lars", "adamw", FUNCTION),
+    )
+    loss: str | None = setting(
+        None, "[`FILE.py:function`](your-parts.md), in place of the task's own loss.", choices=(FUNCTION,)
     )
     lr: float | None = setting(
         None,
@@ -50,6 +53,12 @@ class TrainConfig:
         least=1,
     )
     clip: float | None = setting(None, "Largest gradient norm.", above=0)
+    ema: float = setting(
+        0.0,
+        "Decay of a moving average of the weights, such as 0.999, which is validated and handed on.",
+        least=0,
+        below=1,
+    )
     keep: str = setting(
         "best",
         "The `best` epoch on validation, or the `last` unless it has collapsed. "
@@ -82,11 +91,13 @@ class TrainConfig:
         batch = min(self.batch_size or max(32 if small else 128, CLIENT_BATCH * clients), examples)
         scale = (min(batch, 128) if clients else batch) / 128  # more clients make no local step safer
         optimizer = self.optimizer or ("adamw" if trained and small else "sgd")
+        rate: float | None = None  # the user's own optimiser has its own defaults
+        decay: float | None = None
         if optimizer == "sgd":
             rate, decay = (0.02 if trained else 0.1) * scale, 5e-4
         elif optimizer == "lars":
             rate, decay = 0.15 * scale, 1e-6
-        else:
+        elif optimizer == "adamw":
             rate, decay = (0.01 * trained if trained else 2e-3) * scale**0.5, 0.01
         return replace(
             self,

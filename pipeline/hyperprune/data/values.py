@@ -130,9 +130,10 @@ def _augmentation(shape: tuple[int, ...], config: DataConfig) -> Augmentation:
     """None, unless it is asked for."""
     crop, flip = (name in (config.augment or ()) for name in ("crop", "flip"))
     is_image = len(shape) == 3 and (shape[1] == shape[2] or shape[0] < min(shape[1:]))
-    if (crop or flip) and not is_image:
+    spatial = [name for name in config.augment or () if name in ("crop", "flip", "vflip", "cutmix")]
+    if spatial and not is_image:
         raise InputError(
-            f"data.augment: {'crop' if crop else 'flip'} is for images of C×H×W, and these examples are "
+            f"data.augment: {spatial[0]} is for images of C×H×W, and these examples are "
             f"{by(shape)}. Remove it, or give a FILE.py:function of your own in its place."
         )
     if config.padding and not (crop and config.padding < min(shape[1:])):

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from hyperprune.accelerators import no_tf32
 from hyperprune.config.training import EngineConfig
+from hyperprune.engine.averaging import average_for
 from hyperprune.engine.checkpoints import load_state, save_state
 from hyperprune.engine.federation import Federation, Rounds
 from hyperprune.engine.keeping import Checkpoint, Keeper, snapshot
@@ -75,6 +76,7 @@ class Engine:
     progress: Callable[[float, float], None] | None = None
     note: Callable[[dict[str, Any]], None] = lambda values: None  # takes defaults as they are worked out
     checkpoint: Callable[[int], None] = lambda epoch: None  # all processes call it, to keep the task as it is
+    augmented: Callable[[Source], Source] = lambda data: data  # changes the batches that train weights
 
     def phase(self, name: str) -> "Engine":
         """For a job that fits twice: the same engine, with other batches and its own resume state."""
@@ -102,7 +104,8 @@ class _Loop:
         self.engine, self.task, self.step_range = engine, task, step_range
         self.replica = replica = engine.replica
         strategy = Stepper if engine.federation is None else partial(Rounds, engine.federation)
-        self.stepper = strategy(task, data, replica, engine.config, engine.seed)
+        self.stepper = strategy(task, engine.augmented(data), replica, engine.config, engine.seed)
+        self.average = average_for(task, data, engine.seed, replica)
         self.validation = Validation(step_range.validate, step_range.sample)
         self.keeper: Keeper | None = None
         self.latest: Scores | None = None  # of the last report
@@ -130,6 +133,7 @@ class _Loop:
                 steps = self.stepper.advance(range(done, report_at), step_range.total)
                 bar.update(steps)
                 done += steps
+                self.average.update(done)
                 logs = step_range.logs(done - steps, done)
                 if done < report_at and done - checked < interval and not logs:
                     continue
@@ -177,7 +181,8 @@ class _Loop:
         if self.step_range.validate:
             self.stepper.finish()  # in every epoch, so that it does not matter which are validated
             if done == stop or self.step_range.ends(self.step_range.validate_every, done):
-                values |= self.validate(done)
+                with self.average.adopted():
+                    values |= self.validate(done)
             metric = self.task.objective.metric
             shown += [f"val/{each.key}" for each in (metric, *metric.beside)]
             shown += [f"val/worst_{metric.key}", f"train_sample/{metric.key}"]
@@ -187,7 +192,9 @@ class _Loop:
 
     def checkpoint(self, done: int) -> None:
         self.stepper.finish()
-        self.engine.checkpoint(done // self.step_range.period)
+        with self.average.adopted():
+            self.stepper.finish()
+            self.engine.checkpoint(done // self.step_range.period)
 
     @torch.no_grad()
     @no_tf32()
@@ -205,6 +212,7 @@ class _Loop:
 
     def finish(self, stop: int) -> int:
         module = self.task.module
+        self.average.adopt()
         self.stepper.finish()
         if not all(each.isfinite().all() for each in module.parameters() if each.requires_grad):
             raise self.diverged("the weights", stop)
@@ -240,7 +248,7 @@ class _Loop:
             state = {"stepper": self.stepper.state_dict(), "module": self.task.module.state_dict()}
             best = self.keeper.best._asdict() if self.keeper and self.keeper.best else {}
             if self.replica.rank == 0:
-                save_state(self.engine.resume, done, state | {"best": best})
+                save_state(self.engine.resume, done, state | {"best": best} | self.average.state_dict())
         self.saved_at = time.perf_counter()
 
     def restore(self) -> int:
@@ -253,6 +261,7 @@ class _Loop:
             self.keeper.best = Checkpoint(best["step"], best["scores"], best["weights"])
         self.task.module.load_state_dict(state["module"])
         self.stepper.load_state_dict(state["stepper"])
+        self.average.load_state_dict(state)
         log.info("resumed at step %d", state["step"])
         return state["step"]
 

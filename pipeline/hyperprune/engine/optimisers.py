@@ -2,13 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from hyperprune.config.training import TrainConfig
+from hyperprune.engine.own_optimiser import Kinds, Made, own_optimiser
 from hyperprune.protocols import Optimiser, Schedule
 
 
@@ -57,33 +59,48 @@ class Lars(torch.optim.Optimizer):
                 weight.sub_(state["momentum_buffer"].mul_(group["momentum"]).add_(move), alpha=group["lr"])
 
 
-def for_weights(module: nn.Module, config: TrainConfig, steps: int) -> Optimiser:
-    """The optimiser that a resolved `config` describes, for a run of `steps`."""
-    assert config.lr is not None and config.batch_size is not None and config.weight_decay is not None
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    # A video network gives each weight a factor on the rate and on the decay.
-    own: Any = next((each for each in module.modules() if hasattr(each, "rate_factors")), None)
-    factors = own.rate_factors() if own is not None else {}
-    kinds: dict[tuple[float, float], list[nn.Parameter]] = {(1, 1): []}
-    for parameter in trained:
-        rate, decay = factors.get(parameter, (1, parameter.ndim > 1))
-        decay = decay or (config.decay_biases and config.optimizer != "lars")
-        kinds.setdefault((rate, decay), []).append(parameter)
+def _sgd(groups: list[dict[str, Any]], lr: float, config: TrainConfig) -> torch.optim.Optimizer:
+    nesterov = config.nesterov and config.momentum > 0
+    return torch.optim.SGD(groups, lr, config.momentum, nesterov=nesterov, foreach=True)
+
+
+_CORES: dict[str | None, Callable[[list[dict[str, Any]], float, TrainConfig], torch.optim.Optimizer]] = {
+    "sgd": _sgd,
+    "lars": lambda groups, lr, config: Lars(groups, lr, config.momentum),
+    "adamw": lambda groups, lr, config: torch.optim.AdamW(groups, lr, (config.momentum, 0.999), foreach=True),
+}
+
+
+def _built_in(module: nn.Module, kinds: Kinds, config: TrainConfig) -> Made:
+    assert config.lr is not None and config.weight_decay is not None
     groups: list[dict[str, Any]] = [
         {"params": parameters, "lr": rate * config.lr, "weight_decay": decay * config.weight_decay}
         for (rate, decay), parameters in kinds.items()
         if parameters
     ]
-    core: torch.optim.Optimizer
-    if config.optimizer == "sgd":
-        nesterov = config.nesterov and config.momentum > 0
-        core = torch.optim.SGD(groups, config.lr, config.momentum, nesterov=nesterov, foreach=True)
-    elif config.optimizer == "lars":
-        core = Lars(groups, config.lr, config.momentum)
-    else:
-        core = torch.optim.AdamW(groups, config.lr, (config.momentum, 0.999), foreach=True)
-    schedule = schedule_for(config, steps)
-    return Optimiser(core, schedule, config.batch_size, config.accumulate, config.clip, config.section)
+    return Made(_CORES[config.optimizer](groups, config.lr, config), config.lr)
+
+
+MAKERS = dict.fromkeys(_CORES, _built_in)  # any other name is that of the user's own
+
+
+def for_weights(module: nn.Module, config: TrainConfig, steps: int) -> Optimiser:
+    """The optimiser that a resolved `config` describes, for a run of `steps`."""
+    assert config.batch_size is not None
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    # A video network gives each weight a factor on the rate and on the decay.
+    own: Any = next((each for each in module.modules() if hasattr(each, "rate_factors")), None)
+    factors = own.rate_factors() if own is not None else {}
+    kinds: Kinds = {(1, 1): []}
+    for parameter in trained:
+        rate, decay = factors.get(parameter, (1, parameter.ndim > 1))
+        decay = decay or (config.decay_biases and config.optimizer != "lars")
+        kinds.setdefault((rate, decay), []).append(parameter)
+    core, lr, stepping = MAKERS.get(config.optimizer, own_optimiser)(module, kinds, config)
+    schedule, passes = schedule_for(replace(config, lr=lr), steps), config.accumulate
+    return Optimiser(
+        core, schedule, config.batch_size, passes, config.clip, config.section, config.ema, stepping
+    )
 
 
 def moments_of(core: torch.optim.Optimizer) -> tuple[str, ...]:

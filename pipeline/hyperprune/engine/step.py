@@ -197,7 +197,8 @@ class Stepper:
             nn.utils.clip_grad_norm_(_parameters(chosen), chosen.clip, foreach=True)
         for group, peak in zip(chosen.core.param_groups, self._peaks[name], strict=True):
             group["lr"] = peak * (1 if group.get("steady") else chosen.schedule(self.progress))
-        scaler.step(chosen.core)
+        with chosen.stepping((self._seed, self.index)):
+            scaler.step(chosen.core)
         scaler.update()
         chosen.core.zero_grad()
 

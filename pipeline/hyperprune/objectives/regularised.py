@@ -14,8 +14,9 @@ from hyperprune.config.training import RetrainConfig
 from hyperprune.models.classifier import Classifier
 from hyperprune.models.operations import DropPath, conv_norm
 from hyperprune.models.supernets import Searchable
-from hyperprune.objectives.classification import supervised
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.training import Train
+from hyperprune.objectives.user_loss import with_own_loss
 from hyperprune.protocols import Batch, Forward, Metrics, Objective, Step
 from hyperprune.structure.copying import in_mode
 
@@ -69,6 +70,8 @@ class Regularised(Train):
         super().__init__(_WithHead(model) if config.auxiliary else model, objective, config, steps)
         self.aids = config
         self._paths = [module for module in model.modules() if isinstance(module, DropPath)]
+        if config.auxiliary:
+            self._of_head = with_own_loss(Classification(config.label_smoothing), config, lambda batch: batch)
         if config.cutout:
             grey = model.card.input_shape[0] == 1
             self._fill = model.mean.mean() if grey else model.mean  # zero, once it is normalised
@@ -85,5 +88,5 @@ class Regularised(Train):
             return super().loss(batch, stand_in)
         with _tapping(self.module.model) as features:
             metrics = super().loss(batch, stand_in)
-        extra = supervised(self.module.head(features[0]), batch.labels, self.config.label_smoothing)["loss"]
+        extra = self._of_head.loss(self.module.head, batch._replace(inputs=features[0]))["loss"]
         return metrics | {"loss": metrics["loss"] + self.aids.auxiliary * extra, "auxiliary_loss": extra}

@@ -1,21 +1,27 @@
 """A user's own loss as an objective, and failures of their code that say whose they are."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from hyperprune.accelerators import double
+from hyperprune.accelerators import double, seeded
+from hyperprune.config.training import TrainConfig
 from hyperprune.engine.scores import means
 from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.objectives.columns import ByColumn
 from hyperprune.objectives.distillation import Wrapped
+from hyperprune.plan.parts import Part, kind_of
 from hyperprune.protocols import Batch, Forward, Metric, Metrics, Objective
-from hyperprune.structure.calls import tensors_in
+from hyperprune.structure.calls import map_tensors, tensors_in
 from hyperprune.structure.recording import fixed_randomness
 
+log = logging.getLogger("hyperprune")
 _LOSS = Metric("loss", "loss", higher_is_better=False)
 
 
@@ -40,6 +46,50 @@ class UserLoss:
 
     def scores(self, statistics: Metrics) -> dict[str, float]:
         return means(statistics)
+
+
+@dataclass(frozen=True)
+class OwnLoss(Wrapped):
+    """The user's `(outputs, targets)` is descended in place of the objective's loss, in float32."""
+
+    part: Part
+    with_targets: Callable[[Batch], Batch]
+
+    def loss(self, forward: Forward, batch: Batch) -> Metrics:
+        batch, function = self.with_targets(batch), self.part.instance
+        outputs = forward(batch.inputs)
+        with torch.no_grad():
+            metrics = self.objective.loss(lambda _: outputs, batch)
+        pair = self.objective.pair if isinstance(self.objective, ByColumn) else _in_float32
+        given = pair(outputs, batch.labels)
+        device = metrics["loss"].device
+        # The engine has seeded torch for this step, and NumPy and Python follow that.
+        with (
+            self.part.running(),
+            seeded(torch.initial_seed() // 2, device),
+            torch.autocast(device.type, enabled=False),
+        ):
+            value = (function.to(device) if isinstance(function, nn.Module) else function)(*given)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise self.part.fault(
+                f"returns {kind_of(value)}. Return a tensor of one number, the batch's mean."
+            )
+        return metrics | {"loss": value.reshape(())}
+
+
+def _in_float32(outputs: Any, targets: Any) -> tuple[Any, Any]:
+    return map_tensors(lambda x: x.float() if x.is_floating_point() else x, (outputs, targets))
+
+
+def with_own_loss(
+    objective: Objective, config: TrainConfig, with_targets: Callable[[Batch], Batch]
+) -> Objective:
+    if not config.loss:
+        return objective
+    part = Part(f"{config.section}.loss", config.loss)
+    if config.label_smoothing:
+        log.warning("%s", part.says(f"replaces the loss that {config.section}.label_smoothing would smooth"))
+    return OwnLoss(objective, part, with_targets)
 
 
 def cross_entropy(logits: Any, target: Any) -> Tensor:

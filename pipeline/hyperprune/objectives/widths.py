@@ -16,6 +16,7 @@ from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.together import measure_together
 from hyperprune.protocols import Batch, Metrics, Objective, Scores, Step, Task
 from hyperprune.structure.copying import in_mode
+from hyperprune.structure.recalibration import recalibrate
 
 _SOFT_SHARE = {"labels": 0.0, "both": 0.5, "soft": 1.0}
 
@@ -103,6 +104,9 @@ class ClassifyWidths(SlimmableTask):
         logits = self._logits(batch.inputs)
         soft = soft_share(self.config, self.index // self.step_range.period)
         return widths_loss(self.widths.widths, logits, batch.labels, soft, self.objective)
+
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        recalibrate(self.widths, batches, lambda batch: self._logits(batch.inputs))
 
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         with in_mode(self.widths, False):

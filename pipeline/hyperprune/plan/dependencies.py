@@ -41,7 +41,7 @@ class Uses:
 
     def changed_sources(self, folder: Path) -> Iterator[Path]:
         for path, text in self.sources.items():
-            yield from (place for place in self.places(path, folder) if _text_of(place) != text)
+            yield from (place for place in self.places(path, folder) if text_of(place) != text)
 
     def changed_files(self, folder: Path) -> Iterator[Path]:
         for path, found in self.files.items():
@@ -79,7 +79,7 @@ class Dependencies:
 
     def changed(self, functions: Mapping[str, str]) -> Iterator[Path]:
         for key in sorted(self.uses.keys() & functions.keys()):
-            uses, folder = self.uses[key], _folder_of(functions[key])
+            uses, folder = self.uses[key], folder_of(functions[key])
             yield from uses.changed_sources(folder)
             yield from uses.changed_files(folder)
             yield from uses.changed_folders(folder)
@@ -87,18 +87,18 @@ class Dependencies:
     def changed_for_model(self, functions: Mapping[str, str]) -> Iterator[Path]:
         """The files that each job's call of the model's function would read anew."""
         if uses := self.uses.get("model.name"):
-            yield from uses.changed_files(_folder_of(functions["model.name"]))
+            yield from uses.changed_files(folder_of(functions["model.name"]))
 
     def freeze(self, functions: Mapping[str, str]) -> None:
         """Have this process import the recorded text."""
         for key, uses in self.uses.items():
             for path, text in uses.sources.items():
-                usercode.frozen |= {str(each): text for each in uses.places(path, _folder_of(functions[key]))}
+                usercode.frozen |= {str(each): text for each in uses.places(path, folder_of(functions[key]))}
 
     def add_activity(self, functions: Mapping[str, str], run: Path) -> None:
         """Add what this process has seen the functions use. What is recorded already stays as it is."""
         for key, name in functions.items():
-            folder, seen = _folder_of(name), usercode.activity[key]
+            folder, seen = folder_of(name), usercode.activity[key]
             uses = self.uses.setdefault(key, Uses(str(folder), name.rpartition(":")[2]))
             for path, text in seen.sources.items():
                 inside = Path(path).is_relative_to(folder)
@@ -121,11 +121,11 @@ def token_for(functions: Mapping[str, str], run: Path, prepared: Iterable[Path])
     return digest([record.token, sorted(path.name for path in made)])
 
 
-def _folder_of(function: str) -> Path:
+def folder_of(function: str) -> Path:
     return Path(function.rpartition(":")[0]).parent
 
 
-def _text_of(path: Path) -> str | None:
+def text_of(path: Path) -> str | None:
     try:
         return decode_source(path.read_bytes())
     except (OSError, SyntaxError, ValueError):

@@ -14,6 +14,7 @@ ENTRIES = {
     "channels:prepare": Entry("prepare", settings.PrepareChannels),
     "channels:pretrain": Entry("pretrain", settings.Pretrain),
     "channels:search": Entry("search", settings.Search),
+    "channels:given": Entry("search", settings.Given),
     "channels:export": Entry("export", settings.Export),
     "channels:retrain": Entry("retrain", settings.Retrain),
     "channels:retrain_chosen": Entry("retrain", settings.RetrainChosen),

@@ -7,10 +7,10 @@ from hyperprune.config.budget import Budget
 from hyperprune.config.entries import MethodEntry
 from hyperprune.config.federated import PersonalConfig
 from hyperprune.config.fields import restore
-from hyperprune.config.levers import INT8, levers_of
+from hyperprune.config.levers import INT8, given_levers, levers_of
 from hyperprune.config.nas import searches_operations
 from hyperprune.config.schema import Config
-from hyperprune.config.search import CotrainConfig, LearntConfig
+from hyperprune.config.search import CotrainConfig, LearntConfig, StructureConfig
 from hyperprune.config.slimmable import InPlaceConfig, SlimmableConfig
 from hyperprune.plan import settings
 from hyperprune.plan.jobs import Plan
@@ -42,7 +42,7 @@ class _Channels(Planner):
         return "channels:prepare", settings.PrepareChannels(**common, **self._tracing(methods, common))
 
     def _tracing(self, methods: list[MethodEntry], common: dict[str, Any]) -> dict[str, Any]:
-        aligns = sorted({method.settings.align or 0 for method in methods})
+        aligns = sorted({method.settings.align or 0 for method in methods if method.name != "given"})
         levers = {key: levers_of(self.config, Budget.parse(text)) for key, text in common["budgets"].items()}
         return {
             "exclude": self.config.search.exclude,
@@ -50,6 +50,22 @@ class _Channels(Planner):
             "levers": levers,
             "fit_config": self.config.search.fit_config,
             "tables": self.tables,
+            "structures": {own.structure: own.levers for own in self._given(0, methods).values()},
+        }
+
+    def _given(self, seed: int, methods: list[MethodEntry]) -> dict[str, settings.Given]:
+        """By the label of each method that has a structure file."""
+        files = {
+            m.label: str(m.settings.structure) for m in methods if isinstance(m.settings, StructureConfig)
+        }
+        return {
+            label: settings.Given(
+                seed=seed,
+                structure=str(self._known("search.structure", file)),
+                exclude=self.config.search.exclude,
+                levers=given_levers(self.config, file),
+            )
+            for label, file in files.items()
         }
 
     def _fan_out(self, seed: int, methods: list[MethodEntry], budgets: list[Budget]) -> None:
@@ -58,11 +74,20 @@ class _Channels(Planner):
             control = self._retrain(f"seed{seed}/control", seed, dense, dense, inherited=True)
             jobs = self._personalised(f"seed{seed}/control", seed, [control])
             self._evaluate(f"seed{seed}/control", "control", None, seed, jobs, dense)
-        if any(INT8 in levers_of(self.config, budget) for budget in budgets):
+        given = self._given(seed, methods)
+        levers = [levers_of(self.config, budget) for budget in budgets if len(given) < len(methods)]
+        if any(INT8 in each for each in (*levers, *(own.levers for own in given.values()))):
             folder, own = f"seed{seed}/{INT8}", self._quantising(seed, None)
             quantised = self._add(folder, "quantise", {"model": dense}, own)
             self._evaluate(folder, INT8, None, seed, [quantised], dense)
         for method in methods:
+            if method.label in given:  # its file says what it costs, so no budget applies
+                folder, structure = f"seed{seed}/{method.slug}", given[method.label]
+                search = self._add(
+                    folder, "channels:given", {"model": dense}, structure, [structure.structure]
+                )
+                self._cut(folder, seed, method, None, [search], dense, dense, structure.levers)
+                continue
             for budget in method.among(budgets):
                 self._prune(seed, method, budget, dense)
 
@@ -114,20 +139,37 @@ class _Channels(Planner):
         search = self._add(
             folder, "channels:search", {"model": start} | quantised, searching, [*searching.tables.values()]
         )
+        self._cut(folder, seed, method, budget, [*own, search], start, dense, searching.levers)
+
+    def _cut(
+        self,
+        folder: str,
+        seed: int,
+        method: MethodEntry,
+        budget: Budget | None,
+        jobs: list[str],
+        start: str,
+        dense: str,
+        levers: list[str],
+    ) -> None:
+        """What follows the search, which is the last of `jobs`, and was of the network `start`."""
+        config, search = self.config, jobs[-1]
         cutting = settings.Export(
             seed=seed,
             exclude=config.search.exclude,
             recalibrate=config.search.recalibrate,
             # Co-trained weights have made up for the closed channels, and clients share no activations.
             compensate=config.search.compensate and start == dense and not config.federated,
-            levers=searching.levers,
+            levers=levers,
         )
         export = self._add(folder, "channels:export", {"model": start, "search": search}, cutting)
-        own += [search, export, self._retrain(folder, seed, export, dense, start == dense, search)]
-        if quantised:
-            inputs = {"model": own[-1], "search": search, "dense": dense} | quantised
+        own = [*jobs, export, self._retrain(folder, seed, export, dense, start == dense, search)]
+        if INT8 in levers:
+            quantised = f"seed{seed}/{INT8}/quantise"
+            inputs = {"model": own[-1], "search": search, "dense": dense, "quantised": quantised}
             own.append(self._add(folder, "quantise", inputs, self._quantising(seed, budget)))
-        self._evaluate(folder, method.label, str(budget), seed, self._personalised(folder, seed, own), dense)
+        limit = str(budget) if budget else None
+        self._evaluate(folder, method.label, limit, seed, self._personalised(folder, seed, own), dense)
 
     def _searching(self, seed: int, method: MethodEntry, budget: Budget) -> settings.Search:
         federated = self.config.federated

@@ -41,6 +41,9 @@ class Job:
     revision: int = 1  # of the stage's code
     origin: dict[str, Any] = field(default_factory=dict)  # stands for the data, the model and the user's code
     files: dict[str, str] = field(default_factory=dict)  # by fingerprint, those of the user's that it reads
+    parts: dict[str, str] = field(
+        default_factory=dict
+    )  # those of the user's that it calls, each with its token
     prepared: str = PREPARE  # the folder of the `prepare` that stored its data and its model
     combination: str = ""  # in `Plan.combinations`: the first that has this job
     swept: dict[str, Any] = field(default_factory=dict)  # the values that tell it from others of a sweep

@@ -20,8 +20,6 @@ class Nas(Planner):
         scored = [
             m.label for m in methods if m.name == "oneshot" or getattr(m.settings, "paths", "") == "guided"
         ]
-        if all(isinstance(method.settings, GivenConfig) for method in methods):
-            common = common | {"budgets": {}}
         supernet = supernets[0] if self.config.model.weights else None
         unread = [m for m in methods if isinstance(m.settings, GivenConfig) and self.config.model.supernet]
         genotypes = {method.label: method.settings.genotype for method in unread}
@@ -44,6 +42,7 @@ class Nas(Planner):
         if epochs := getattr(method.settings, "ranking_epochs", 0):
             unrecorded = {"log_every": None, "save_every": 0}
             reads |= {"alone": restore(TrainConfig, asdict(config.retrain) | unrecorded | {"epochs": epochs})}
+            reads |= {"engine": self.augmented}
         searching = settings.SearchNas(
             seed=seed, space=space, method=method.name, budget=limit, search=asdict(method.settings), **reads
         )

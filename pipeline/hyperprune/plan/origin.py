@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.data import NAMED_SETS
+from hyperprune.config.data import AUGMENTATIONS, NAMED_SETS
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.fields import restore
 from hyperprune.config.paths import split_function
@@ -69,5 +69,6 @@ def _of_data(config: Config) -> str:
         "data.source", source, partition, files, config.data.columns._replace(task=config.task)
     )
     data["task"] = config.task
+    data["augment"] = config.data.augment and [name for name in config.data.augment if name in AUGMENTATIONS]
     data["unlabelled"] = fingerprint("data.unlabelled", config.data.unlabelled)
     return digest(data | (asdict(partition) if partition else {}))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from hyperprune.config.budget import Budget
@@ -9,12 +10,13 @@ from hyperprune.config.entries import MethodEntry, budgets_of, device_budgets_of
 from hyperprune.config.federated import TABLES, RoundConfig
 from hyperprune.config.fields import restore
 from hyperprune.config.model import short_name
+from hyperprune.config.parts import batchwise_of, parts_of
 from hyperprune.config.rules import batches_of, for_pictures
 from hyperprune.config.schema import Config
 from hyperprune.config.training import RetrainConfig, TrainConfig
 from hyperprune.config.video import VideoConfig, ViewsConfig
 from hyperprune.files import digest
-from hyperprune.plan import settings
+from hyperprune.plan import settings, watched
 from hyperprune.plan.entries import ENTRIES
 from hyperprune.plan.fingerprints import fingerprint
 from hyperprune.plan.jobs import REPORT, Job, Plan, Variant
@@ -29,20 +31,23 @@ def _job(
     own: settings.Settings,
     jobs: dict[str, Job],
     origin: dict[str, Any],
+    tokens: dict[str, str],
 ) -> Job:
+    """`tokens` stand for the user's parts, by their names."""
     stage, kind = ENTRIES[entry]
     assert type(own) is kind
     folder, revision = f"{parent}/{stage}".lstrip("/"), REVISIONS[stage].number
     upstream = {role: jobs[source].key for role, source in inputs.items()}
-    key = digest([folder, entry, revision, origin, own.keyed(), upstream])
-    return Job(stage, folder, inputs, asdict(own), key, entry, revision, origin)
+    parts: dict[str, str] = {}
+    key = digest([folder, entry, revision, origin, watched.keyed(own.keyed(), tokens, parts), upstream])
+    return Job(stage, folder, inputs, asdict(own), key, entry, revision, origin, parts=parts)
 
 
 def report_job(config: Config, variants: list[Variant], jobs: dict[str, Job], origin: dict[str, Any]) -> Job:
     results = {variant.folder: variant.jobs[-1] for variant in variants}
     rows = [{name: value for name, value in asdict(each).items() if value != {}} for each in variants]
     own = settings.Report(name=config.name, report=config.report, variants=rows)
-    return _job("", "report", results, own, jobs, origin)
+    return _job("", "report", results, own, jobs, origin, {})
 
 
 class Planner(ABC):
@@ -59,6 +64,9 @@ class Planner(ABC):
         self.ensemble = [str(self._known("video.ensemble", entry["folder"])) for entry in voters]
         rounds = config.federated and restore(RoundConfig, asdict(config.federated))
         self.fitting = settings.Fitting(config.engine.precision, config.engine.sync_bn, rounds)
+        self.augmented = replace(self.fitting, augment=batchwise_of(config))  # for training weights
+        run = Path(config.output, config.name)
+        self._tokens = {name: watched.token_of(name, run) for name in parts_of(config).values()}
 
     @property
     def pretrains(self) -> bool:
@@ -73,9 +81,7 @@ class Planner(ABC):
         budgets = budgets_of(config) if methods else []
         # No other job has this one's key in its own, so a new budget to check reruns nothing else.
         entry, checks = self._prepare(methods, self._checks(methods))
-        self._add(
-            "", entry, {}, checks, [self.teacher, self.timing.table, *self.ensemble, *self.tables.values()]
-        )
+        self._add("", entry, {}, checks, list(self._paths))
         for seed in config.seeds:
             self._fan_out(seed, methods, budgets)
         if config.video and self.ensemble:
@@ -108,13 +114,14 @@ class Planner(ABC):
         files: list[str | None] | None = None,
     ) -> str:
         """`files` are the fingerprints of those of the user's files that the job reads in place."""
-        job = _job(parent, entry, inputs, own, self.jobs, self.origin)
+        job = _job(parent, entry, inputs, own, self.jobs, self.origin, self._tokens)
         self.jobs[job.folder] = replace(job, files={each: self._paths[each] for each in files or () if each})
         return job.folder
 
     def _checks(self, methods: list[MethodEntry]) -> dict[str, Any]:
         config, clients = self.config, None
-        budgets = {key: str(budget) for key, budget in device_budgets_of(config).items() if methods}
+        ranks = any(method.name != "given" for method in methods)
+        budgets = {key: str(budget) for key, budget in device_budgets_of(config).items() if ranks}
         if config.federated and (partition := partition_of(config)):
             if any(getattr(method.settings, "per_device", False) for method in methods):
                 budgets["federated.shared_budget"] = config.federated.shared_budget
@@ -127,6 +134,7 @@ class Planner(ABC):
             **{"latency": self.timing, "teacher": self.teacher, "ensemble": self.ensemble},
             **{"task": config.task, "precision": config.engine.precision},
             "for_pictures": for_pictures(config),
+            **{"parts": parts_of(config), "augment": self.augmented.augment},
             "machine": settings.Machine(config.engine.device, config.launch.threads),
         }
 
@@ -135,7 +143,7 @@ class Planner(ABC):
         if not train.epochs:
             return {"train": type(train)(epochs=0)}
         recalibrate = self.config.search.recalibrate if self.config.federated else 0
-        return {"train": train, "engine": self.fitting, "recalibrate": recalibrate}
+        return {"train": train, "engine": self.augmented, "recalibrate": recalibrate}
 
     def _retraining(self, seed: int, **changes: Any) -> dict[str, Any]:
         given: RetrainConfig = self.config.retrain

@@ -10,12 +10,16 @@ from hyperprune.config.fields import restore
 from hyperprune.config.model import ModelConfig
 from hyperprune.config.nas import MethodConfig, PathsConfig
 from hyperprune.config.schema import LatencyConfig, ReportConfig
-from hyperprune.config.search import METHODS, OPERATION_METHODS, BaselineConfig
+from hyperprune.config.search import OPERATION_METHODS, BaselineConfig, settings_class
 from hyperprune.config.slimmable import ContrastiveConfig, InPlaceConfig, ProbeConfig, SlimmableConfig
 from hyperprune.config.training import PretrainConfig, RetrainConfig, TrainConfig
 from hyperprune.config.video import VideoConfig, ViewsConfig
 
 WIDTH = ["width"]  # the levers of a plain budget
+
+
+def _without_unused(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {k: v for k, v in items if v or k not in ("loss", "ema", "augment", "parts", "structures")}
 
 
 def needs_bench(budget: Budget, levers: list[str]) -> bool:
@@ -30,6 +34,7 @@ class Fitting:
     precision: str
     sync_bn: bool
     rounds: RoundConfig | None = None  # in a federated run
+    augment: list[str] = field(default_factory=list)  # what changes whole batches, as they train weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +56,9 @@ class Settings:
 
     def keyed(self) -> dict[str, Any]:
         """What the job's key is made of. Settings of levers count only where more than width is allowed."""
-        values = asdict(self)
+        values = asdict(self, dict_factory=_without_unused)
         (values["train"] or {}).pop("log_every", None)  # the density of curves changes no weight
-        names = [each.name for each in fields(self) if each.compare]
+        names = [each.name for each in fields(self) if each.compare and each.name in values]
         idle: tuple[str, ...] = ("levers", "retrained") if self._width_alone else ()
         for name in ("exceptions", "tables"):  # the last pattern that matches counts, and keys get sorted
             if len(values.get(name, ())) > 1:
@@ -99,6 +104,8 @@ class Prepare(Settings):
     teacher: str | None
     ensemble: list[str]
     for_pictures: list[str] = field(default_factory=list)  # settings in use that other arrays cannot have
+    parts: dict[str, str] = field(default_factory=dict)  # the user's own, by the key of each
+    augment: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +115,7 @@ class PrepareChannels(Prepare):
     levers: dict[str, list[str]]  # by the key of each budget
     fit_config: bool = False
     tables: dict[str, str] = field(default_factory=dict)  # of latency, by device
+    structures: dict[str, list[str]] = field(default_factory=dict)  # that are given, each with its levers
 
     @property
     def timed(self) -> bool:
@@ -173,7 +181,7 @@ class Search(Settings):
 
     @property
     def config(self) -> BaselineConfig:
-        return restore(METHODS[self.method], self.search)
+        return restore(settings_class(self.method), self.search)
 
     @property
     def timed(self) -> bool:
@@ -183,6 +191,13 @@ class Search(Settings):
     def chooses(self) -> bool:
         """Whether it is more than a plain budget, met by width."""
         return self.levers != WIDTH or Budget.parse(self.budget).is_goal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given(Settings):
+    structure: str
+    exclude: list[str]
+    levers: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from pathlib import Path, PurePath
 from types import CodeType
 from typing import Any
 
+from hyperprune.config.paths import label_of
 from hyperprune.errors import HyperpruneError, InputError, gist, suggest
 from hyperprune.files import digest
 
@@ -129,11 +130,16 @@ def _users(given: Any) -> list[str]:
     return [path if name.is_absolute() else os.path.relpath(path, _running[-1][1])]
 
 
+def _account(key: str, name: str) -> str:
+    """Under which `activity` has it. A part is watched by itself, whichever settings name it."""
+    return key if key in ("model.name", "data.source") else label_of(name)
+
+
 @contextmanager
 def blame(key: str, name: str) -> Iterator[None]:
     """Run the user's code in its file's folder, and report an exception in it by file and line."""
     file = name.rpartition(":")[0]
-    _running.append((key, Path(file).parent))
+    _running.append((_account(key, name), Path(file).parent))
     try:
         with chdir(Path(file).parent):
             yield
@@ -154,7 +160,7 @@ def blame(key: str, name: str) -> Iterator[None]:
 def load_function(key: str, name: str) -> Callable[..., Any]:
     """Import the file once for each setting, as a script would be: it may import its neighbours."""
     file, _, function = name.rpartition(":")
-    module_name = f"_hyperprune_user_{digest([key, file])}"
+    module_name = f"_hyperprune_user_{digest([_account(key, name), file])}"
     if module_name not in sys.modules:
         spec = spec_from_file_location(module_name, file, loader=_Loader(module_name, file))
         if not Path(file).is_file() or spec is None or spec.loader is None:

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from hyperprune.accelerators import forked_generators, seed_generators
 from hyperprune.config.budget import Budget
+from hyperprune.config.data import BATCHWISE
 from hyperprune.config.merge import merge
 from hyperprune.config.schema import LatencyConfig
-from hyperprune.config.search import METHODS, SearchConfig
+from hyperprune.config.search import SearchConfig, settings_class
 from hyperprune.config.training import RetrainConfig
 from hyperprune.errors import HyperpruneError, InputError, suggest
+from hyperprune.plan.parts import Handed, Part
 from hyperprune.pruning.calibration import norms_of
 from hyperprune.pruning.limits import allowed_levers, limits_for
 from hyperprune.pruning.loader import Endless
@@ -41,14 +43,14 @@ from hyperprune.structure.recomputation import no_checkpointing
 from hyperprune.structure.soundness import unsound_weights
 from hyperprune.structure.tracing import excluded_by, require_traceable
 
-_METHODS = ("hypernet", "logits", "magnitude", "uniform", "nested")
+_METHODS = ("hypernet", "logits", "magnitude", "uniform", "nested", "taylor", "random")
 
 
 def prune(
     model: nn.Module,
     loader: Iterable[Any],
     budget: str = "macs=50%",
-    method: str = "hypernet",
+    method: str | Callable[..., Any] = "hypernet",
     steps: int = SearchConfig().steps,
     *,
     loss: Callable[[Any, Any], Tensor] | None = None,
@@ -61,6 +63,8 @@ def prune(
     seed: int = 0,
     epochs: int = 0,
     lr: float | None = None,
+    optimizer: str | Callable[..., torch.optim.Optimizer] | None = None,
+    augment: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None = None,
     val_loader: Iterable[Any] | None = None,
     levers: Sequence[str] | None = None,
     fit_config: bool = False,
@@ -77,18 +81,28 @@ def prune(
     only that submodule is traced and pruned, or those of a list: a detector's "backbone", say. A budget is
     then theirs, and a goal the whole model's. `exclude`, `align` and `latency` are as in the config.
 
+    `method`, `optimizer` and `augment` take a built-in name or a callable of your own, as the config does.
+    The last two are for retraining.
+
     With `fit_config`, a transformers model is cut only as its config can describe, so that `from_pretrained`
     opens what its `save_pretrained` writes.
     """
     require_traceable(model := undistributed(model))
-    require_type("method", method, str, "a method's name")
+    method = _named("method", method, _METHODS)
     for name, number in {"steps": steps, "epochs": epochs, "seed": seed}.items():
         require_type(name, number, Integral, "a whole number")
     require_type("align", align, Integral | None, "a whole number")
     require_type("lr", lr, Real | None, "a number")
     require_type("latency", latency, Mapping | None, "a dict of settings")
-    if method not in _METHODS:
-        raise InputError(f"method: prune() has no method {method!r}. {suggest(method, _METHODS)}")
+    optimizer = None if optimizer is None else _named("optimizer", optimizer, ("sgd", "lars", "adamw"))
+    listed = augment if isinstance(augment, list | tuple) else [] if augment is None else [augment]
+    changes = [_named("augment", each, BATCHWISE) for each in listed]
+    if (optimizer or changes) and not epochs:
+        raise InputError(
+            f"{'optimizer' if optimizer else 'augment'}: is for retraining. Give `epochs`, or leave it out."
+        )
+    if isinstance(loss, type) and issubclass(loss, nn.Module):
+        loss = Part("loss", Handed.of(loss)).instance
     if not abs(seed := int(seed)) < 2**63:
         raise InputError(f"seed: {seed} is too large. Use one below 2**63.")
     own, losses = _parts_of(model, part), Losses(loss, batch_loss)
@@ -98,6 +112,7 @@ def prune(
     limit = Budget.parse(budget)
     shared = merge(SearchConfig, [{"steps": int(steps), "align": None if align is None else int(align)}])
     training = merge(RetrainConfig, [{"epochs": int(epochs), "lr": None if lr is None else float(lr)}])
+    training.optimizer = optimizer
     timing = merge(LatencyConfig, [dict(latency or {})], "latency.")
     allowed = allowed_levers(limit, levers, timing, fit_config)
     if fit_config:
@@ -117,6 +132,7 @@ def prune(
         data = Endless(loader, val_loader, partial(losses.read, model), device, pool, wanted)
         session = Session(model, parts, losses, data, example_input, excluded, seed, allowed)
         space, example = session.space, session.example
+        session.take_parts(training, changes)
         if not _finite(space.model, example):
             raise InputError(
                 "The model's outputs are not finite in eval mode, though its weights are. "
@@ -129,7 +145,7 @@ def prune(
         require_reachable(costs, limits.levers, " + ".join(own.entries) or type(space.model).__name__)
 
         with _unfused_attention():
-            config = METHODS[method](**shared.shared_with(METHODS[method]))
+            config = settings_class(method)(**shared.shared_with(settings_class(method)))
             found = session.search(limits, method, config, retrained=epochs > 0)
             structure, form = found.structure, found.form
             smaller, cut = session.cut_out(space.cut(structure).then(form.resize))
@@ -152,6 +168,15 @@ def prune(
         shipping = Shipping(form.int8, session.calibration if form.int8 else (), timing, speedup, size)
     used = tuple(levers_used(space, Chosen(structure, budget, form.size, form.int8 is not None)))
     return Result(net, structure, *counted, wholes[0], wholes[1], cut, session.call, used, shipping)
+
+
+def _named(argument: str, given: Any, names: Sequence[str]) -> str:
+    if callable(given):
+        return Handed.of(given)
+    require_type(argument, given, str, "a name or a function")
+    if given not in names:
+        raise InputError(f"{argument}: prune() has no {argument} {given!r}. {suggest(given, names)}")
+    return given
 
 
 def _parts_of(model: nn.Module, part: str | Sequence[str]) -> Parts:

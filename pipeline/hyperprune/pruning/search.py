@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import nn
 
@@ -19,6 +20,7 @@ from hyperprune.search import devices
 from hyperprune.search.learnt import Loss
 from hyperprune.search.levers import Levers, Trial, choose_levers, starting_point
 from hyperprune.search.methods import Problem, rank
+from hyperprune.search.own import Subject, subject_of
 from hyperprune.search.preview import Cutting
 from hyperprune.search.repair import Ranking
 from hyperprune.search.targets import Costs, Form, described
@@ -86,11 +88,13 @@ def search(
     examples: int = 1,
     train: Training | None = None,
     trial: Trial | None = None,
+    subject: Callable[[Callable[[], list[Batch]]], Subject] | None = None,
 ) -> Found:
     """The structure within `limits` under which `model` best keeps its `objective`.
 
     `space` is that of its `parts`, and `data` has so many `examples`. A method that trains the weights takes
-    their objective and settings from `train`. The limits are known to be within reach.
+    their objective and settings from `train`. The limits are known to be within reach. `subject` is what
+    the user's own method is shown, if that is not `model` on pairs of inputs and labels.
     """
     levers, first = limits.levers, limits.budget or limits.devices[0]
     measures = limits.table, limits.bench, limits.example
@@ -105,7 +109,8 @@ def search(
 
     loss, wanted = _gated_loss(model, parts, objective), [each.target() for each in inner]
     target = own.ties.evened(own.target(forms[start])) if own.ties else own.target(forms[start])
-    problem = Problem(space, target, data, examples, loss, engine, devices=wanted)
+    subject = subject or partial(subject_of, model, objective)
+    problem = Problem(space, target, data, examples, loss, engine, devices=wanted, subject=subject)
     if train is not None:  # the weights then suit that one target, so there is nothing to try
         problem = replace(
             problem,

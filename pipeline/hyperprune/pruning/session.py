@@ -6,20 +6,25 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hyperprune.config.search import BaselineConfig
+from hyperprune.config.search import BaselineConfig, ScoredConfig
 from hyperprune.config.training import FEATURES, EngineConfig, RetrainConfig
+from hyperprune.data.batchwise import Augmented, Change, OwnChange, changed, changes_for
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.scores import measure, scored
 from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.models.classifier import logits_of
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.distillation import IMITATION, Imitation, OutputDistillation
 from hyperprune.objectives.feature_distillation import FeatureDistillation, FeatureMaps, feature_maps
-from hyperprune.objectives.user_loss import Checked, blamed
+from hyperprune.objectives.label_free import output_error
+from hyperprune.objectives.user_loss import Checked, blamed, cross_entropy
+from hyperprune.plan.parts import Handed
 from hyperprune.protocols import Batch, Objective, Replica, Scores
 from hyperprune.pruning.calibration import FromLoader, replay
 from hyperprune.pruning.finetune import distilled, finetune
@@ -35,9 +40,11 @@ from hyperprune.pruning.trials import (
     trial_engine,
     trial_examples,
 )
-from hyperprune.pruning.user_model import UNLABELLED, Losses, UserModel
+from hyperprune.pruning.tryout import try_change, try_optimiser
+from hyperprune.pruning.user_model import UNLABELLED, Losses, UserModel, as_pair
+from hyperprune.search.own import Subject
 from hyperprune.structure import Cut
-from hyperprune.structure.calls import Call, Example, tensors_in
+from hyperprune.structure.calls import Call, Example, map_tensors, tensors_in
 from hyperprune.structure.copying import duplicate, in_mode
 from hyperprune.structure.hooks import calls_to
 from hyperprune.structure.parts import Parts
@@ -101,7 +108,8 @@ class Session:
         self._dense.net.eval()
         self._imitation = Imitation(self._dense, parts.paths)
         self._objective: Objective = labelled or self._imitation
-        self._judge = self._judge_for(losses)
+        self._judge, self._losses = self._judge_for(losses), losses
+        self._changes: list[Change] = []
 
     def _judge_for(self, losses: Losses) -> Objective:
         """What networks are chosen by. The validation batches may have labels though the others have none."""
@@ -120,6 +128,52 @@ class Session:
             for batch in samples:
                 Checked(judge, judge, "val_loader: the loss fails on its batches").loss(whole, batch)
         return judge
+
+    def take_parts(self, training: RetrainConfig, augment: Sequence[str]) -> None:
+        """Try what retraining is to use, so that no search is lost to a fault in it."""
+        sample = self._data.samples[0]
+        if isinstance(training.optimizer, Handed):
+            twin = duplicate(self._whole).requires_grad_(False).learning(self._parts.paths, alone=False)
+            for weight in (each for each in twin.parameters() if each.requires_grad):
+                weight.grad = torch.full_like(weight, 1e-3)
+            try_optimiser(twin, RetrainConfig(optimizer=training.optimizer))
+        if not augment:
+            return
+        first = as_pair(sample, self._losses)
+        with in_mode(self._whole, False), torch.no_grad():
+            outputs = next(tensors_in(self._whole(sample.inputs)))
+        self._changes = changes_for(augment, outputs.shape[1] if outputs.ndim > 1 else 1, "augment")
+        for change in (each for each in self._changes if isinstance(each, OwnChange)):
+            try_change(change, first)
+        with self._whole.frozen(), blamed("augment: the loss fails on the batches that it gives"):
+            for seed in range(2):
+                self._objective.loss(self._whole, self._augmented(map_tensors(Tensor.clone, sample), seed))
+
+    def _augmented(self, batch: Batch, seed: int) -> Batch:
+        inputs, labels, total = changed(self._changes, as_pair(batch, self._losses), seed)
+        (_, *others), keywords = batch.inputs
+        return Batch(
+            ([inputs, *others], keywords), UNLABELLED if batch.labels is UNLABELLED else labels, total
+        )
+
+    def _subject(self, batches: Callable[[], list[Batch]]) -> Subject:
+        """The user's own model, batches and loss."""
+        twin, losses = duplicate(self._whole), self._losses
+        twin.net.requires_grad_().train(twin.own_mode and self._model.training)
+
+        def given(batch: Batch) -> Any:
+            if losses.batch_loss:
+                return batch.inputs
+            args, keywords = batch.inputs
+            with torch.no_grad():
+                targets = twin(batch.inputs) if batch.labels is UNLABELLED else batch.labels
+            return (*args, *[keywords] * bool(keywords), targets)
+
+        def usual(outputs: Any, targets: Any) -> Tensor:
+            return (cross_entropy if self._labelled else output_error)(logits_of(outputs), targets)
+
+        loss = losses.batch_loss or losses.loss or usual
+        return Subject(twin.net, self._parts.traced(twin), lambda: [*map(given, batches())], loss)
 
     def cut_out(self, cut: Cut, retrained: bool = False) -> tuple[UserModel, Cut]:
         """A cut copy on which the loss is known to run, and if it is to be `retrained`, in that mode too.
@@ -146,7 +200,17 @@ class Session:
         whole, failure = self._whole, "The loss fails during the search"
         own = self._labelled or replace(self._imitation, weight=IMITATION)
         objective: Objective = Checked(own, own, failure)
-        if isinstance(own, Classification) and (maps := self._maps(whole, Cut({}, {}))) and maps.final:
+        if method == "taylor" and self._labelled is None:
+            raise InputError(
+                "method: taylor follows the loss's gradient, which is zero without targets. Use another."
+            )
+        by_labels = isinstance(config, ScoredConfig)
+        if (
+            isinstance(own, Classification)
+            and not by_labels
+            and (maps := self._maps(whole, Cut({}, {})))
+            and maps.final
+        ):
             objective = imitating(objective, self._dense, maps)
         engine = replace(self._engine, advice="Check that the loss has finite gradients on every batch.")
         trial = partial(self._trial, self._error(), retrained)
@@ -162,6 +226,7 @@ class Session:
                 method,
                 config,
                 trial=trial,
+                subject=self._subject,
             )
 
     @cached_property
@@ -228,7 +293,9 @@ class Session:
         if isinstance(objective, Classification):
             objective = distilled(objective, self._dense, config.distill, maps, FEATURES)
         else:
-            config = replace(config, optimizer="adamw")  # its steps do not depend on the loss's scale
+            config = replace(
+                config, optimizer=config.optimizer or "adamw"
+            )  # its steps ignore the loss's scale
             weight = self._balance(model) if self._labelled else 1.0
             if self._labelled:
                 objective = OutputDistillation(objective, replace(self._imitation, weight=weight))
@@ -244,12 +311,15 @@ class Session:
         steps = StepRange(
             config.epochs * period, period, validate=1, guarded=True, given=True, fresh_cut=True
         )
-        advice = f"Lower `lr` (it is {config.lr:.3g})."
+        advice = f"Lower `lr` (it is {config.lr:.3g})." if config.lr else "Lower the optimiser's rate."
+        engine = replace(self._engine, title="retrain", advice=advice)
+        if self._changes:
+            engine = replace(engine, augmented=lambda source: Augmented(source, self._augmented, 0))
         finetune(
             model,
             Checked(self._judge, objective, "The loss fails in retraining", advice),
             data,
-            replace(self._engine, title="retrain", advice=advice),
+            engine,
             config,
             replace(steps, keep_best=data.validates, sample=sample),
         )

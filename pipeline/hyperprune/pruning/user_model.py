@@ -58,6 +58,16 @@ class Losses:
         return UserLoss("loss", lambda forward, batch: loss(forward(batch.inputs), batch.labels))
 
 
+def as_pair(batch: Batch, losses: Losses) -> Batch:
+    """What an augmentation changes: the model's first argument, and the target."""
+    first = None if losses.batch_loss else next(iter(batch.inputs[0]), None)
+    if not (isinstance(first, Tensor) and first.is_floating_point()):
+        raise InputError(
+            "augment: needs batches of (inputs, ..., target) with float inputs. Augment others in the loader."
+        )
+    return Batch(first, None if batch.labels is UNLABELLED else batch.labels, batch.total)
+
+
 @torch.no_grad()
 def _is_classified(model: "UserModel", batch: Batch) -> bool:
     """Whether each example has one row of finite logits, and one of their classes for its label."""

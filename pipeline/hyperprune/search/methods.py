@@ -1,37 +1,44 @@
 """The search methods, by name. Each ranks the units; `repair.choose` then makes the structure."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from hyperprune.accelerators import seed_generators
+from hyperprune.accelerators import seed_generators, seeded
 from hyperprune.config.search import (
     BaselineConfig,
     CotrainConfig,
     FrozenConfig,
     GeneratorConfig,
     LearntConfig,
+    ScoredConfig,
 )
 from hyperprune.config.training import CLIENT_BATCH, TrainConfig
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import for_weights
-from hyperprune.engine.replicas import add_up
+from hyperprune.engine.replicas import add_up, all_gather, summed
 from hyperprune.engine.validation import Validation
+from hyperprune.errors import InputError
 from hyperprune.objectives.training import epochs_of, steps_of
-from hyperprune.protocols import Source
+from hyperprune.plan.parts import Part
+from hyperprune.protocols import Batch, Source
 from hyperprune.search.learnt import Cotrain, Gates, LearnGates, Loss
+from hyperprune.search.own import Subject, own_scores
 from hyperprune.search.preview import Cutting, Preview
 from hyperprune.search.repair import SURE, Ranking, Target
 from hyperprune.structure import ChannelSpace
+from hyperprune.structure.calls import map_tensors
 from hyperprune.structure.recalibration import frozen
 
 log = logging.getLogger("hyperprune")
 _MISSED = 1.1  # of the budget
-_PROBED = 32  # examples on which each branch is left out
+_PROBED = 32  # examples on which each branch is left out, and in each batch that units are scored on
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Problem:
     devices: Sequence[Target] = ()  # for each client, where each gets a structure inside `target`'s
     train_loss: Loss | None = None  # what the weights descend, if not `loss`
     cutting: Cutting | None = None  # with it, a method that trains the weights validates and keeps epochs
+    subject: Callable[[Callable[[], list[Batch]]], Subject] | None = None  # for the user's own method
 
 
 def magnitude(problem: Problem, config: BaselineConfig) -> Ranking:
@@ -62,6 +70,70 @@ def uniform(problem: Problem, config: BaselineConfig) -> Ranking:
 def nested(problem: Problem, config: BaselineConfig) -> Ranking:
     """The same share of every group, and within it the first units."""
     return Ranking([-(torch.arange(group.units) + 0.5) / group.units for group in problem.space.groups])
+
+
+def random(problem: Problem, config: BaselineConfig) -> Ranking:
+    generator = torch.Generator().manual_seed(problem.engine.seed)
+    return Ranking([torch.rand(group.units, generator=generator) for group in problem.space.groups])
+
+
+def taylor(problem: Problem, config: ScoredConfig) -> Ranking:
+    """The root mean square, over batches, of the loss's derivative by each unit's open gate.
+
+    Molchanov et al., Importance Estimation for Neural Network Pruning, CVPR 2019.
+    Clients score their own batches.
+    """
+    space, (_, processes, device), federation = (
+        problem.space,
+        problem.engine.replica,
+        problem.engine.federation,
+    )
+    units, shares = [group.units for group in space.groups], [(problem.data, 1.0)]
+    if federation:
+        clients = federation.clients
+        weights, hosted = federation.weights([*range(len(clients.sizes))]), problem.engine.replica.hosted
+        shares = [(clients.source(client), weights[client]) for client in hosted(len(weights))]
+    gates, squares = (
+        torch.ones(sum(units), device=device, requires_grad=True),
+        torch.zeros(sum(units), device=device),
+    )
+    with frozen(space.model, batch_statistics=False):
+        for source, weight in shares:
+            for batch in _scored_batches(problem, config, source):
+                loss = problem.loss(space.gated(gates.split(units)), batch)["loss"] * batch.size / batch.total
+                (gradient,) = torch.autograd.grad(loss, gates)
+                whole = summed([gradient], 1)[0] if processes > 1 and not federation else gradient
+                squares += weight * whole.square() / config.score_batches
+    scores = (summed([squares], 1)[0] if processes > 1 and federation else squares).sqrt()
+    if not scores.isfinite().all():
+        raise InputError(
+            "taylor: the loss has a gradient of NaN or infinity. Check the weights and the data."
+        )
+    return Ranking(list(scores.split(units)))
+
+
+def own(name: str, problem: Problem, config: ScoredConfig) -> Ranking:
+    """The first process calls the user's function, on whole batches."""
+    engine, replica = problem.engine, problem.engine.replica
+    assert problem.subject is not None
+
+    def whole(batch: Batch) -> Batch:
+        shares = all_gather(map_tensors(Tensor.cpu, batch[:2]), replica)
+        inputs, labels = (None if each[0] is None else torch.cat(each) for each in zip(*shares, strict=True))
+        return map_tensors(lambda x: x.to(replica.device), Batch(inputs, labels, batch.total))
+
+    batches: Iterable[Batch] = _scored_batches(problem, config, problem.data)
+    if replica.count > 1:
+        batches = list(map(whole, batches))
+    with seeded(engine.seed % 2**63, replica.device):
+        subject, part = problem.subject(lambda: list(batches)), Part("search.methods", name)
+        scores = own_scores(part, problem.space, subject) if replica.rank == 0 else []
+    return Ranking(all_gather(scores, replica)[0])
+
+
+def _scored_batches(problem: Problem, config: ScoredConfig, source: Source) -> Iterator[Batch]:
+    size = min(problem.examples, max(_PROBED, 2 * problem.engine.replica.count))
+    return islice(source.feed(size, problem.engine.seed, "scores"), config.score_batches)
 
 
 def on_frozen(generator: str, problem: Problem, config: FrozenConfig) -> Ranking:
@@ -102,13 +174,15 @@ METHODS: dict[str, Callable[[Problem, Any], Ranking]] = {
     "magnitude": magnitude,
     "uniform": uniform,
     "nested": nested,
+    "taylor": taylor,
+    "random": random,
 }
 
 
 def rank(method: str, problem: Problem, config: BaselineConfig) -> Ranking:
     if not problem.space.groups:
         return Ranking([])
-    ranking = METHODS[method](problem, config)
+    ranking = METHODS.get(method, partial(own, method))(problem, config)
     return ranking if isinstance(config, LearntConfig) else _with_branches(problem, ranking)
 
 

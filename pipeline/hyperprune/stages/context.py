@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,6 +16,7 @@ from hyperprune.config.federated import RoundConfig
 from hyperprune.config.paths import split_function
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.data import Data, DataInfo
+from hyperprune.data.batchwise import augmented, changes_for
 from hyperprune.engine.federation import Federation
 from hyperprune.engine.hardware import name_of, peak_bytes
 from hyperprune.engine.loop import Engine
@@ -28,6 +29,7 @@ from hyperprune.models.heads import answering
 from hyperprune.models.trained import redraw
 from hyperprune.models.zoo import Build, builder
 from hyperprune.objectives.tasks import TASKS, TaskKind
+from hyperprune.objectives.user_loss import with_own_loss
 from hyperprune.plan.jobs import FORMAT, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Fitting
 from hyperprune.protocols import Batch, Clients, Objective, Replica
@@ -43,6 +45,15 @@ log = logging.getLogger("hyperprune")
 LOADED = "loaded.json"  # in prepare's result: the keys that the user's function fills with trained weights
 _TELLING = 3  # seconds between words of progress
 T = TypeVar("T", bound=TrainConfig)
+
+
+def data_in(folder: Path, replica: Replica, settings: dict[str, Any]) -> "Data | VideoData":
+    folder = folder.absolute()  # threads read on while the user's code runs in its own folder
+    if "video" not in DataInfo.load(folder).preprocess:
+        return Data(folder, replica, settings)
+    from hyperprune.data.video import VideoData
+
+    return VideoData(folder, replica)
 
 
 class Context:
@@ -81,11 +92,7 @@ class Context:
 
     @cached_property
     def data(self) -> "Data | VideoData":
-        if "video" not in DataInfo.load(self.prepared / "data").preprocess:
-            return Data(self.prepared / "data", self.replica, self.plan.config["data"])
-        from hyperprune.data.video import VideoData
-
-        return VideoData(self.prepared / "data", self.replica)
+        return data_in(self.prepared / "data", self.replica, self.plan.config["data"])
 
     @property
     def images(self) -> Data:
@@ -110,13 +117,22 @@ class Context:
             fitting.sync_bn,
             checkpoint_seconds=self.plan.checkpoint_seconds,
         )
+        changes = changes_for(fitting.augment, len(self.data.info.classes))
         if clients := self.data.info.clients:
             sizes = [client.counts["train"] for client in clients]
-            federation = Federation(fitting.rounds or RoundConfig(), Clients(sizes, self.images.client))
+            federation = Federation(
+                fitting.rounds or RoundConfig(),
+                Clients(sizes, lambda i: augmented(changes, i, self.images.client(i))),
+            )
         engine = Engine(
             self.seed, self.job.folder, self.replica, config, self.job.work, self.record, federation
         )
-        return replace(engine, note=self._resolved, progress=self._progress)
+        return replace(
+            engine,
+            note=self._resolved,
+            progress=self._progress,
+            augmented=partial(augmented, changes, self.replica.rank),
+        )
 
     def _resolved(self, values: dict[str, Any]) -> None:
         self._precision = values.get("engine", {}).get("precision", self._precision)
@@ -182,7 +198,8 @@ class Context:
 
     def objective(self, train: TrainConfig | None = None) -> Objective:
         """What the job learns with the settings `train`, and what it scores by."""
-        return self.task.objective(train or TrainConfig())
+        train = train or TrainConfig()
+        return with_own_loss(self.task.objective(train), train, self.task.with_targets)
 
     def fresh_network(self, card: Card, but: Collection[str] = ()) -> nn.Module:
         """The dense network, with the new weights that this job's seed gives.

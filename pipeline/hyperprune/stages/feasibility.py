@@ -29,6 +29,7 @@ from hyperprune.search.targets import Costs
 from hyperprune.stages.channels.spaces import example_of, space_of
 from hyperprune.stages.job import is_whole
 from hyperprune.stages.tables import check_tables, device_tables
+from hyperprune.stages.tryout import try_structures
 from hyperprune.store.folder import read_card
 from hyperprune.structure import ChannelSpace
 
@@ -62,6 +63,7 @@ def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> Non
         if config.table:
             Table.load(Path(config.table)).require_match(traced(("width",)), config)
     own_tables = _tables_by_budget(job, settings)
+    try_structures(model, job, settings)
     if not settings.budgets:
         return
     budgets = {key: Budget.parse(text) for key, text in settings.budgets.items()}

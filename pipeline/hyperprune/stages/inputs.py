@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from hyperprune.errors import HyperpruneError
-from hyperprune.plan import contents, usercode
+from hyperprune.plan import contents, usercode, watched
 from hyperprune.plan.dependencies import Dependencies
 from hyperprune.plan.fingerprints import fingerprint
 from hyperprune.plan.jobs import PREPARE, Job, Plan
@@ -27,7 +28,7 @@ def recording(plan: Plan, job: Job) -> Iterator[None]:
     if record.token != job.origin["code"] or not record.covers(plan.functions):
         record = Dependencies(job.origin["code"])
     record.freeze(plan.functions)
-    if plan.functions:
+    if plan.functions or job.parts:
         usercode.note_reads()
     yield
     if plan_one(merge(Config, [plan.config])).jobs[PREPARE].key != job.key:
@@ -37,6 +38,7 @@ def recording(plan: Plan, job: Job) -> Iterator[None]:
     if plan.functions:
         record.add_activity(plan.functions, run)
         record.save(job.staged)
+    watched.record(job.parts, run / job.prepared, job.staged, run)
 
 
 @contextmanager
@@ -47,10 +49,14 @@ def unchanging(plan: Plan, job: Job) -> Iterator[None]:
     contents.recall(Path())
     record = Dependencies.load(Path(job.prepared))
     record.freeze(plan.functions)
+    watched.freeze(job.parts, Path(job.prepared))
 
     def changed() -> str | None:
         models = (path for known, path in job.files.items() if fingerprint("model", path) != known)
-        return next(models, None) or next(map(str, record.changed_for_model(plan.functions)), None)
+        read = chain(
+            record.changed_for_model(plan.functions), watched.changed_files(job.parts, Path(job.prepared))
+        )
+        return next(models, None) or next(map(str, read), None)
 
     if not (path := changed()):
         yield

@@ -36,6 +36,7 @@ from hyperprune.stages.hf_source import HfSource
 from hyperprune.stages.label_free import as_teacher
 from hyperprune.stages.model_source import InputSizeError, ModelSource
 from hyperprune.stages.pace import record_pace
+from hyperprune.stages.tryout import try_parts
 from hyperprune.store.cards import save_card
 from hyperprune.store.folder import WEIGHTS
 from hyperprune.store.tensors import extra_state, save_weights
@@ -107,6 +108,7 @@ def finish(job: Job, settings: Prepare, start: Start, typical: Classifier | None
             Teacher(folder, card.classes, torch.device("cpu"), task=card.task).try_on(model)
         except InputError as error:
             raise SettingError("retrain.distill.teacher", str(error)) from None
+    try_parts(typical or model, job, settings)
     save_card(model.card, job.staged)
     if weights:
         save_weights(weights, job.staged / WEIGHTS)

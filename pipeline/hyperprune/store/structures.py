@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hyperprune.config.budget import LEVERS
+from hyperprune.config.given import FORMAT, STRUCTURE
 from hyperprune.files import read_json, write_json
 from hyperprune.structure import ChannelSpace, Cost, Structure
 
-FORMAT = 2  # written only where more than width was allowed or chosen
-STRUCTURE = "structure.json"
 GENERATOR = "devices.safetensors"  # beside it: the state of the devices' generator
 
 

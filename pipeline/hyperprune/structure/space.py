@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +41,15 @@ class ModelSource:
     batch: int  # examples in the traced evaluation pass
 
 
+class WeightAxis(NamedTuple):
+    """An axis of a weight, along which some of a group's channels lie."""
+
+    tensor: str
+    axis: int
+    units: Tensor  # the group's unit at each place, or −1
+    makes: bool  # whether it makes or filters the channels, and does not just read them
+
+
 class ChannelSpace:
     """Made by `trace`. It works on `model`, its own copy, which may be trained or moved in place."""
 
@@ -54,7 +64,7 @@ class ChannelSpace:
         self._channel_groups = len(layout.grouping.groups)
         self._costs = CostModel(model, origin.batch, flow, layout.grouping, depth.branches)
         self._gating = Gating(model, flow, layout.grouping, depth.branches)
-        self._weight_axes = sorted(flow.rows | flow.columns)
+        self._weight_axes, self._rows = sorted(flow.rows | flow.columns), flow.rows
         self.layers: tuple[Layer, ...] = self._costs.layers
 
     def full(self) -> Structure:
@@ -159,6 +169,17 @@ class ChannelSpace:
         ]
         squares = torch.cat([squares[:-1], squares.new_tensor(branches)])
         return self._by_group(squares.sqrt().float().to(device))
+
+    def weight_axes(self) -> list[list[WeightAxis]]:
+        """For each group, where the weights lie that `magnitudes` measures. A branch has none."""
+        found: list[list[WeightAxis]] = [[] for _ in self.groups]
+        starts, owners = np.cumsum([0, *(g.units for g in self.groups)]), self._layout.grouping.group_of_slot
+        for name, axis in self._weight_axes:
+            if (slots := self._layout.tensors[name].get(axis)) is not None:
+                for group in set(owners[slots].tolist()) - {self._channel_groups}:
+                    units = torch.from_numpy(np.where(owners[slots] == group, slots - starts[group], -1))
+                    found[group].append(WeightAxis(name, axis, units, (name, axis) in self._rows))
+        return found
 
     def verify(self, structure: Structure, inputs: Example | Call) -> float:
         """The largest gap between masked and extracted outputs, over their scale where that exceeds 1."""

@@ -169,6 +169,8 @@ def _of_job(config: Values, job: Job, noted: Values) -> Values:
         used |= _under("federated.personalise", _only(_filled(personal, noted), **tunes))
     if job.stage == "search" and "search" in own:
         used |= _search(config, own, noted)
+    if "structure" in own:
+        used["search.structure"] = job.files.get(own["structure"])
     if own.get("recalibrate"):
         used["search.recalibrate"] = own["recalibrate"]
     if "compensate" in own and not config.get("federated"):
@@ -210,10 +212,11 @@ def _training(config: Values, job: Job, noted: Values) -> Values:
     return _only(
         train,
         nesterov=train["optimizer"] == "sgd",
+        ema=train.get("ema"),
         decay_biases=train["optimizer"] != "lars",
         final_lr=not stepped,
         milestones=stepped,
-        label_smoothing=train.get("task", "supervised") == "supervised",
+        label_smoothing=train.get("task", "supervised") == "supervised" and not train.get("loss"),
         cutout=train.get("mode") != "probe",
         drop_path=searched,
         auxiliary=searched,

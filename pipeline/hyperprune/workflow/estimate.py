@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hyperprune.config.budget import Budget
 from hyperprune.config.levers import INT8
-from hyperprune.config.search import CotrainConfig, GeneratorConfig
+from hyperprune.config.search import CotrainConfig, GeneratorConfig, ScoredConfig
 from hyperprune.config.training import CLIENT_BATCH, TrainConfig
 from hyperprune.plan import settings
 from hyperprune.plan.jobs import PREPARE, REPORT, Job, Plan
@@ -125,7 +125,7 @@ class Estimate:
         return self._delivered(self._fed(loop, self._read(own.train, own.train.epochs)), share)
 
     def _search(self, own: Any, share: float) -> Work:
-        if isinstance(own, settings.Narrow):
+        if isinstance(own, settings.Narrow | settings.Given):
             return Work(self._pace.export)
         config, loop = own.config, 0.0
         if isinstance(config, GeneratorConfig):
@@ -134,6 +134,8 @@ class Estimate:
             loop = self._trained(examples, batch) + 2 * config.steps * self._pace.step * max(
                 1, self._pace.clients
             )
+        if isinstance(config, ScoredConfig):
+            loop = self._trained(32 * config.score_batches, 32)
         if own.train:  # co-training, or DARTS
             passes = 1.3 if isinstance(config, CotrainConfig) else _MIXED
             epochs = config.epochs - config.start_epoch

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from hyperprune.config.paths import label_of
 from hyperprune.config.search import BaselineConfig, FrozenConfig
 from hyperprune.config.training import RetrainConfig
 from hyperprune.engine.hardware import release_memory
@@ -110,7 +111,7 @@ def _save_found(folder: Path, method: str, space: ChannelSpace, found: recipe.Fo
         return
     names = [group.name for group in space.groups]
     shared, *own = (dict(zip(names, each.scores, strict=True)) for each in (ranking, *ranking.devices))
-    save_scores(folder, method, shared, ranking.generator, ranking.threshold, own)
+    save_scores(folder, label_of(method), shared, ranking.generator, ranking.threshold, own)
     if ranking.devices and (generator := ranking.devices[0].generator):
         save_weights(generator, folder / GENERATOR)
 

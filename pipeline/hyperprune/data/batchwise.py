@@ -1,0 +1,137 @@
+"""Augmentation of the batches that train weights: vertical flips, MixUp, CutMix and the user's own.
+
+MixUp: Zhang et al., ICLR 2018. CutMix: Yun et al., ICCV 2019.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyperprune.accelerators import seeded
+from hyperprune.errors import InputError
+from hyperprune.files import digest
+from hyperprune.plan.parts import Part, kind_of, parameters_of
+from hyperprune.protocols import Batch, Source
+
+KEY = "data.augment"
+Change = Callable[[Tensor, Any], tuple[Tensor, Any]]  # of inputs and their labels
+_MIXES = {"mixup": ("MixUp", 0.2), "cutmix": ("CutMix", 1.0)}  # with α as in torchvision's recipe
+_LABELS = ("labels", "label", "targets", "target", "y")
+
+
+def changes_for(names: Sequence[str], classes: int, key: str = KEY) -> list[Change]:
+    """In the order of `names`, but for MixUp and CutMix, of which each batch gets one, at the end."""
+    changes: list[Change] = [
+        partial(_vflip, key) if name == "vflip" else OwnChange(Part(key, name))
+        for name in names
+        if name not in _MIXES
+    ]
+    mixes = [name for name in _MIXES if name in names]
+    return changes + [partial(_mixed, key, mixes, classes)] * bool(mixes)
+
+
+def changed(changes: Sequence[Change], batch: Batch, seed: int) -> Batch:
+    inputs, labels, total = batch
+    with seeded(seed, inputs.device):
+        for change in changes:
+            inputs, labels = change(inputs, labels)
+    return Batch(inputs, labels, total)
+
+
+@dataclass(frozen=True)
+class Augmented:
+    """What the engine is given. Its stream "train" is changed; no other one trains weights."""
+
+    source: Source
+    change: Callable[[Batch, int], Batch]  # takes a seed
+    who: object  # the process or the client, since each has examples of its own
+
+    def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
+        batches = self.source.feed(batch_size, seed, stream, start)
+        seeds = (int(digest([KEY, seed, number, self.who]), 16) >> 1 for number in itertools.count(start))
+        return map(self.change, batches, seeds) if stream == "train" else batches
+
+    def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
+        return self.source.batches(split, batch_size)
+
+
+def augmented(changes: Sequence[Change], who: object, source: Source) -> Source:
+    return Augmented(source, partial(changed, changes), who) if changes else source
+
+
+def _require_pictures(key: str, name: str, inputs: Tensor) -> None:
+    if inputs.ndim < 4:
+        raise InputError(
+            f"{key}: {name} needs a height and a width, and the inputs have {kind_of(inputs[0])}. Remove it."
+        )
+
+
+def _vflip(key: str, inputs: Tensor, labels: Any) -> tuple[Tensor, Any]:
+    from torchvision.transforms.v2.functional import vertical_flip
+
+    _require_pictures(key, "vflip", inputs)
+    chosen = torch.rand(len(inputs), *[1] * (inputs.ndim - 1), device=inputs.device) < 0.5
+    return torch.where(chosen, vertical_flip(inputs), inputs), labels
+
+
+def _mixed(key: str, names: Sequence[str], classes: int, inputs: Tensor, labels: Any) -> tuple[Tensor, Any]:
+    """Each example with the one before it. Classes become rows of probabilities, and rows are blended."""
+    from torchvision.transforms import v2
+
+    if "cutmix" in names:
+        _require_pictures(key, "cutmix", inputs)
+    kind, alpha = _MIXES[names[int(torch.randint(len(names), ()))]]
+    count, rows = len(inputs), inputs.new_zeros(len(inputs), 1)
+    if labels is not None:
+        indices = labels.ndim == 1 and not labels.is_floating_point()
+        labels = F.one_hot(labels.long(), classes) if indices else labels
+        labels = labels if labels.is_floating_point() else labels.float()
+        rows = labels.reshape(count, -1)
+    # The frames of a clip, or the slices of a volume, go as further channels.
+    planes = inputs.flatten(1, -3) if inputs.ndim > 3 else inputs.reshape(count, 1, 1, -1)
+    planes, rows = getattr(v2, kind)(alpha=alpha)(planes, rows)
+    return _like(inputs, planes.reshape(inputs.shape)), None if labels is None else rows.view_as(labels)
+
+
+def _like(inputs: Tensor, values: Tensor) -> Tensor:
+    """With the type, the device and the memory layout of `inputs`."""
+    return torch.empty_like(inputs).copy_(values.detach())
+
+
+class OwnChange:
+    """`(images)` or `(images, labels)`, which returns the images, or the images and their labels."""
+
+    def __init__(self, part: Part) -> None:
+        self.part, second = part, parameters_of(part.instance)[1:2]
+        self._labelled = any(each.default is each.empty or each.name in _LABELS for each in second)
+
+    def __call__(self, inputs: Tensor, labels: Any) -> tuple[Tensor, Any]:
+        part, function = self.part, self.part.instance
+        with part.running():
+            if isinstance(function, torch.nn.Module):
+                function.to(inputs.device)
+            given = function(inputs, labels) if self._labelled else function(inputs)
+        paired = self._labelled and isinstance(given, tuple | list) and len(given) == 2
+        images, own = map(_tensor, given) if paired else (_tensor(given), labels)
+        if not isinstance(images, Tensor) or images.shape != inputs.shape:
+            raise part.fault(
+                f"returns {kind_of(images)} for a batch of {kind_of(inputs)}. Return a batch of that shape."
+            )
+        if images.is_floating_point() != inputs.is_floating_point():
+            raise part.fault(f"returns {images.dtype} for {inputs.dtype}. Return the type that it gets.")
+        if isinstance(labels, Tensor):
+            if not isinstance(own, Tensor) or own.shape[:1] != labels.shape[:1]:
+                raise part.fault(f"returns {kind_of(own)} as labels. Return a row for each example.")
+            own = own.to(labels.device)
+        return _like(inputs, images), own
+
+
+def _tensor(value: Any) -> Any:
+    return torch.from_numpy(np.ascontiguousarray(value)) if isinstance(value, np.ndarray) else value
