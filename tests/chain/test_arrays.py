@@ -10,6 +10,7 @@ import torch
 
 import hyperprune
 from commands import quick, rows_of, unmanaged
+from hyperprune.plan.jobs import EVENTS
 from hyperprune.report.recommendation import Recommendation
 from hyperprune.runtimes.onnx_file import session
 
@@ -105,6 +106,7 @@ def test_predict_takes_npy_files(home, run):
 def test_what_is_said_of_the_file_is_true(run):
     advice = Recommendation.of_run(run)
     assert "np.zeros((1, 2, 48), np.float32)  # arrays, in the training data's own units" in advice.python
+    assert "adamw" in (run / "seed0/dense/pretrain" / EVENTS).read_text()
     assert json.loads((run / "best/model.json").read_text())["format"] == 4
 
 
@@ -115,12 +117,13 @@ def test_a_trained_model_is_pruned_without_labels(home, run):
     assert "as float32 of N×2×48" in printed and "agreement with the dense network, on its 3" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "dtype", "mean"),
     [
-        ("bands", (13, 8, 8), np.uint16, list(range(1000, 14000, 1000))),
-        pytest.param("volumes", (1, 6, 8, 8), np.int16, [-200], marks=pytest.mark.slow),
-        pytest.param("features", (6,), np.float64, [1, 2, 3, 4, 5, 6], marks=pytest.mark.slow),
+        ("bands", (13, 8, 8), np.uint16, [*range(1000, 14000, 1000)]),
+        ("volumes", (1, 6, 8, 8), np.int16, [-200]),
+        ("features", (6,), np.float64, [1, 2, 3, 4, 5, 6]),
     ],
 )
 def test_other_shapes_are_normalised_inside_if_asked(home, name, shape, dtype, mean):

@@ -97,6 +97,22 @@ def test_a_model_folder_of_format_3_opens():
     assert list(model.net.config.id2label.values()) == model.card.classes == ["red", "blue", "green"]
 
 
+def test_a_model_folder_and_prepared_data_of_arrays_open():
+    """A Conv1d network that takes 16-bit signals of 2×12 as they are, and normalises them."""
+    folder = SAMPLES.with_name("version4") / "signals"
+    expected = json.loads((folder / "expected.json").read_text())
+    inputs, _ = whole(Data(folder / "data"), "test")
+    assert inputs.tolist() == expected["inputs"]
+
+    def build(num_classes):
+        return torch.nn.Sequential(
+            torch.nn.Conv1d(2, 4, 3), torch.nn.Flatten(), torch.nn.Linear(40, num_classes)
+        )
+
+    logits = hyperprune.load(folder, build)(inputs)
+    torch.testing.assert_close(logits, torch.tensor(expected["logits"]), atol=1e-5, rtol=1e-4)
+
+
 def test_a_path_of_the_users_supernet_opens_with_its_searchs_files():
     folder = SAMPLES.with_name("version2") / "supernet"
     model, expected = hyperprune.load(folder, Net), json.loads((folder / "expected.json").read_text())

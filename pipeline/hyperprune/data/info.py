@@ -71,6 +71,9 @@ class DataInfo:
     task: str = "classification"  # in `TASKS`
     balance: Balance = field(default_factory=Balance)
     units: dict[str, list[float]] | None = None  # of regression: each target's "mean" and "std" in training
+    defaults: dict[str, Any] = field(
+        default_factory=dict
+    )  # of the training settings, as this data needs them
 
     @property
     def imitates(self) -> bool:

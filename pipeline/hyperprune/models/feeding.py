@@ -9,6 +9,7 @@ from torch import nn
 
 from hyperprune.config.data import DataConfig
 from hyperprune.data import DataInfo
+from hyperprune.data.values import near_unit_scale
 from hyperprune.errors import InputError, gist
 from hyperprune.models.classifier import logits_of
 from hyperprune.models.zoo import IMAGENET
@@ -19,7 +20,7 @@ log = logging.getLogger("hyperprune")
 Normalisation = tuple[str, list[float], list[float]]  # its name, the mean and the deviation
 _BYTE = [1 / 255]
 _MEASURED = "the training split's"
-_NEAR, _LISTED = 10, 32  # times the unit scale; channels
+_LISTED = 32  # channels
 _TRIED = 5  # examples; with as many as it has channels, a convolution would take a batch for one example
 
 
@@ -55,11 +56,7 @@ def unset_normalisation(info: DataInfo, data: DataConfig, own_network: bool) -> 
 
 
 def warn_of_scale(info: DataInfo, mean: list[float], std: list[float], trained: bool) -> None:
-    if trained or not info.as_is:
-        return
-    centre = (torch.tensor(info.mean) - torch.tensor(mean)) / torch.tensor(std)
-    spread = torch.tensor(info.std) / torch.tensor(std)
-    if not (centre.abs().max() <= _NEAR and 1 / _NEAR**2 <= spread.max() <= _NEAR):
+    if info.as_is and not (trained or near_unit_scale(info.mean, info.std, mean, std)):
         own = info.mean, info.std
         if len(info.mean) > _LISTED:
             own = (

@@ -176,12 +176,17 @@ class Context:
         if self._events is not None:
             self._events.params(_flatten(without_paths(params)))
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Of the training settings: the data's, and the task's."""
+        return {**self.data.info.defaults, **self.task.defaults}
+
     def training(self, given: T, trained: nn.Module | None, examples: int = 0, **defaults: Any) -> T:
         """The training settings, with their defaults worked out for the data and any `trained` model.
 
         A task that draws from more `examples` than the training split, or has `defaults` of its own, says so.
         """
-        info, defaults = self.data.info, {**self.task.defaults, **defaults}
+        info, defaults = self.data.info, {**self.defaults, **defaults}
         size = None if trained is None else typical_size(trained)
         config = replace(
             given, **{name: value for name, value in defaults.items() if getattr(given, name) is None}

@@ -162,7 +162,7 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
         release_memory()
         if retrained:
             config = RetrainConfig(
-                epochs=1, batch_size=max(batch, 2 * context.replica.count), **task.defaults
+                epochs=1, batch_size=max(batch, 2 * context.replica.count), **context.defaults
             )
             config = config.resolved(counts["train"], typical_size(model))
             maps = maps_of(model, dense) if context.pooled else None
