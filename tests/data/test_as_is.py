@@ -145,6 +145,11 @@ def test_pictures_stay_pictures(prepared, x, net, settings, why, returned):
     assert torch.equal(next(ours.feed(8, 0)).inputs, next(theirs.feed(8, 0)).inputs)
 
 
+def test_a_functions_pictures_may_differ_in_size(prepared):
+    returned = "[(torch.tensor(x[:, : 8 + i % 3]), y) for i, (x, y) in enumerate(zip(a, b))]"
+    assert "framing" in prepared(drawn([3, 10, 10]), convolving(2, 3), returned).info.preprocess
+
+
 def test_bytes_are_pictures_unless_that_is_turned_off(prepared):
     x = drawn([3, 8, 8], 0, 255, np.uint8)
     for arrays, scale in ((None, 255), ("as_is", 1)):

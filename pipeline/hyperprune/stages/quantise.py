@@ -61,7 +61,7 @@ def _add_file(context: Context, settings: Quantise, **limits: Any) -> None:
 
 def _calibration(context: Context) -> list[Feed]:
     """Random training examples, as evaluation would see them."""
-    most = _CLIPS if "video" in context.data.info.preprocess else _EXAMPLES
+    most = _CLIPS if "video" in context.data.info.preprocess else min(_EXAMPLES, 8 * context.inference_batch)
     count = -(-min(most, context.data.info.counts["train"]) // _BATCH)
     batches = islice(context.data.unaugmented().feed(_BATCH, context.seed), count)
     return [{INPUT: batch.inputs.contiguous().numpy()} for batch in batches]
