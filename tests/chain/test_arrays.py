@@ -7,10 +7,10 @@ import runpy
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import average_precision_score, r2_score
 
 import hyperprune
 from commands import quick, rows_of, unmanaged
-from hyperprune.plan.jobs import EVENTS
 from hyperprune.report.recommendation import Recommendation
 from hyperprune.runtimes.onnx_file import session
 
@@ -23,6 +23,7 @@ def convolving(axes, channels, num_classes):
     return nn.Sequential(*stem, pool(1), nn.Flatten(), nn.Linear(32, num_classes))
 
 def signals(num_classes): return convolving(1, 2, num_classes)
+def plain(num_classes): return nn.Sequential(*(x for x in signals(num_classes) if not hasattr(x, 'eps')))
 def bands(num_classes): return convolving(2, 13, num_classes)
 def volumes(num_classes): return convolving(3, 1, num_classes)
 def features(num_classes): return nn.Sequential(nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, num_classes))
@@ -50,7 +51,7 @@ def home(tmp_path_factory):
 def run(home):
     goal = ["search.budgets=size=8kB", "search.levers=[width,resolution,int8]"]
     printed = unmanaged(*SIGNALS, "pretrain.epochs=5", *goal, cwd=home)
-    assert "gets them as they are, as float32 of N×2×48" in printed and "set data.mean=[-" in printed
+    assert "gets them as they are, as float32 of N×2×48" in printed and "AdamW" not in printed
     return home / "results/run"
 
 
@@ -87,6 +88,28 @@ def test_training_gives_the_model_the_arrays_own_rows(home):
     assert len(seen) > 150 and seen <= {row.tobytes() for row in np.load(home / "signals.npz")["x_train"]}
 
 
+def test_a_network_without_norm_layers_learns_from_large_values(home):
+    given = ["name=plain", "model.name=nets.py:plain", "pretrain.epochs=30", "latency.runtime=pytorch"]
+    assert "with data.mean=[-" in unmanaged(*SIGNALS, *given, cwd=home, until="pretrain")
+    build = runpy.run_path(home / "nets.py")["plain"]
+    model = hyperprune.load(home / "results/plain/seed0/dense/pretrain", build)
+    data = np.load(home / "signals.npz")
+    assert (model(torch.from_numpy(data["x_test"])).argmax(1).numpy() == data["y_test"]).mean() > 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["multilabel", "regression"])
+def test_signals_may_have_tags_or_numbers(home, task):
+    x = np.load(home / "signals.npz")["x_train"]
+    save(home / f"{task}.npz", x, x.mean(2) if task == "regression" else x.mean(2) > -300)
+    given = [f"name={task}", f"task={task}", f"data.source={task}.npz", "pretrain.epochs=8"]
+    unmanaged(*SIGNALS, *given, cwd=home)
+    data, row = np.load(home / f"{task}.npz"), rows_of(home / "results" / task)["magnitude"]
+    outputs = session(home / "results" / task / row["onnx"]).run(None, {"input": data["x_test"]})[0]
+    score = r2_score if task == "regression" else average_precision_score
+    assert 100 * score(data["y_test"], outputs) == pytest.approx(row["score"], abs=0.05)
+
+
 def test_predict_takes_npy_files(home, run):
     x, folder = np.load(home / "signals.npz")["x_test"], run / rows_of(run)["dense"]["model"]
     (home / "new").mkdir()
@@ -106,7 +129,6 @@ def test_predict_takes_npy_files(home, run):
 def test_what_is_said_of_the_file_is_true(run):
     advice = Recommendation.of_run(run)
     assert "np.zeros((1, 2, 48), np.float32)  # arrays, in the training data's own units" in advice.python
-    assert "adamw" in (run / "seed0/dense/pretrain" / EVENTS).read_text()
     assert json.loads((run / "best/model.json").read_text())["format"] == 4
 
 

@@ -108,11 +108,6 @@ def test_a_function_gives_what_an_npz_does(prepared, returned):
         assert all(map(torch.equal, whole(ours, split), whole(theirs, split)))
 
 
-def test_large_values_train_with_adamw_unless_they_are_normalised(prepared):
-    assert prepared(drawn([6], -9e3, 9e3)).info.defaults == {"optimizer": "adamw"}
-    assert prepared(drawn([6], -9e3, 9e3), mean=[0], std=[5e3]).info.defaults == {}
-
-
 def test_splits_go_by_content(prepared):
     x, order = drawn([2, 9], -1, 1), np.r_[29:-1:-1, 30:40]
     held = [whole(prepared(x[rows], labels=LABELS[rows]), "val")[0] for rows in (order, np.arange(40))]

@@ -22,7 +22,7 @@ class TrainConfig:
     optimizer: str | None = setting(
         None,
         "`sgd`, `lars`, `adamw` or [`FILE.py:function`](your-parts.md). Default: `adamw` for trained weights "
-        "and under 10,000 examples, else `sgd`.",
+        "and under 10,000 examples, or for [large raw values](arrays.md#scale), else `sgd`.",
         choices=("sgd", "lars", "adamw", FUNCTION),
     )
     loss: str | None = setting(
@@ -156,7 +156,8 @@ class EngineConfig:
     device: str = setting("auto", "`auto`, `cpu` or `cuda`.", choices=("auto", "cpu", "cuda"))
     precision: str = setting(
         "auto",
-        "`auto` (bf16 where the hardware has it, fp16 on older GPUs, else fp32), `fp32`, `bf16` or `fp16`.",
+        "`auto` (bf16 where the hardware has it, fp16 on older GPUs, else fp32, as for [arrays](arrays.md)), "
+        "`fp32`, `bf16` or `fp16`.",
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     sync_bn: bool = setting(False, "Take BatchNorm statistics over all processes.")

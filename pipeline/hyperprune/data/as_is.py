@@ -79,7 +79,8 @@ def _why_pictures(
     usual = picture is not None and picture[0] in (1, 3) and bright
     if not (picture and (usual or config.value_range) and takes_pictures(*picture)):
         return None
-    if given := config.for_pictures or ["data.augment"] * bool(config.augment and picture != shape):
+    shifted = picture != shape and not {"crop", "flip"}.isdisjoint(config.augment or ())
+    if given := config.for_pictures or ["data.augment"] * shifted:
         return f"{given[0]} is set"
     if _are_levels(array):
         return "their values are those of 8 bits"

@@ -71,9 +71,7 @@ class DataInfo:
     task: str = "classification"  # in `TASKS`
     balance: Balance = field(default_factory=Balance)
     units: dict[str, list[float]] | None = None  # of regression: each target's "mean" and "std" in training
-    defaults: dict[str, Any] = field(
-        default_factory=dict
-    )  # of the training settings, as this data needs them
+    defaults: dict[str, Any] = field(default_factory=dict)  # of the training settings
 
     @property
     def imitates(self) -> bool:

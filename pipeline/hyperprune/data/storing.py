@@ -54,7 +54,6 @@ class Stored(NamedTuple):
     reading: list[str]
     unlabelled: int
     in_place: dict[str, InPlace]
-    defaults: dict[str, Any]
 
 
 def store_pictures(
@@ -91,7 +90,7 @@ def store_pictures(
         *keeping,
     ]
     unlabelled = len(extra[1].indices) if extra else 0
-    return Stored(geometry.shape, mean, std, preprocess, augmentation, reading, unlabelled, in_place, {})
+    return Stored(geometry.shape, mean, std, preprocess, augmentation, reading, unlabelled, in_place)
 
 
 def levels_path(folder: Path) -> Path:

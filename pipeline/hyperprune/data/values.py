@@ -18,7 +18,6 @@ from hyperprune.datasets.listing import MAX_IMAGES
 from hyperprune.errors import InputError
 
 _CHUNK_VALUES = 2**22
-_NEAR = 10  # times the unit scale
 _MOST_CHANNELS = 1024  # a longer first axis is time, and is measured as a whole
 
 
@@ -124,25 +123,7 @@ def store_values(
         f"Augmentation: {augmentation_words(augmentation) if config.augment else 'none'} (data.augment).",
     ]
     preprocess = {"stored": list(shape), "values": {"dtype": dtype.name, **seen}}
-    # On values in the thousands, SGD's first steps kill a network without norm layers.
-    defaults = (
-        {} if near_unit_scale(seen["mean"], seen["std"], config.mean, config.std) else {"optimizer": "adamw"}
-    )
-    return Stored(shape, seen["mean"], seen["std"], preprocess, augmentation, lines, 0, {}, defaults)
-
-
-def near_unit_scale(
-    means: list[float], deviations: list[float], mean: list[float] | None, std: list[float] | None
-) -> bool:
-    """Whether channels with these moments are near 0 ± 1, once they are normalised with `mean` and `std`."""
-    for key, values in (("mean", mean), ("std", std)):
-        if values and len(values) not in (1, len(means)):
-            raise InputError(
-                f"data.{key}: has {len(values)} values for {len(means)} channels, which are the examples' "
-                "first axis. Give one, or one for each."
-            )
-    centres, spreads = np.subtract(means, mean or 0) / (std or 1), np.divide(deviations, std or 1)
-    return bool(np.abs(centres).max() <= _NEAR and _NEAR**-2 <= spreads.max() <= _NEAR)
+    return Stored(shape, seen["mean"], seen["std"], preprocess, augmentation, lines, 0, {})
 
 
 def _augmentation(shape: tuple[int, ...], config: DataConfig) -> Augmentation:

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,9 +11,8 @@ from torch import nn
 
 from hyperprune.config.data import DataConfig
 from hyperprune.data import DataInfo
-from hyperprune.data.values import near_unit_scale
 from hyperprune.errors import InputError, gist
-from hyperprune.models.classifier import logits_of
+from hyperprune.models.classifier import Classifier, logits_of
 from hyperprune.models.zoo import IMAGENET
 from hyperprune.structure.calls import tensors_in
 from hyperprune.structure.copying import duplicate
@@ -20,7 +21,7 @@ log = logging.getLogger("hyperprune")
 Normalisation = tuple[str, list[float], list[float]]  # its name, the mean and the deviation
 _BYTE = [1 / 255]
 _MEASURED = "the training split's"
-_LISTED = 32  # channels
+_NEAR, _LISTED = 10, 32  # times the unit scale; channels
 _TRIED = 5  # examples; with as many as it has channels, a convolution would take a batch for one example
 
 
@@ -55,17 +56,23 @@ def unset_normalisation(info: DataInfo, data: DataConfig, own_network: bool) -> 
     )
 
 
-def warn_of_scale(info: DataInfo, mean: list[float], std: list[float], trained: bool) -> None:
-    if info.as_is and not (trained or near_unit_scale(info.mean, info.std, mean, std)):
-        own = info.mean, info.std
-        if len(info.mean) > _LISTED:
-            own = (
-                [float(np.mean(info.mean))],
-                [float(np.sqrt(np.mean(np.square(info.std)) + np.var(info.mean)))],
-            )
+def suit_training(model: Classifier, folder: Path, trained: bool) -> None:
+    """Note in the prepared `folder` what training needs, if the first layers get values far from 0 ± 1."""
+    info, card = DataInfo.load(folder), model.card
+    layers = [each for each in model.net.modules() if next(each.parameters(False), None) is not None]
+    if not info.as_is or any("Norm" in type(each).__name__ for each in layers[:2]):
+        return
+    centres, spreads = np.subtract(info.mean, card.mean) / card.std, np.divide(info.std, card.std)
+    if np.abs(centres).max() <= _NEAR and _NEAR**-2 <= spreads.max() <= _NEAR:
+        return
+    replace(info, defaults={"optimizer": "adamw"}).save(folder)  # SGD's first steps would kill every unit
+    if not trained:
+        pooled = [np.mean(info.mean)], [np.sqrt(np.mean(np.square(info.std)) + np.var(info.mean))]
+        own = (info.mean, info.std) if len(info.mean) <= _LISTED else pooled
         log.warning(
-            "the model is untrained and the values are far from 0 ± 1. Unless it scales them itself, it may "
-            "learn badly. To standardise them inside the shipped file, set data.mean=[%s] data.std=[%s]",
+            "the values are far from 0 ± 1, and no norm layer follows the model's first, so it trains with "
+            "AdamW by default. It may learn faster with data.mean=[%s] data.std=[%s], which the shipped file "
+            "then applies itself.",
             *(",".join(f"{x:.6g}" for x in values) for values in own),
         )
 

@@ -23,7 +23,6 @@ from hyperprune.models.feeding import (
     input_channels,
     is_colour,
     unset_normalisation,
-    warn_of_scale,
 )
 from hyperprune.models.fitting import Fitter
 from hyperprune.models.heads import Axes, class_axes, head_size, resized, rows_for, with_rows
@@ -138,7 +137,6 @@ class ModelSource:
         card = replace(self._card(info, options, cuts), outputs={} if info.task == "imitation" else None)
         card = self._described(self._taking(net, card, channels))
         mean, std = self._normalisation(info, data, len(card.mean))
-        warn_of_scale(info, mean, std, self.trained)
         model = Classifier(net, replace(card, mean=mean, std=std))
         card, weights = with_units(model, weights, self._axes, info.units, self.earlier)
         return Classifier(net, replace(card, channels_last=_trains(net, card))).eval(), weights

@@ -22,7 +22,7 @@ from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import write_json
 from hyperprune.models.choice import choices_in
 from hyperprune.models.classifier import Classifier
-from hyperprune.models.feeding import require_pictures
+from hyperprune.models.feeding import require_pictures, suit_training
 from hyperprune.models.heads import new_layers
 from hyperprune.models.weights import Weights
 from hyperprune.objectives.teacher import Teacher
@@ -80,6 +80,7 @@ def read(
     if settings.clients:
         check_clients(DataInfo.load(job.staged / "data"), settings.clients)
     extra_state(start.model.net.state_dict())
+    suit_training(start.model, job.staged / "data", source.trained)
     if DataInfo.load(data := job.staged / "data").imitates:
         return start._replace(weights=as_teacher(start.model, start.weights, source.place, data))
     return start
