@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from commands import command, rows_of, unmanaged
+from commands import in_two_processes, one_job, rows_of, unmanaged
 
 pytestmark = pytest.mark.slow
 MINE = """
@@ -58,7 +58,7 @@ FAMILIES = {
     "video": [
         "demo_video",
         "data.limit=32",
-        "model.name=convnet",
+        "data.validation=0.02",
         "search.methods=[code/mine.py:l1]",
         "pretrain.ema=0.9",
         *SCORED,
@@ -103,7 +103,7 @@ def test_a_family_trains_with_them(home, family):
     )
 
 
-def test_two_processes_run_them_and_score_as_one_does(home):
+def test_two_processes_run_them_and_score_as_one_does(home, monkeypatch):
     words = [
         "model.name=convnet",
         "data.limit=64",
@@ -115,8 +115,17 @@ def test_two_processes_run_them_and_score_as_one_does(home):
     ]
     words += ["search.methods=[taylor,code/mine.py:l1]"]
     unmanaged(*words, "name=one", cwd=home, until="search")
-    command("hyperprune", "run", *words, "name=two", "launch.processes=2", "--cores", 2, cwd=home)
-    assert set(rows_of(home / "results/two")) == {"dense", "taylor", "mine.py:l1"}
+    unmanaged(*words, "name=two", "launch.processes=2", cwd=home, until="pretrain")
+    monkeypatch.chdir(home / "results/two")
+
+    def in_two(job):
+        in_two_processes("-m", "hyperprune.stages", f"seed0/{job}", "2", str(home / "log"))
+
+    in_two("taylor-macs50/search")
+    in_two("mine_py_l1-macs50/search")
+    one_job(home / "results/two", "seed0/taylor-macs50/export")
+    in_two("taylor-macs50/retrain")
+    assert (home / "results/two/seed0/taylor-macs50/retrain/model.safetensors").exists()
     for variant in ("taylor", "mine_py_l1"):
         files = (
             home / f"results/{name}/seed0/{variant}-macs50/search/scores.safetensors"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.config.paths import label_of
+from hyperprune.config.search import ScoredConfig
 from hyperprune.config.training import PretrainConfig, RetrainConfig
 from hyperprune.data.batchwise import KEY, OwnChange, changed, changes_for
 from hyperprune.engine.optimisers import for_weights
@@ -91,7 +92,9 @@ class Tryout:
             log.warning("%s", part.says("has parameters of its own, and they are not trained"))
 
     def _method(self, part: Part) -> None:
-        own_scores(part, self.space(), subject_of(self.model, self.objective, lambda: [self.batch] * 2))
+        space, model = self.space(), duplicate(self.model, share_weights=True)
+        model.net, batches = space.model, [self.batch] * ScoredConfig().score_batches
+        own_scores(part, space, subject_of(model, self.objective, lambda: batches))
 
 
 def _try_loss(own: OwnLoss, model: nn.Module, batch: Batch) -> None:
