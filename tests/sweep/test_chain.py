@@ -39,7 +39,7 @@ def test_three_rates_share_the_pretraining_and_the_searches_and_a_fourth_runs_on
     run, printed = tmp_path / "results/demo", sweep("[0.001,0.003,0.01]")
     stages = [log.rpartition("/")[2].partition("-")[0] for log in ran()]
     assert [stages.count(each) for each in ("pretrain", "search", "export", "retrain")] == [1, 2, 2, 6]
-    assert "magnitude macs=50% retrain.lr=0.01" in printed and "The run will take about" in printed
+    assert printed.count(" retrain.lr=0.003 ") >= 2 and "The run will take about" in printed
 
     logs, files = ran(), results_of(run)
     sweep("[0.03,0.01,0.003,0.001]")
@@ -57,7 +57,8 @@ def test_three_rates_share_the_pretraining_and_the_searches_and_a_fourth_runs_on
     rows = summary_of(run)["rows"]
     rates = [{"retrain.lr": rate} for rate in (0.03, 0.01, 0.003, 0.001)]
     assert [row["settings"] for row in rows] == [{}, *rates, *rates]
-    assert len({(run / row["onnx"]).read_bytes() for row in rows}) == 9
+    records = [json.loads((run / row["model"] / "stage.json").read_text()) for row in rows[1:]]
+    assert [{"retrain.lr": each["settings"]["train"]["lr"]} for each in records] == [*rates, *rates]
     uri = f"sqlite:///{tmp_path}/results/mlflow.db"
     every = {each.info.run_id: each for each in runs(uri, "tags.superseded = 'false'")}
     for row in rows[1:]:

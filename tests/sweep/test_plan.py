@@ -136,3 +136,15 @@ def test_snakemake_takes_a_sweep_and_offers_its_files_to_other_rules(tmp_path):
     printed = command("snakemake", "ship", "all", "--dry-run", "--cores", 1, "--config", sweep, cwd=tmp_path)
     counts = dict(re.findall(r"^(\w+) +(\d+)$", printed, re.M))
     assert [counts[rule] for rule in ("prepare", "pretrain", "retrain", "ship")] == ["1", "2", "4", "1"]
+
+
+def test_own_parts_reach_only_the_jobs_that_call_them(tmp_path):
+    (tmp_path / "mine.py").write_text("def lion(params): ...\ndef l1(group): ...\ndef noise(images): ...")
+    words = ["sweep.retrain.optimizer=[sgd,mine.py:lion]", "sweep.search.methods=[magnitude,mine.py:l1]"]
+    plan = plan_of(*words)
+    assert [stages(plan)[each] for each in ("pretrain", "search", "retrain")] == [1, 2, 4]
+    assert plan.variants[-1].settings == {
+        "retrain.optimizer": "mine.py:lion",
+        "search.methods": ["mine.py:l1"],
+    }
+    assert stages(plan_of(*words, "sweep.data.augment=[[crop],[crop,mine.py:noise]]"))["pretrain"] == 2

@@ -89,8 +89,11 @@ def over_seeds(results: Results) -> str:
 
 def as_text(results: Results, choice: Choice | None) -> str:
     figures = [headings(results)[1:], *([str(cell) for cell in line] for line in body(results))]
-    if results.has_levers and sum(size + 2 for size in column_sizes(figures)) > WIDTH - _LABEL:
-        figures[1:] = ([_unshared(cell) for cell in line] for line in body(results))
+    bare = [figures[0], *([_unshared(cell) for cell in line] for line in body(results))]
+    swept = max((_columns(entry.label) for entry in results.entries if entry.aside), default=0)
+    room, most = (WIDTH - sum(size + 2 for size in column_sizes(each)) for each in (figures, bare))
+    if (results.has_levers and room < _LABEL) or (swept and room < swept + 2 <= most):
+        figures = bare
     lines = [*lay_out(results, choice, figures, WIDTH), *notes(caption(results), results, choice, WIDTH)]
     return "\n".join(lines) + "\n"
 
