@@ -148,3 +148,11 @@ def test_own_parts_reach_only_the_jobs_that_call_them(tmp_path):
         "search.methods": ["mine.py:l1"],
     }
     assert stages(plan_of(*words, "sweep.data.augment=[[crop],[crop,mine.py:noise]]"))["pretrain"] == 2
+
+
+def test_each_prepare_knows_the_values_to_name_in_a_refusal():
+    plan = plan_of("sweep.model.name=[resnet20,convnet]", RATES)
+    assert {job.folder: job.swept for job in plan.prepares} == {
+        "prepare": {"model.name": "resnet20"},
+        "prepare+model.name-convnet": {"model.name": "convnet"},
+    }

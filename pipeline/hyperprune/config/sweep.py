@@ -9,6 +9,7 @@ from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from functools import reduce
 from itertools import product
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,7 @@ def _check_entry(place: str, key: str, values: Any) -> None:
 
 
 def _anchored(key: str, value: Any, base: Path) -> Any:
-    return reduce(dict.__getitem__, key.split("."), anchored(_nested(key, value), base))
+    return reduce(getitem, key.split("."), anchored(_nested(key, value), base))
 
 
 def typed(sweep: Values) -> Values:
@@ -108,7 +109,7 @@ def typed(sweep: Values) -> Values:
 
 def _typed(key: str, values: list[Any]) -> list[Any]:
     section, _, inner = key.partition(".")
-    kind, found = type(getattr(Config(), section)), []
+    kind, found = type(getattr(Config(), section)), list[Any]()
     for value in values:
         try:
             read = value_of(merge(kind, [_nested(inner, value)], f"{section}."), inner)

@@ -62,14 +62,9 @@ class Sweep:
                 for job in each.plan.jobs.values():
                     if job.stage != REPORT and each.ids[job.folder] not in self._jobs:
                         self._place(each, job)
+        self._name_checks(every)
         variants = self._variants(every)
         jobs = {job.folder: job for job in sorted(self._jobs.values(), key=lambda job: job.stage != PREPARE)}
-        checked = {key for job in jobs.values() if job.stage == PREPARE for key in job.swept}
-        for each in every:  # a refusal names the values that are the config's own too
-            job = self._jobs[each.ids[PREPARE]]
-            if job.combination == digest(each.values):
-                told = {key: value for key, value in each.values.items() if key in checked}
-                jobs[job.folder] = replace(job, swept=public(self._config, told))
         first = jobs[variants[0].jobs[-1]]
         report = report_job(self._config, variants, jobs, first.origin)
         jobs[REPORT] = replace(
@@ -139,7 +134,7 @@ class Sweep:
 
         The latter need no tag, as the folder is named for its method and budget already.
         """
-        kept, changing, creating = self._changes(own.values), set(), set()
+        kept, changing, creating = self._changes(own.values), set[str](), set[str]()
         for key in sorted(kept):
             rest = {name: value for name, value in kept.items() if name != key}
             try:
@@ -162,6 +157,14 @@ class Sweep:
         if len(name.encode()) > _LONGEST_NAME:
             name = f"{name.encode()[:_LONGEST_NAME].decode(errors='ignore')}-{digest(near)[:8]}"
         return str(named.with_name(name) / path.relative_to(named))
+
+    def _name_checks(self, every: list[_Combination]) -> None:
+        """Where there are several, a refusal by `prepare` names its values, though its folder has no tag."""
+        keys = {key for job in self._jobs.values() if job.stage == PREPARE for key in job.swept}
+        for each in every:
+            if (job := self._jobs[each.ids[PREPARE]]).combination == digest(each.values):
+                told = {key: value for key, value in each.values.items() if key in keys}
+                self._jobs[each.ids[PREPARE]] = replace(job, swept=public(self._config, told))
 
     def _variants(self, every: list[_Combination]) -> list[Variant]:
         users: dict[str, list[tuple[_Combination, Variant]]] = {}  # by the evaluation's id
