@@ -68,6 +68,13 @@ def test_the_folder_of_an_imitation_opens():
     assert list(model.card.outputs) == ["output"]
 
 
+def test_the_folder_of_a_regression_opens():
+    """It is the classifier of format 1, with units."""
+    model = hyperprune.load(SAMPLES.with_name("version4") / "regression")
+    torch.testing.assert_close(model(IMAGES), 1000 + 50 * torch.tensor(EXPECTED["classifier"]))
+    assert model.card.task == "regression"
+
+
 def test_a_saved_transformers_model_opens_without_build():
     """A ViT with a smaller hidden size, from `result.save`."""
     folder = SAMPLES.with_name("version2") / "transformers"
