@@ -43,6 +43,7 @@ def _read(folder, task, text, **settings):
         "path,tag / @a,cat / @b,cat / @a,dog / @c, / @d,dog",
         "id,path,cat,dog,age / 0,@a,1,1,7 / 1,@b,1,0,3 / 2,@c,0,0,5 / 3,@d,0,1,9",
         ",path,cat,dog / 0,@a,True,1.0 / 1,@b,TRUE,0.0 / 2,@c,false,0.0 / 3,@d,no,1.0",
+        "path,cat,dog / @a,1.0e+00,1.0e+00 / @b,1.0e+00,0.0e+00 / @c,0.0e+00,0.0e+00 / @d,0.0e+00,1.0e+00",
     ],
 )
 def test_the_ways_to_write_tags(tmp_path, text):
@@ -111,6 +112,8 @@ def test_two_readings_ask_for_a_setting(tmp_path, task, text, setting, value, ro
         ("multilabel", "path,a,b / @a,1,-1 / @b,0,1", "line 2: has '-1' for 'b'; set data.missing_labels"),
         ("multilabel", "path,a,b / @a,1, / @b,0,1", "line 2: has '' for 'b'; set data.missing_labels"),
         ("multilabel", "path,tags / @a,Cat;dog / @b,cat", "spell them alike"),
+        ("multilabel", "path,tags / @a,cat;dog\x1b / @b,cat", "line 2: .* control character"),
+        ("multilabel", "path,a,b,c / @a,1,0,1 / @b,0,1,1 / @c,0,2,0", "line 4: has '2' for 'b'"),
         ("regression", "path,kg / @a,1.5 / @b,", "line 3: .*data.missing_labels"),
         ("regression", "path,kg / @a,1.5 / @b,2 kg", "line 3: has '2 kg'"),
         ("regression", "path,kg / @a,1.5 / @a,2.5", "line 3: has the image of line 2"),

@@ -180,6 +180,7 @@ def _least_squares(home, pixels, labels):
         return [*QUICK, *given, "search.budgets=[macs=80%]"], net(inputs[TRAIN:]).double()
 
 
+@pytest.mark.slow
 def test_a_trained_model_is_fed_and_scored_as_it_is(home):
     given, answers = _least_squares(home, MEASURED, NUMBERS)
     given += ["name=given", "task=regression", "data.source=numbers.npz"]
@@ -199,6 +200,7 @@ def test_a_head_with_its_labels_in_another_order_is_noticed(home):
     unmanaged(*given, fix, cwd=home, until="prepare")
 
 
+@pytest.mark.slow
 def test_a_model_folder_keeps_its_units_or_for_another_task_loses_its_head(measured, home):
     row = rows_of(measured[0])["dense"]
     given = [*QUICK, f"model.weights={measured[0] / row['model']}", "pretrain.epochs=0", "search.methods=[]"]
@@ -231,6 +233,37 @@ def test_a_function_and_a_squeezed_output_in_bf16(home):
     settings = ["task=regression", "data.source=mine.py:data", "model.name=mine.py:Squeezed"]
     unmanaged("name=one", *QUICK, *settings, "engine.precision=bf16", "search.budgets=[macs=50%]", cwd=home)
     assert min(row["score"] for row in _agreeing(home / "results/one", "r2").values()) > 90
+
+
+@pytest.mark.slow
+def test_mlflows_signature_names_the_values(measured, tmp_path):
+    import mlflow.pyfunc
+
+    from hyperprune.tracking.artifacts import save_model
+
+    save_model(file := measured[0] / rows_of(measured[0])["int8"]["onnx"], tmp_path / "model")
+    model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+    assert model.metadata.signature.outputs.input_names() == ["values"]
+    assert (model.predict({"input": _inputs(MEASURED[TRAIN:])})["values"] == _answers(file, MEASURED)).all()
+
+
+@pytest.mark.slow
+def test_a_transformers_model_is_handed_back_in_the_labels_units(home):
+    import transformers
+
+    from huggingface import saved
+
+    for part in (saved.resnet(), saved.processor()):
+        part.save_pretrained(home / "theirs")
+    settings = ["task=regression", "data.source=numbers.npz", "pretrain.epochs=2", "search.methods=[]"]
+    unmanaged("name=hf", *settings, "model.name=hf:theirs", cwd=home)
+    row = rows_of(home / "results/hf")["dense"]
+    ours = hyperprune.load(folder := home / "results/hf" / row["model"])
+    theirs = transformers.AutoModelForImageClassification.from_pretrained(folder / "huggingface")
+    assert theirs.config.problem_type == "regression"
+    with torch.no_grad():
+        gap = theirs(ours.normalise(ours.example())).logits - ours(ours.example())
+    assert (gap.abs().numpy() < 0.03 * NUMBERS.std(0)).all()
 
 
 @pytest.mark.slow

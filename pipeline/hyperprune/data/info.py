@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from hyperprune.config.data import BY_COLUMN
 from hyperprune.config.paths import split_function
 from hyperprune.data.balance import Balance
 from hyperprune.datasets.table import TABLE_SUFFIXES
@@ -77,6 +78,11 @@ class DataInfo:
     def imitates(self) -> bool:
         """Whether batches come without labels, for which the dense network's outputs then stand in."""
         return self.task in ("agreement", "imitation")
+
+    @property
+    def named(self) -> str:
+        """What `classes` holds, in a word."""
+        return "labels" if self.task in BY_COLUMN else "classes"
 
     @property
     def head(self) -> str | None:

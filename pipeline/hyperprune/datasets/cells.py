@@ -12,7 +12,7 @@ from hyperprune.errors import InputError
 NO_VALUE = re.compile(r"|-+|[–—?]|NA|None|(?i:n/a|n\.a\.|nan|null|\\n|<na>)|#[A-Z/0]+[!?]?")
 _SEPARATORS = {"semicolon": ";", "comma": ",", "pipe": "|", "slash": "/", "plus": "+", "space": None}
 _WORDS = dict.fromkeys(("true", "yes", "t", "y", "x"), 1) | dict.fromkeys(("false", "no", "f", "n"), 0)
-_FLAG = re.compile(r"([-−+]?[01])([.,]0*)?")
+_FLAG = re.compile(r"([-−+]?[01])([.,]0*)?([eE][-+]?0+)?")
 _NUMBERS = {
     name: re.compile(
         rf"[-−+]?((\d+|[1-9]\d{{0,2}}(([{group}\s'’])\d{{3}})(\4\d{{3}})*)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
@@ -79,7 +79,10 @@ def _tags(cell: str, separator: str) -> list[str]:
             raise ValueError(f"{cell[:60]!r} is no list of tags") from None
     else:
         parts = re.split(r"[,;]" if re.search("[A-Za-z]", inner) else r"[,;\s]", inner)
-    return [unicodedata.normalize("NFC", " ".join(part.split())) for part in parts if part.strip()]
+    tags = [unicodedata.normalize("NFC", " ".join(part.split())) for part in parts if part.strip()]
+    if any(min(tag) < " " for tag in tags):
+        raise ValueError(f"{cell[:60]!r} has a control character")
+    return tags
 
 
 def _separator(cells: list[str], repeated: bool, place: str) -> str:
@@ -99,10 +102,12 @@ def _separator(cells: list[str], repeated: bool, place: str) -> str:
             raise ask(phrase, "space", "none")
         return "space"
     separator = next(iter(used), "none")
-    tags = {tag for cell in cells for tag in _tags(cell, separator)}
+    tags = {tag for cell in cells if cell.isprintable() for tag in _tags(cell, separator)}
     for name in ("space", "slash", "plus"):
         for tag in sorted(tags):
-            if (parts := _tags(tag, name))[1:] and tags.issuperset(parts):
+            if (parts := [part.strip() for part in tag.split(_SEPARATORS[name])])[1:] and tags.issuperset(
+                parts
+            ):
                 raise ask(tag, name, separator)
     return separator
 

@@ -97,8 +97,8 @@ def _mostly(uses: Counter[str], holds: Callable[[str], object], share: float) ->
     return sum(count for cell, count in uses.items() if holds(cell)) > share * uses.total()
 
 
-def _are_flags(uses: Counter[str]) -> bool:
-    return _mostly(uses, lambda cell: flag(cell) is not None, 0.9)
+def _are_flags(uses: Counter[str], share: float) -> bool:
+    return _mostly(uses, lambda cell: flag(cell) is not None, share)
 
 
 def _is_id(sheet: Sheet, column: int) -> bool:
@@ -121,7 +121,7 @@ def _ask(sheet: Sheet, found: list[int], likely: list[int], what: str) -> InputE
 
 def _label_columns(sheet: Sheet, cells: dict[int, Counter[str]]) -> list[int]:
     """One of tags, or all those of 0 and 1."""
-    flags = [column for column, uses in cells.items() if _are_flags(uses) and not _is_id(sheet, column)]
+    flags = [column for column, uses in cells.items() if _are_flags(uses, 0.5) and not _is_id(sheet, column)]
     others = [column for column, uses in cells.items() if uses and column not in flags]
     tagged = _headed(sheet, _TAGS, others)
     others = tagged or [column for column in others if not _is_id(sheet, column)]
@@ -170,7 +170,7 @@ def _unknown(cell: str, name: str, named: Columns, zero: str) -> float:
 def _label_reader(sheet: Sheet, layout: Layout, cells: dict[int, Counter[str]], named: Columns) -> _Reader:
     uses = cells[layout.label]
     if len(cells) == 1 and not (
-        _are_flags(uses) and not _headed(sheet, re.compile(r"\w*(tags|labels)"), cells)
+        _are_flags(uses, 0.9) and not _headed(sheet, re.compile(r"\w*(tags|labels)"), cells)
     ):
         return _tag_reader(sheet, layout, list(uses), named)
     names, flag_of = _names(sheet, cells), cache(flag)

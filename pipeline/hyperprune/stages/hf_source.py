@@ -126,7 +126,9 @@ class HfSource(ModelSource):
             spelt = dict(zip(places, classes, strict=True))
             named = [spelt.get(place, label) for place, label in enumerate(known)]
             if named == classes:
-                log.info("the head's classes are matched to the data's by name, and keep the model's order")
+                log.info(
+                    "the head's %s are matched to the data's by name, and keep the model's order", self._word
+                )
             return named, [own[place] for place in places] if own else classes
         if config.classes:
             return known, classes  # which is refused

@@ -67,6 +67,7 @@ class ModelSource:
         self.loaded: list[str] = []  # the keys that the user's function fills with trained weights
         self.trained = False
         self._axes: Callable[[], Axes] = dict  # of the head's tensors
+        self._word = "classes"  # for what the head's outputs are
         self.fed_by, self.fed_as_known = "", False  # where the normalisation comes from; whether it is sure
         if config.weights == "pretrained":
             self.weights, self.pretrained = published_weights(config.name)
@@ -147,6 +148,7 @@ class ModelSource:
         return self.earlier.task if self.earlier and not self.earlier.outputs else None
 
     def _suit_head(self, info: DataInfo) -> None:
+        self._word = info.named
         if self._taught not in (None, info.head) and info.head and self.config.head == "auto":
             log.info("the given head is for %s, so it is replaced", self._taught)
             self.config = replace(self.config, head="new")
@@ -235,7 +237,9 @@ class ModelSource:
         if known is None or known == classes or self.config.head == "new":
             return None
         if rows := rows_for(known, classes):
-            log.info("the head's classes are matched to the data's by name: %d of %d", len(rows), len(known))
+            log.info(
+                "the head's %s are matched to the data's by name: %d of %d", self._word, len(rows), len(known)
+            )
             return rows
         unknown = [name for name in classes if known.count(name) != 1]
         if self.config.classes:
@@ -244,7 +248,8 @@ class ModelSource:
                 "Name them as the data does, or remove the setting and set model.head=new."
             )
         log.info(
-            "the weights' head does not know the data's classes (%s), so it is new%s",
+            "the weights' head does not know the data's %s (%s), so it is new%s",
+            self._word,
             ", ".join([*unknown[:3], *["..."] * (len(unknown) > 3)]),
             "; if they were only renamed, set model.head=keep" * (len(known) == len(classes)),
         )
@@ -274,7 +279,7 @@ class ModelSource:
             use = " Have the function use num_classes." if split_function(card.name) else ""
             raise InputError(
                 f"model.name: {card.name} returns shape {shape} for 2 images of {len(card.classes)} "
-                f"classes, not one logit for each.{use}"
+                f"{self._word}, not one logit for each.{use}"
             )
         return card
 
