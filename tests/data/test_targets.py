@@ -112,7 +112,7 @@ def test_two_readings_ask_for_a_setting(tmp_path, task, text, setting, value, ro
         ("multilabel", "path,a,b / @a,1,-1 / @b,0,1", "line 2: has '-1' for 'b'; set data.missing_labels"),
         ("multilabel", "path,a,b / @a,1, / @b,0,1", "line 2: has '' for 'b'; set data.missing_labels"),
         ("multilabel", "path,tags / @a,Cat;dog / @b,cat", "spell them alike"),
-        ("multilabel", "path,tags / @a,cat;dog\x1b / @b,cat", "line 2: .* control character"),
+        ("multilabel", "path,tags / @a,cat;dog\x1b / @b," + "cat;" * 100, "line 2: .* control character"),
         ("multilabel", "path,a,b,c / @a,1,0,1 / @b,0,1,1 / @c,0,2,0", "line 4: has '2' for 'b'"),
         ("regression", "path,kg / @a,1.5 / @b,", "line 3: .*data.missing_labels"),
         ("regression", "path,kg / @a,1.5 / @b,2 kg", "line 3: has '2 kg'"),
