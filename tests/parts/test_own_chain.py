@@ -99,8 +99,7 @@ def test_the_manuals_example_runs_and_names_no_folder(home):
     assert [each.method for each in plan.variants[1:3]] == ["mine.py:l1", "mine.py:saliency"]
     used = used_settings(run, plan, plan.variants[1])
     assert used["retrain.loss"] == "mine.py:focal" and "mine.py:noise" in used["data.augment"]
-    shared = [path for path in run.glob("seed0/*/*/*.*") if path.name != "stage.json"]
-    assert not [path for path in shared if bytes(home) in path.read_bytes()]
+    assert not [path for path in run.glob("seed0/*/*/*.*") if bytes(home) in path.read_bytes()]
 
 
 def test_a_killed_job_resumes_bit_for_bit(home, monkeypatch):

@@ -159,7 +159,7 @@ def test_the_backbone_of_a_torchvision_detector_is_pruned_under_the_detectors_lo
         ({"exclude": 3}, "exclude: expected"),
         ({"latency": "onnxruntime"}, "latency: expected"),
         ({"example_input": "images"}, "holds no data"),
-        ({"loss": nn.CrossEntropyLoss}, "loss: expected a function"),
+        ({"loss": float}, "loss: expected a function"),
         ({"loss": lambda outputs, _: outputs}, "loss: returns shape"),
         ({"batch_loss": lambda batch: batch}, "The loss fails.*TypeError"),
         ({"loader": None}, "loader: expected batches"),

@@ -16,7 +16,7 @@ from hyperprune.config.paths import label_of
 from hyperprune.errors import InputError
 from hyperprune.files import digest, read_json, write_json
 from hyperprune.plan.dependencies import Dependencies, Uses, folder_of, text_of
-from hyperprune.plan.jobs import FORMAT, PREPARE, RECORD
+from hyperprune.plan.jobs import FORMAT, PREPARE, RECORD, Job
 
 FILE = "parts.json"
 _LOOKS_UP = re.compile(r"\b(globals|locals|vars|__import__)\(|(?<!\.)\b(eval|exec)\(|sys\.modules")
@@ -78,10 +78,9 @@ def token_of(name: str, run: Path) -> str:
     taken = {own.token for own in records}
     for path in run.glob(f"seed*/*/*/{RECORD}"):
         with suppress(InputError):
-            made_under = read_json(path, FORMAT).get("parts", {})
-            taken |= {token for other, token in made_under.items() if label_of(other) == label}
+            taken.add(read_json(path, FORMAT).get("parts", {}).get(label, ""))
     # In a sweep, two folders may have the same file, which imports other neighbours in each.
-    return digest([os.path.relpath(name, run), text, sorted(taken)])
+    return digest([os.path.relpath(name, run), text, sorted(taken - {""})])
 
 
 def keyed(value: Any, tokens: Mapping[str, str], found: dict[str, str]) -> Any:
@@ -122,3 +121,11 @@ def _only_defines(node: ast.stmt) -> bool:
 
 def _lines_of(nodes: Iterable[ast.stmt]) -> set[int]:
     return {line for node in nodes for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)}
+
+
+def recorded(job: Job) -> dict[str, Any]:
+    """What a result keeps of its job. It may be shared, so the user's files and folders are left out."""
+    labels = {name: label_of(name) for name in job.parts}
+    made = {name: value for name, value in job.to_json().items() if name not in ("files", "combination")}
+    parts = {labels[name]: token for name, token in job.parts.items()}
+    return made | {"settings": keyed(job.values, labels, {}), "parts": parts}

@@ -16,6 +16,7 @@ from hyperprune.config.sweep import blaming
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import digest, read_json, sync, sync_all, write_json
 from hyperprune.plan.jobs import BESIDE, ERRORS, FORMAT, RECORD, REPORT, SUMMARY_FILES, Job
+from hyperprune.plan.watched import recorded
 from hyperprune.processes import CLEAR_LINE, print_any_text
 from hyperprune.stages.superseded import supersede
 
@@ -105,8 +106,7 @@ def publish(job: Job, run: Path = Path()) -> None:
     files = [path for path in staged.rglob("*") if path.is_file() and not path.name.startswith(".")]
     sizes = {str(path.relative_to(staged)): path.stat().st_size for path in files if path.name != RECORD}
     outside = {name: sizes.pop(name) for name in list(sizes) if Path(name).parts[0] in beside}
-    made = {name: value for name, value in job.to_json().items() if name not in ("files", "combination")}
-    made |= {"sizes": sizes, "beside": outside}
+    made = recorded(job) | {"sizes": sizes, "beside": outside}
     write_json(staged / RECORD, {"hyperprune": version("hyperprune"), **made}, FORMAT)
     sizes[RECORD] = (staged / RECORD).stat().st_size
     # A job that is forced keeps its key, so the id tells its results apart.

@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.paths import label_of
 from hyperprune.errors import InputError
 from hyperprune.files import read_json
 from hyperprune.plan.dependencies import Dependencies
 from hyperprune.plan.jobs import FORMAT, PREPARE, RECORD, REPORT, SUPERSEDED, Job, Plan
 from hyperprune.plan.revisions import REVISIONS
+from hyperprune.plan.watched import recorded
 from hyperprune.stages.job import altered, input_ids, lost_beside
 from hyperprune.tracking.sources import flatten
 
@@ -83,12 +83,10 @@ def _other_key(run: Path, job: Job, edited: str) -> str:
             return reason
     if earlier["key"] == job.key:
         return "it was made again by request, which did not finish"
-    tokens = {label_of(name): token for name, token in earlier.get("parts", {}).items()}
-    if parts := [
-        label_of(name) for name, token in job.parts.items() if tokens.get(label_of(name), token) != token
-    ]:
+    tokens, made = earlier.get("parts", {}), json.loads(json.dumps(recorded(job)))
+    if parts := [label for label, token in made["parts"].items() if tokens.get(label, token) != token]:
         return f"{', '.join(parts)}, or a file that it uses, changed"
-    before, now = flatten(earlier["settings"]), flatten(json.loads(json.dumps(job.values)))
+    before, now = flatten(earlier["settings"]), flatten(made["settings"])
     # A job's own section, `pretrain` or `retrain`, is "train" among its settings.
     names = sorted(name for name in before.keys() & now.keys() if before[name] != now[name])
     names = [job.stage + name.removeprefix("train") if name.startswith("train.") else name for name in names]
