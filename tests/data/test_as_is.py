@@ -199,3 +199,16 @@ def changed(index, value):
 def test_mistakes_are_named(prepared, x, given, message):
     with pytest.raises(InputError, match=message):
         prepared(x, **given)
+
+
+def test_rows_that_repeat_by_chance_all_count_and_copies_do_not(prepared):
+    def counted(x, **settings):
+        return sum(prepared(x, **settings).info.counts.values())
+
+    codes, measured = drawn((3,)).round(), drawn((3,))
+    measured[[0, 2, 4]] = measured[30:33]
+    assert (counted(codes), counted(measured), counted(measured, copies=False)) == (40, 37, 40)
+    with pytest.raises(InputError, match=r"set data\.copies=false"):
+        counted(codes, copies=True)
+    with pytest.raises(InputError, match=r"data\.copies: is for arrays as they are"):
+        counted(drawn((8, 8), 0, 255, np.uint8), copies=False)

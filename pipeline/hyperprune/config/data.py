@@ -107,6 +107,11 @@ class DataConfig:
         "Default: `as_is`, if that model takes them and they are no 8-bit pictures.",
         choices=("as_is", "pictures"),
     )
+    copies: bool | None = setting(
+        None,
+        "Whether equal arrays, read as they are, are copies of one example. Default: they are, but for "
+        "feature rows with so few values that they repeat by chance.",
+    )
     layout: str | None = setting(
         None, "Where arrays have their channels, if their shape leaves doubt.", choices=("hwc", "chw")
     )

@@ -6,6 +6,7 @@ import numpy as np
 
 from hyperprune.config.data import DataConfig
 from hyperprune.data.arrays import axes_of
+from hyperprune.data.copies import told_apart
 from hyperprune.data.examples import Array, Collection
 from hyperprune.data.geometry import Intake, fallback_sizes
 from hyperprune.data.info import Shape
@@ -34,20 +35,20 @@ def settled(source: Collection, outputs: int, config: DataConfig, intake: Intake
                 f"{key}: is for arrays as they are, and data.source is read as pictures. "
                 "Give a .npz or a function with arrays of one shape, or remove the setting."
             )
-        return source
+        return told_apart(source, config.copies)
     if why := _why_pictures(source, arrays["train"], outputs, config, intake):
         source.reading.append(f"The arrays are read as pictures, since {why} (data.arrays).")
         splits = {
             name: replace(arrays[name].pictures(), labels=split.labels, name=split.name)
             for name, split in source.splits.items()
         }
-        return replace(source, splits=splits)
+        return told_apart(replace(source, splits=splits), config.copies)
     for key in config.for_pictures:
         raise InputError(
             f"{key}: is for pictures, and these arrays reach the model as they are. Remove it"
             f"{', or set data.arrays=pictures' * bool(_picture_shape(arrays['train'], config))}."
         )
-    return source
+    return told_apart(source, config.copies)
 
 
 def _why_pictures(
