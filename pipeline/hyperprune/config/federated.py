@@ -59,7 +59,7 @@ class PersonalConfig:
 
     def training(self, epochs: int, size: float) -> TrainConfig:
         """For weights of this typical size."""
-        config = TrainConfig(epochs, self.batch_size, "adamw", self.lr or 0.002 * size)
+        config = TrainConfig(epochs, self.batch_size, "adamw", lr=self.lr or 0.002 * size)
         return config.resolved(self.batch_size)
 
 

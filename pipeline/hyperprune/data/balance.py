@@ -47,5 +47,5 @@ class Balance:
 
         The network's own logits then favour no class. One without examples is pushed down like the commonest.
         """
-        most = max(self.counts, default=0)
+        most = max([0, *self.counts])
         return tuple(math.log(count / most) if count else 0.0 for count in self.counts)

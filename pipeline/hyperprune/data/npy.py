@@ -36,5 +36,5 @@ def examples_in(path: Path, shape: tuple[int, ...]) -> Iterator[tuple[str, Tenso
     if array.shape == shape:
         yield "", torch.from_numpy(as_floats(array, str(path)))
         return
-    for index in np.arange(len(array)):
-        yield f"[{index}]", torch.from_numpy(as_floats(array[index[None]], str(path), index[None]))[0]
+    for row in np.arange(len(array))[:, None]:
+        yield f"[{row[0]}]", torch.from_numpy(as_floats(array[row], str(path), row))[0]

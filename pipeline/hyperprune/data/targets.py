@@ -90,7 +90,7 @@ class Targets(ABC):
         self._check(labels, first)
         if not (used := ~lacking | (setting == "zero")).any():
             raise InputError(f"{split.place}: every example lacks a label. Set data.missing_labels=zero.")
-        return labels.astype(self.dtype), used
+        return labels.astype(self.dtype), np.asarray(used)
 
     def seen_whole(self, intake: Intake) -> Intake:
         """What a label says may lie at a picture's edge, so none is cut to its middle."""
@@ -151,7 +151,7 @@ class _Tags(Targets):
         for split, own in values.items():
             if len(own) and not own.any():
                 raise InputError(f"data.source: no {WORDS[split]} example has any label. Add some that do.")
-            if len(own) and (absent := [name for name, n in zip(names, own.any(0), strict=True) if not n]):
+            if len(own) and (absent := [name for name, n in zip(names, own.sum(0), strict=True) if not n]):
                 fate = "cannot be learnt" if split == "train" else "are left out of that split's mAP"
                 lines.append(f"Labels that no {WORDS[split]} example has, which {fate}: {listed(absent)}.")
         return lines

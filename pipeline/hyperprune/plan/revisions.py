@@ -13,7 +13,7 @@ class Revision(NamedTuple):
 
 
 REVISIONS = {
-    "prepare": Revision(3, "splits are drawn by content, flips are asked for, and trained heads are kept"),
+    "prepare": Revision(4, "splits are drawn by content, rare classes count, and arrays keep their values"),
     "pretrain": Revision(3, "training never hands on a worse network, and each width gets its own head"),
     "search": Revision(5, "a search keeps its scores, chooses its epoch, and prices every option"),
     "export": Revision(3, "reconstruction takes less memory, and rounds differently"),

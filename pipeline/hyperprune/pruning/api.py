@@ -101,11 +101,11 @@ def prune(
         raise InputError(
             f"{'optimizer' if optimizer else 'augment'}: is for retraining. Give `epochs`, or leave it out."
         )
-    if isinstance(loss, type) and issubclass(loss, nn.Module):
-        loss = Part("loss", Handed.of(loss)).instance
+    is_module = isinstance(loss, type) and issubclass(loss, nn.Module)
+    function: Any = Part("loss", Handed.of(loss)).instance if loss and is_module else loss
     if not abs(seed := int(seed)) < 2**63:
         raise InputError(f"seed: {seed} is too large. Use one below 2**63.")
-    own, losses = _parts_of(model, part), Losses(loss, batch_loss)
+    own, losses = _parts_of(model, part), Losses(function, batch_loss)
     if any(own.entries) and example_input is not None:
         raise InputError("example_input: each of several parts has inputs of its own. Leave it out.")
     parts, excluded = Parts(joined("net", own.root), own.entries), excluded_by(own.traced(model), exclude)

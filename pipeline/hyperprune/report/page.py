@@ -77,7 +77,7 @@ def _table(results: Results) -> tuple[list[str], list[list[Cell]]]:
 def _before_and_after(results: Results, choice: Choice | None) -> dict[str, Any]:
     """Of the dense and the recommended network, with the latter's seed, as far as the run has them."""
     dense = results.dense_of(choice.entry) if choice else results.dense
-    compared: list[Entry] = [each for each in dict.fromkeys([dense, choice and choice.entry]) if each]
+    compared = [each for each in dict.fromkeys([dense, choice.entry if choice else None]) if each]
     seed = (choice.row if choice else results.entries[0].rows[0])["seed"]
     profiled = [entry for entry in compared if seed in entry.profiles]
     profiles = [entry.profiles[seed] for entry in profiled]
