@@ -39,13 +39,13 @@ class Balance:
 
     def weights(self) -> list[float]:
         """Of each class's examples in a least-squares fit. Their mean over the examples is 1."""
-        mean = sum(self.counts) / max(1, np.count_nonzero(self.counts))
-        return [float(mean / count) if count else 0.0 for count in self.counts]
+        mean = sum(self.counts) / max(1, sum(map(bool, self.counts)))
+        return [mean / count if count else 0.0 for count in self.counts]
 
     def offsets(self) -> tuple[float, ...]:
         """What training adds to each logit: its class's log prior, as in Menon et al., ICLR 2021.
 
         The network's own logits then favour no class. One without examples is pushed down like the commonest.
         """
-        most = max([0, *self.counts])
+        most = max(self.counts, default=0)
         return tuple(math.log(count / most) if count else 0.0 for count in self.counts)

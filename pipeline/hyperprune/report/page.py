@@ -14,7 +14,7 @@ from hyperprune.report.metric import capital
 from hyperprune.report.plots import Plot
 from hyperprune.report.recommendation import recommend
 from hyperprune.report.remarks import remarks
-from hyperprune.report.results import Entry, Results, Spread
+from hyperprune.report.results import Results, Spread
 from hyperprune.report.searches import by_network
 from hyperprune.report.table import Cell
 from hyperprune.tracking.sharing import without_paths
