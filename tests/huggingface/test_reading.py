@@ -317,3 +317,13 @@ def test_a_vit_is_pruned_with_every_lever_and_labels_pictures(pictures, tmp_path
         torch.rand(1, 3, 32, 32)
     ).shape == (1, 3)
     assert "\tgreen\t" in quick("predict", best, pictures / "test/green/0.png")
+
+
+def test_a_backbone_saved_without_its_pooler_is_imitated_without_one(pictures, tmp_path):
+    net = transformers.ViTModel(transformers.ViTConfig(**VIT), add_pooling_layer=False).eval()
+    words = ["name=bare", "task=imitation", f"model.name=hf:{save(net, tmp_path / 'vit')}"]
+    unmanaged(*words, f"data.source={pictures}", "search.methods=[]", cwd=tmp_path, until="pretrain")
+    loaded = hyperprune.load(tmp_path / "results/bare/seed0/dense/pretrain")
+    images = loaded.example()
+    assert list(loaded.card.outputs) == ["output"]
+    torch.testing.assert_close(loaded(images)[0], net(loaded.normalise(images)).last_hidden_state)

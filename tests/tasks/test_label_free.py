@@ -46,7 +46,9 @@ class Detector(nn.Module):
         maps = [head(each) for head, each in zip(self.heads, (near, self.far(near)))]
         if self.training:
             return maps[::-1]
-        return {"scores": torch.cat([each.flatten(2) for each in maps], 2).sigmoid(), "maps": maps}
+        scores = torch.cat([each.flatten(2) for each in maps], 2).sigmoid()
+        scores[:, :2] = 2 * scores[:, :2] ** 2
+        return {"scores": scores, "maps": maps}
 
 class Selecting(Detector):
     def forward(self, x):

@@ -1,11 +1,13 @@
 """A network together with what it takes to build it again and to feed it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hyperprune.engine.kernels import sound_kernels
@@ -33,6 +35,7 @@ class Card:
     outputs: dict[str, list[int]] | None = None
     task: str = "classification"  # or multilabel or regression, whose `classes` are its labels or targets
     units: dict[str, list[float]] | None = None  # the network's outputs are multiplied by "std", plus "mean"
+    overwrites: bool = False  # whether its code changes in place what its gradients need, as decoders do
 
     @property
     def output(self) -> str:
@@ -97,7 +100,9 @@ class Classifier(nn.Module):
 
     def through(self, net: Callable[..., Any], images: Tensor) -> Any:
         """With `net` standing in for the network."""
-        with sound_kernels(images.device), no_checkpointing():
+        copies = self.card.overwrites and torch.is_grad_enabled()
+        saving = saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x) if copies else nullcontext()
+        with sound_kernels(images.device), no_checkpointing(), saving:
             outputs = net(self.normalise(images))
         if self.card.outputs is None or self.card.units:
             outputs = logits_of(outputs)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -140,7 +141,7 @@ class ModelSource:
         mean, std = self._normalisation(info, data, len(card.mean))
         model = Classifier(net, replace(card, mean=mean, std=std))
         card, weights = with_units(model, weights, self._axes, info.units, self.earlier)
-        return Classifier(net, replace(card, channels_last=_trains(net, card))).eval(), weights
+        return Classifier(net, _trainable(net, card)).eval(), weights
 
     @property
     def _taught(self) -> str | None:
@@ -323,10 +324,10 @@ class ModelSource:
         return list(mean) * (channels // len(mean)), list(std) * (channels // len(std))
 
 
-def _trains(net: nn.Module, card: Card) -> bool:
-    """Whether a training pass works channels-last. It is an error if it fails in the plain layout too."""
-    for channels_last in (True, False):
-        model = Classifier(duplicate(net), replace(card, channels_last=channels_last))
+def _trainable(net: nn.Module, card: Card) -> Card:
+    """With the fastest way in which a training pass works. It is an error if none does."""
+    for overwrites, channels_last in product((False, True), (True, False)):
+        model = Classifier(duplicate(net), replace(card, channels_last=channels_last, overwrites=overwrites))
         model.place(torch.device("cpu")).train()
         try:
             loss = energy(model(as_in_training(model.example())))
@@ -335,5 +336,5 @@ def _trains(net: nn.Module, card: Card) -> bool:
         except Exception as error:
             failure = gist(error)
         else:
-            return channels_last
+            return model.card
     raise InputSizeError(f"model.name: {card.name} fails in training mode ({failure}). Check its code.")

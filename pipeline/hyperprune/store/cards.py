@@ -13,7 +13,7 @@ from hyperprune.models.classifier import Card
 
 FORMAT = 4  # each is written only where a reader of the one before would feed the network wrongly
 CARD = "model.json"
-_OPTIONAL = {"bgr": False, "outputs": None, "task": "classification", "units": None}
+_OPTIONAL = {"bgr": False, "outputs": None, "task": "classification", "units": None, "overwrites": False}
 
 
 def save_card(card: Card, folder: Path) -> None:
@@ -78,6 +78,7 @@ _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "outputs": ("a mapping of shapes", lambda value: value is None or _are_shapes(value)),
     "task": ("a task", lambda value: value in ("classification", *BY_COLUMN)),
     "units": ("a mapping of mean and std", lambda value: value is None or _are_units(value)),
+    "overwrites": ("true or false", lambda value: isinstance(value, bool)),
 }
 
 

@@ -18,6 +18,7 @@ _DROPPED = (
     *("output_hidden_states", "output_attentions", "use_pretrained_backbone", "label2id"),
 )
 PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}  # by task
+POOLER = "add_pooling_layer"  # a backbone's argument, which the settings note where it was saved without one
 _LABELLING = ("id2label", "label_names", "label_descriptions", "num_labels", "num_classes")
 _TIMM_LOADS = ("pretrained", "checkpoint_path", "cache_dir")  # how its arguments that read files begin
 
@@ -115,8 +116,9 @@ def build(settings: Mapping[str, Any], classes: int) -> nn.Module:
         settings = labelled(settings, [f"LABEL_{index}" for index in range(classes)])
     try:
         config = config_of(settings)
+        options = {POOLER: False} if settings.get(POOLER) is False and not classes else {}
         with offline():
-            return (classifier_class(config) if classes else named_class(config))(config)
+            return (classifier_class(config) if classes else named_class(config))(config, **options)
     except HyperpruneError:
         raise
     except ImportError as error:

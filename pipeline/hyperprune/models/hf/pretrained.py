@@ -1,5 +1,6 @@
 """Reading what `save_pretrained` wrote, from a folder or the hub, without running any code of the model's."""
 
+import inspect
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from hyperprune.data.framing import Size
 from hyperprune.errors import HyperpruneError, InputError, gist, some
 from hyperprune.models.checkpoints import Weights
 from hyperprune.models.hf.network import (
+    POOLER,
     Settings,
     build,
     classifier_class,
@@ -119,6 +121,8 @@ class Pretrained:
         if self._class is None or not takes_pictures(self._class):
             wanted = "image classifier" if self._classifies else "model of pictures"
             other = "For another head on pictures, set task=imitation. " * self._classifies
+            if "vision_config" in settings and not self._classifies:
+                other = "Save its part for pictures alone, with a class like CLIPVisionModelWithProjection. "
             raise InputError(
                 f"{self.place}: transformers has no {wanted} of the type {kind!r}. "
                 f"{other}For other inputs, call hyperprune.prune."
@@ -155,6 +159,10 @@ class Pretrained:
             )
         own, misfits = net.state_dict(), [key for key, *_ in found["mismatched_keys"]]
         missing = {key for key in found["missing_keys"] if not key.endswith("num_batches_tracked")}
+        pooler = {key for key in own if key.startswith("pooler.")}
+        if pooler and pooler <= missing and POOLER in inspect.signature(self._class).parameters:
+            self.settings[POOLER] = False
+            own, missing = {key: own[key] for key in own if key not in pooler}, missing - pooler
         if given is None:
             kinds, head = set(map(_unnumbered, own)), self._head(net)
             headless = bool(head) and head[-1] in missing
