@@ -14,7 +14,9 @@ from sklearn.datasets import load_digits
 
 import hyperprune
 from commands import command, quick, rows_of, unmanaged
+from hyperprune.config.data import Columns
 from hyperprune.config.load import load_config
+from hyperprune.datasets.table import list_table
 from hyperprune.errors import InputError
 from hyperprune.plan.families import make_plan
 
@@ -215,3 +217,25 @@ def test_split_folders_are_kept_and_other_folders_ignored_on_request(home, tmp_p
     printed = unmanaged(*words, "data.labelled=false", cwd=home, until="prepare")
     counts = json.loads((home / "results/years/prepare/data/data.json").read_text())["counts"]
     assert (counts["train"] + counts["val"], counts["test"]) == (40, 20) and "2024/, 2025/ too" in printed
+
+
+@pytest.mark.parametrize(
+    ("text", "splits"),
+    [
+        ("path\n0.png\n1.png\n0.png\n", {"train": ["0.png", "1.png"]}),
+        ("0.png\n1.png\n", {"train": ["0.png", "1.png"]}),
+        ("path,label\n0.png,\n1.png,train\n2.png,test\n", {"train": ["0.png", "1.png", "2.png"]}),
+        ("file,split\n0.png,train\n1.png,test\n", {"train": ["0.png"], "test": ["1.png"]}),
+    ],
+)
+def test_a_table_needs_only_its_paths(tmp_path, text, splits):
+    for index in range(3):
+        (tmp_path / f"{index}.png").touch()
+    (table := tmp_path / "list.csv").write_text(text)
+    listed = list_table(table, columns=Columns(labelled=False)).splits
+    assert {name: list(each.paths) for name, each in listed.items()} == {
+        name: [str(tmp_path / file) for file in files] for name, files in splits.items()
+    }
+    table.write_text(text.replace("1.png", "7.png"))
+    with pytest.raises(InputError, match=r"no file '7\.png'"):
+        list_table(table, columns=Columns(labelled=False))

@@ -101,9 +101,10 @@ def _keys(headers: dict[str, _Header], path: Path, labelled: bool) -> dict[str, 
     needed, axes = splits if len(splits) > 1 or not labelled else ["train", "test"], "xy" if labelled else "x"
     if missing := [f"{axis}_{split}" for split in needed for axis in axes if (split, axis) not in found]:
         bare = labelled and {axis for _, axis in found} == {"x"}
+        layout = _LAYOUT if labelled else "It needs x_train, and may have x_val and x_test."
         raise InputError(
             f"{path}: has no {' or '.join(missing)}; it holds {', '.join(list(headers)[:10]) or 'nothing'}. "
-            f"{_LAYOUT}{' To prune a trained model without labels, set data.labelled=false.' * bare}"
+            f"{layout}{' To prune a trained model without labels, set data.labelled=false.' * bare}"
         )
     size = headers[found["train", "x"]].shape[1:]
     for key, header in headers.items():

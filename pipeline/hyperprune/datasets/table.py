@@ -4,20 +4,21 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from hyperprune.config.data import UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.datasets.cells import NO_VALUE
-from hyperprune.datasets.columns import Layout, check_classes, find_columns
+from hyperprune.datasets.columns import Layout, check_classes, find_columns, without_labels
 from hyperprune.datasets.entries import Entries
 from hyperprune.datasets.folders import is_image
-from hyperprune.datasets.listing import Listing, check_clients, check_count, no_clients
-from hyperprune.datasets.sheet import Row, Sheet
+from hyperprune.datasets.listing import UNLABELLED, Listing, check_clients, check_count, no_clients
+from hyperprune.datasets.sheet import LABEL_HEADER, Row, Sheet, lines_of, read_text
 from hyperprune.errors import InputError, some
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -58,6 +59,8 @@ class Table(NamedTuple):
 
 def list_table(table: Path, partition: PartitionConfig | None = None, columns: Columns = UNNAMED) -> Listing:
     """Paths are relative to the table. Labels that are whole numbers come in their plainest spelling."""
+    if columns.labelled is False and partition is None:
+        return _list_pictures(table, columns)
     own = partition is not None and partition.partition in (None, "own")
     read = read_table(table, images_beside(table), columns, clients=own)
     listing = Listing(notices=read.notices, reading=read.reading)
@@ -73,6 +76,43 @@ def list_table(table: Path, partition: PartitionConfig | None = None, columns: C
     return listing
 
 
+def _list_pictures(table: Path, columns: Columns) -> Listing:
+    """Without labels: a table's paths and splits, or a path on each line."""
+    files, text = images_beside(table), read_text(table)
+    rows: Iterator[Row] = (Row(n, [line.strip().strip('"')]) for n, line in lines_of(text) if line.strip())
+    top = list(islice(rows, 2))
+    if any(files.find(row.cells[0]) for row in top):
+        headed = not (files.suffixed(top[0].cells[0]) or files.find(top[0].cells[0]))
+        rows, layout, said = chain(top[headed:], rows), Layout(0, 0, None, {}, None, None), ""
+    else:
+        sheet = open_sheet(table, files)
+        rows, layout = sheet.rows(), without_labels(sheet, columns, LABEL_HEADER)[0]
+        said = f", with paths from {sheet.name(layout.path)}"
+        said += "" if layout.split is None else f" and splits from {sheet.name(layout.split)}"
+    listing = Listing(labelled=False, reading=f"{table}: read as pictures without labels{said}.")
+    seen: dict[str, tuple[int, str]] = {}
+    problems, real = [], real_path()
+    for row in rows:
+        try:
+            path, split = placed(row, layout, files)
+        except ValueError as problem:
+            problems.append(f"line {row.line}: {problem}")
+        else:
+            line, own = seen.setdefault(real(path), (row.line, split := split or "train"))
+            if line == row.line:
+                listing.splits.setdefault(split, Entries()).append(path, UNLABELLED)
+            elif own != split:
+                problems.append(f"line {row.line}: has the image of line {line}, with another split")
+        if len(problems) == _MOST_PROBLEMS:
+            break
+        check_count(len(seen), table)
+    if problems:
+        raise bad_lines(table, problems, files.start)
+    if "train" not in listing.splits:
+        raise InputError(f"{table}: lists no training images. Add some, or set data.split_column=none.")
+    return listing
+
+
 def images_beside(table: Path) -> Files:
     return Files("image", partial(_locate, table.parent), is_image, f"Paths are relative to {table.parent}.")
 
@@ -84,6 +124,8 @@ def open_sheet(table: Path, files: Files) -> Sheet:
         raise InputError(
             f"{table}: lists no {files.kind}s that exist and have a label.{found} "
             f"Begin with the line path,label, and give one {files.kind} on each line. {files.start}"
+            + " For paths without labels, set data.labelled=false."
+            * (files.kind == "image")
         )
     return sheet
 
