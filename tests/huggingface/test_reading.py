@@ -327,3 +327,13 @@ def test_a_backbone_saved_without_its_pooler_is_imitated_without_one(pictures, t
     images = loaded.example()
     assert list(loaded.card.outputs) == ["output"]
     torch.testing.assert_close(loaded(images)[0], net(loaded.normalise(images)).last_hidden_state)
+
+
+def test_an_imitated_detector_is_handed_back_with_the_processor_that_reads_its_boxes(pictures, tmp_path):
+    config = transformers.YolosConfig(**VIT | {"image_size": [32, 32]}, num_detection_tokens=4)
+    feeding = transformers.YolosImageProcessor(size={"shortest_edge": 32, "longest_edge": 48})
+    folder = save(transformers.YolosForObjectDetection(config), tmp_path / "yolos", feeding)
+    words = ["name=boxes", "task=imitation", f"model.name=hf:{folder}", f"data.source={pictures}"]
+    unmanaged(*words, "data.image_size=32", "search.methods=[]", cwd=tmp_path, until="pretrain")
+    back = tmp_path / "results/boxes/seed0/dense/pretrain/huggingface"
+    assert type(transformers.AutoImageProcessor.from_pretrained(back)) is type(feeding)

@@ -85,6 +85,8 @@ def _feeds_as(folder: Path, card: Card) -> bool:
         processor = library().AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         feed, ours = follow(processor, len(card.mean)), Framing.of(card.preprocess)
         framed = feed.framing is not None and feed.framing[:4] == ours[:4]
+        # It reads the outputs of a detector and the like, for which no other processor could stand in.
+        framed |= bool(card.outputs) and any(name.startswith("post_process_") for name in dir(processor))
         return (
             framed
             and feed.bgr == card.bgr
