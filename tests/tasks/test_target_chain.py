@@ -213,6 +213,20 @@ def test_a_model_folder_keeps_its_units_or_for_another_task_loses_its_head(measu
     assert "is for regression" in unmanaged(*QUICK, *other, teacher, cwd=home, until="prepare", status=2)
 
 
+def test_a_model_folder_loses_its_head_to_targets_in_other_units(measured, home):
+    x, y = MEASURED, NUMBERS / (1, 1, 1000)
+    np.savez(home / "thousands", x_train=x[:TRAIN], y_train=y[:TRAIN], x_test=x[TRAIN:], y_test=y[TRAIN:])
+    given = [*QUICK, f"model.weights={measured[0] / 'seed0/dense/pretrain'}", "search.methods=[]"]
+    for name, mean in (("numbers", 50_002), ("thousands", 50.002)):
+        words = [*given, f"name=units_{name}", f"data.source={name}.npz"]
+        printed = unmanaged(*words, "task=regression", cwd=home, until="prepare")
+        assert ("'2' in other units" in printed) == (name == "thousands")
+        card = json.loads((home / f"results/units_{name}/prepare/model.json").read_text())
+        assert card["units"]["mean"][2] == pytest.approx(mean, rel=1e-4)
+    refusal = unmanaged(*words, "data.labelled=false", cwd=home, until="prepare", status=2)
+    assert "set task=imitation" in refusal
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -1,6 +1,7 @@
 """Regression in any units: the network answers in standard deviations, and its card turns them back."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,7 @@ from hyperprune.structure.copying import duplicate
 
 log = logging.getLogger("hyperprune")
 Units = dict[str, list[float]]  # each output's "mean" and "std"
+_SIZES, _DEVIATIONS = 10, 5  # a ratio of sizes, and a distance of means, beyond which units are others
 
 
 def rescaled(weights: Mapping[str, Any], axes: Axes, factor: Tensor, shift: Tensor) -> dict[str, Any]:
@@ -64,6 +66,21 @@ def with_units(
     if wanted:
         wanted, weights = _standardised(model, weights, axes(), wanted)
     return replace(card, units=wanted), weights
+
+
+def in_other_units(
+    earlier: Card | None, named: list[str] | None, targets: list[str], wanted: Units | None
+) -> list[str]:
+    """The `targets` that lie too far from an `earlier` folder's for its head to be trained to them."""
+    if not (earlier and earlier.units and wanted and (rows := rows_for(named or [], targets))):
+        return []
+
+    def far(row: int, column: int, old: Units = earlier.units) -> bool:
+        means, deviations = ((old[k][row], wanted[k][column]) for k in ("mean", "std"))
+        small, large = sorted(map(math.hypot, means, deviations))
+        return large > _SIZES * small or abs(means[0] - means[1]) > _DEVIATIONS * max(deviations)
+
+    return [targets[column] for column, row in enumerate(rows) if far(row, column)]
 
 
 def _standardised(

@@ -28,7 +28,7 @@ from hyperprune.models.feeding import (
 from hyperprune.models.fitting import Fitter
 from hyperprune.models.heads import Axes, class_axes, head_size, resized, rows_for, with_rows
 from hyperprune.models.trained import loaded_by, looks_untrained, redraw
-from hyperprune.models.units import with_units
+from hyperprune.models.units import in_other_units, with_units
 from hyperprune.models.weights import Weights, check_values, read_weights, take_weights
 from hyperprune.models.zoo import (
     IMAGENET,
@@ -150,9 +150,20 @@ class ModelSource:
 
     def _suit_head(self, info: DataInfo) -> None:
         self._word = info.named
-        if self._taught not in (None, info.head) and info.head and self.config.head == "auto":
+        if self.config.head != "auto":
+            return
+        if self._taught not in (None, info.head) and info.head:
+            if info.imitates:
+                raise InputError(
+                    f"{self.place}: is for {self._taught}, so it has no classes to agree on. "
+                    "To prune it without labels, set task=imitation."
+                )
             log.info("the given head is for %s, so it is replaced", self._taught)
-            self.config = replace(self.config, head="new")
+        elif other := in_other_units(self.earlier, self.named, info.classes, info.units):
+            log.info("the given head has %r in other units, so it is replaced (model.head)", other[0])
+        else:
+            return
+        self.config = replace(self.config, head="new")
 
     def _own_classes(self, options: dict[str, Any]) -> list[str]:
         """Those of the given head, where no labels name any. Empty if the builder is to decide."""
