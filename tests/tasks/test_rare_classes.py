@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from commands import rows_of, unmanaged
+from hyperprune.config.training import RetrainConfig
 from hyperprune.data.balance import Balance
 from hyperprune.objectives.classification import Classification
+from hyperprune.objectives.user_loss import with_own_loss
 from hyperprune.protocols import Batch
 
 
@@ -33,6 +35,12 @@ def test_the_best_logits_are_those_of_a_balanced_set():
         optimiser.step()
     first, second, absent = logits.tolist()
     assert first == pytest.approx(second, abs=0.01) and absent < first - math.log(100)
+
+
+@pytest.mark.parametrize("offsets", [(), (0.0, -3.0)])
+def test_a_loss_of_the_users_own_is_said_to_end_the_balance(offsets, caplog):
+    with_own_loss(Classification(offsets=offsets), RetrainConfig(loss="mine.py:plain"), lambda batch: batch)
+    assert ("balances the classes" in caplog.text) == bool(offsets)
 
 
 def test_a_rare_class_that_overlaps_the_common_one_survives_pruning(tmp_path):

@@ -14,6 +14,7 @@ from hyperprune.accelerators import double, seeded
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.scores import means
 from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.columns import ByColumn
 from hyperprune.objectives.distillation import Wrapped
 from hyperprune.plan.parts import Part, kind_of
@@ -89,6 +90,9 @@ def with_own_loss(
     part = Part(f"{config.section}.loss", config.loss)
     if config.label_smoothing:
         log.warning("%s", part.says(f"replaces the loss that {config.section}.label_smoothing would smooth"))
+    if isinstance(objective, Classification) and objective.offsets:
+        lost = "replaces the loss that balances the classes. Unless it weighs them, rare ones will be missed"
+        log.warning("%s", part.says(lost))
     return OwnLoss(objective, part, with_targets)
 
 
