@@ -22,13 +22,13 @@ from hyperprune.config.schema import LatencyConfig
 from hyperprune.config.training import RetrainConfig
 from hyperprune.data import Data
 from hyperprune.engine.hardware import tune as tune_threads
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.plan.jobs import Plan
 from hyperprune.runtimes.measure import bench_for
 from hyperprune.runtimes.quantisation import Quantisation, tune
 from hyperprune.runtimes.table import Table
 from hyperprune.search.targets import Costs, Form
-from hyperprune.store.folder import load_classifier, save_model
+from hyperprune.store.folder import load_model, save_model
 
 ALIGNS = 16, 8, 4, 1  # the peer gets the largest with which it reaches the goal
 INT8 = Form(int8=Quantisation())
@@ -40,7 +40,7 @@ def peer_file(run: Path, goal: Budget, importances: list[str], cores: int) -> Pa
         run / f"seed{config['seeds'][0]}/dense/pretrain",
         restore(LatencyConfig, config["latency"]),
     )
-    model, table = load_classifier(dense), Table.load(run / "prepare/latency.json")
+    model, table = load_model(dense), Table.load(run / "prepare/latency.json")
     peer = Peer(model, data, restore(RetrainConfig, config["retrain"]), config["search"]["recalibrate"])
     bench = bench_for(model, timing)
     costs = [Costs(peer.space, goal, align, table, bench) for align in ALIGNS]
@@ -50,7 +50,7 @@ def peer_file(run: Path, goal: Budget, importances: list[str], cores: int) -> Pa
         return None
 
     @cache
-    def pruned(importance: str) -> Classifier:
+    def pruned(importance: str) -> Model:
         ranking = peer.ranking(importance, 0)
         return peer.cut_to(next(filter(None, (each.settle(ranking, INT8) for each in costs))), 0)
 

@@ -41,7 +41,7 @@ from hyperprune.engine.federation import Federation
 from hyperprune.engine.hardware import tune
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.packing import Packed
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.zoo import build_network
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.devices import TrainParts
@@ -76,7 +76,7 @@ def task_for(info: DataInfo, batch: int) -> Train:
     torch.manual_seed(SEED)
     options = {"channels": info.shape[0], "norm": "batch"}
     card = Card("convnet", options, info.classes, list(info.shape), info.mean, info.std, info.preprocess)
-    model = Classifier(build_network("convnet", len(info.classes), options), card).place(torch.device("cpu"))
+    model = Model(build_network("convnet", len(info.classes), options), card).place(torch.device("cpu"))
     config = TrainConfig(
         batch_size=batch, optimizer="sgd", lr=0.02, schedule="step", milestones=[], warmup_epochs=0
     )

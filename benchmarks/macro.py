@@ -22,14 +22,14 @@ from hyperprune.engine.scores import scored
 from hyperprune.nas.ranking import kendall
 from hyperprune.nas.supernet import Supernet
 from hyperprune.objectives.classification import Classification
-from hyperprune.store.folder import load_classifier
+from hyperprune.store.folder import load_model
 
 FILLED = 0.95  # of the budget
 
 
 def scores_of(run: Path, paths: list[str], batches: int) -> list[dict[str, float]]:
     data, objective = Data(run / "prepare/data"), Classification()
-    model = load_classifier(run / "seed0/supernet/pretrain").place(torch.device("cpu"))
+    model = load_model(run / "seed0/supernet/pretrain").place(torch.device("cpu"))
     calibration = list(islice(data.feed(64, 0), batches))
     supernet = Supernet(model, objective, lambda: calibration)
     choices = map(supernet.space.parse, paths)

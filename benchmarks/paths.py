@@ -22,7 +22,7 @@ from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import tune
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.step import Stepper
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.zoo import build_network
 from hyperprune.nas.supernet import Supernet, TrainPaths
 from hyperprune.objectives.classification import Classification
@@ -38,10 +38,10 @@ class Noise:
         return itertools.repeat(Batch(images, torch.arange(batch_size) % 10, batch_size))
 
 
-def network(name: str, **options: object) -> Classifier:
+def network(name: str, **options: object) -> Model:
     options |= {"channels": 3, "space": asdict(SIZES[name])}
     card = Card(name, options, [*"0123456789"], [3, 32, 32], [0.5] * 3, [0.25] * 3, {})
-    return Classifier(build_network(name, 10, options), card).place(torch.device("cpu"))
+    return Model(build_network(name, 10, options), card).place(torch.device("cpu"))
 
 
 def stepper(task: Task) -> Stepper:

@@ -19,7 +19,7 @@ from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.scores import measure
 from hyperprune.files import write_text
 from hyperprune.models.builtin import CifarBlock
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.training import steps_of
 from hyperprune.pruning.finetune import distilled, finetune
@@ -40,13 +40,13 @@ CANDIDATES = [" ".join(pair) for pair in product(("local", "global"), IMPORTANCE
 CPU, BATCH, TAYLOR_BATCHES = torch.device("cpu"), 128, 10
 
 
-def top1(model: Classifier, data: Data, split: str) -> float:
+def top1(model: Model, data: Data, split: str) -> float:
     sums = measure(Classification(), model.place(CPU).eval(), data.batches(split, BATCH))
     return float(sums["top1"] / sums["examples"])
 
 
 class Peer:
-    def __init__(self, dense: Classifier, data: Data, retrain: RetrainConfig, recalibration: int) -> None:
+    def __init__(self, dense: Model, data: Data, retrain: RetrainConfig, recalibration: int) -> None:
         self.dense, self.data = dense.place(CPU).eval(), data
         self.retrain, self.recalibration = retrain, recalibration
         self.features = FEATURES if retrain.distill.features is None else retrain.distill.features
@@ -72,18 +72,18 @@ class Peer:
             scores = [(each.argsort().argsort() + 0.5) / len(each) for each in scores]
         return Ranking(scores)
 
-    def pruned(self, candidate: str, macs: int, seed: int) -> Classifier:
+    def pruned(self, candidate: str, macs: int, seed: int) -> Model:
         target = target_for(self.space, Budget.parse(f"macs={macs}"), self.dense.card.name, align=1)
         return self.cut_to(choose(self.space.groups, self.ranking(candidate, seed), target), seed)
 
-    def cut_to(self, structure: Structure, seed: int) -> Classifier:
+    def cut_to(self, structure: Structure, seed: int) -> Model:
         card = replace(self.dense.card, cuts=[self.space.cut(structure).to_json()])
-        model = Classifier(self.space.extract(structure), card).place(CPU)
+        model = Model(self.space.extract(structure), card).place(CPU)
         batches = islice(self.data.feed(BATCH, seed), self.recalibration)
         recalibrate(model, batches, lambda batch: model(batch.inputs))
         return model
 
-    def screened(self, pruned: Callable[[str], Classifier], record: Path, candidates: list[str]) -> str:
+    def screened(self, pruned: Callable[[str], Model], record: Path, candidates: list[str]) -> str:
         """The candidate with the best validation top-1 after one epoch. `record` keeps each one's."""
         scores = json.loads(record.read_text()) if record.exists() else {}
         counts = self.data.info.counts | {"val": 0}

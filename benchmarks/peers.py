@@ -27,10 +27,10 @@ from hyperprune.config.training import RetrainConfig
 from hyperprune.data import Data
 from hyperprune.engine.hardware import tune
 from hyperprune.files import replacing
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.plan.jobs import EVENTS, Plan
 from hyperprune.runtimes.measure import interleaved, timed_call
-from hyperprune.store.folder import load_classifier
+from hyperprune.store.folder import load_model
 from hyperprune.tracking.events import read_events
 
 VALIDATION = 2000
@@ -66,8 +66,8 @@ def chain(args: argparse.Namespace, name: str, settings: dict[str, Any]) -> list
     return [row | {"model": args.output / name / row["model"]} for row in rows]
 
 
-def load(args: argparse.Namespace, folder: Path) -> Classifier:
-    return load_classifier(folder, getattr(projected, args.model) if args.projected else None)
+def load(args: argparse.Namespace, folder: Path) -> Model:
+    return load_model(folder, getattr(projected, args.model) if args.projected else None)
 
 
 def label(args: argparse.Namespace) -> str:

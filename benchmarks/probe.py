@@ -20,7 +20,7 @@ from hyperprune.data import Data
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.hardware import tune
 from hyperprune.engine.loop import Engine
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.widths import Widths
 from hyperprune.models.zoo import build_network
 from hyperprune.objectives.classification import Classification
@@ -33,7 +33,7 @@ from hyperprune.protocols import Replica
 def seconds(data: Data, name: str, cached: bool) -> float:
     info, options = data.info, {"channels": 3, "norm": "batch"}
     card = Card(name, options, info.classes, list(info.shape), info.mean, info.std, {})
-    model = Classifier(build_network(name, len(info.classes), options), card).place(torch.device("cpu"))
+    model = Model(build_network(name, len(info.classes), options), card).place(torch.device("cpu"))
     widths = Widths(model, [0.75, 0.5, 0.25])
     backbones = Backbones([widths.extract(number) for number in range(4)])
     train = TrainConfig(30, 256, lr=0.1).resolved(info.counts["train"])

@@ -29,7 +29,7 @@ from hyperprune.data import Data
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.hardware import compute_dtype, tune
 from hyperprune.engine.loop import Engine, StepRange
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.zoo import build_network
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.training import Train
@@ -74,7 +74,7 @@ def plain(path: Path, workers: int, steps: int) -> float:
 def ours(folder: Path, precision: str, steps: int) -> float:
     tune(torch.get_num_threads())
     card = Card("resnet20", OPTIONS, [], [3, 32, 32], MEAN, STD, {})
-    model = Classifier(build_network("resnet20", 10, OPTIONS), card)
+    model = Model(build_network("resnet20", 10, OPTIONS), card)
     model.place(torch.device("cpu"))
     reports = []
     engine = Engine(

@@ -11,7 +11,7 @@ from hyperprune.config.search import CotrainConfig, FrozenConfig
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import join
 from hyperprune.engine.loop import Engine, StepRange
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.objectives.classification import supervised
 from hyperprune.objectives.devices import TrainParts
 from hyperprune.search.adaptive import Adapt
@@ -25,7 +25,7 @@ IMAGES = Blobs().images[:2]
 
 
 def classifier(net):
-    return Classifier(net, Card("toy", {}, list("abcd"), [3, 8, 8], [0] * 3, [1] * 3, {})).place("cpu")
+    return Model(net, Card("toy", {}, list("abcd"), [3, 8, 8], [0] * 3, [1] * 3, {})).place("cpu")
 
 
 def engine(seconds=60, sizes=SIZES, rounds=None, **more):

@@ -216,7 +216,7 @@ def test_the_public_api():
         "load": "folder build",
         "prune": "model loader budget method steps loss batch_loss part example_input "
         "exclude align "
-        "latency seed epochs lr val_loader levers fit_config",
+        "latency seed epochs lr optimizer augment val_loader levers fit_config",
         "register_rule": "cls rule channelwise",
         "trace": "model example_input exclude depth width",
     }

@@ -16,7 +16,7 @@ from hyperprune.accelerators import no_tf32
 from hyperprune.engine import federation, hardware, kernels
 from hyperprune.engine.loop import StepRange
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.objectives.teacher import Teacher
 from hyperprune.plan.jobs import Job
 from hyperprune.protocols import Replica
@@ -151,7 +151,7 @@ def test_averaging_is_timed_with_the_gpus_queue_empty(gpu, monkeypatch):
 @pytest.fixture
 def taught(tmp_path):
     card = Card("net.py:build", {}, [*"abcd"], [3, 8, 8], [0] * 3, [1] * 3, {})
-    save_model(model := Classifier(seeded(in_colour, 4), card).eval(), tmp_path)
+    save_model(model := Model(seeded(in_colour, 4), card).eval(), tmp_path)
     write_onnx(to_onnx(model, model.example()), tmp_path)
     return model
 

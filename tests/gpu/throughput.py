@@ -16,7 +16,7 @@ from hyperprune.data import Data
 from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.hardware import PRECISIONS, compute_dtype, name_of, tune
 from hyperprune.engine.loop import Engine, StepRange
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.zoo import build_network
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.training import Train
@@ -67,7 +67,7 @@ def _ours(case, folder):
         DataConfig(source=str(folder / "noise.npz"), augment=["crop", "flip"]), folder / "data", case.side
     )
     card = Card(case.model, _OPTIONS, [], [3, case.side, case.side], [0.5] * 3, [0.25] * 3, {})
-    model = Classifier(build_network(case.model, _CLASSES, _OPTIONS), card).place(_GPU)
+    model = Model(build_network(case.model, _CLASSES, _OPTIONS), card).place(_GPU)
     config, replica = TrainConfig(batch_size=case.batch, lr=0.01).resolved(50_000), Replica(device=_GPU)
     sizes, reports = [], []
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))

@@ -13,7 +13,7 @@ from huggingface import saved
 from hyperprune import InputError
 from hyperprune.config.load import load_config
 from hyperprune.data.framing import Framing
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.runtimes.onnx_file import session
 from hyperprune.store.huggingface import save_transformers
 
@@ -77,7 +77,7 @@ def test_weights_that_are_views_of_one_buffer_are_saved(given, tmp_path):
 
 def test_no_processor_is_better_than_a_wrong_one(given, tmp_path, caplog):
     model, _ = saved.fitted(*given, tmp_path)
-    save_transformers(Classifier(model.net, replace(model.card, bgr=True)), tmp_path / "back")
+    save_transformers(Model(model.net, replace(model.card, bgr=True)), tmp_path / "back")
     assert sorted(path.name for path in (tmp_path / "back").iterdir()) == ["config.json", "model.safetensors"]
     assert "no image processor" in caplog.text
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from hyperprune.config.load import load_config
 from hyperprune.data.prepare import prepare_data
-from hyperprune.stages.hf_source import HfSource
+from hyperprune.given.hf_source import HfSource
 
 COLOURS = {"blue": (40, 60, 210), "green": (50, 200, 60), "red": (210, 50, 40)}
 LABELS = ["red", "blue", "green"]

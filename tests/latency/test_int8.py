@@ -14,7 +14,7 @@ from torch import nn
 import hyperprune
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.zoo import build_network
 from hyperprune.pruning.result import Shipping
 from hyperprune.runtimes import tuning
@@ -49,7 +49,7 @@ def resnet(size=None):
     net = seeded(build_network, "resnet20", 10, {"channels": 3, "norm": "batch"}).eval()
     net = resizing(net, IMAGES[:2], size).apply(net) if size else net
     card = Card("resnet20", {}, list("0123456789"), [3, 16, 16], [0.5, 0.4, 0.3], [0.2, 0.3, 0.25], {})
-    return Classifier(net, card).eval()
+    return Model(net, card).eval()
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_a_float_layer_stays_float_in_a_cut_and_resized_network():
     kept = space.sample(0.5).kept | {group.name: () for group in space.groups[-2:]}
     net = space.extract(type(space.full())(kept))
     net = resizing(model.net, IMAGES[:2], (12, 12)).apply(net)
-    for file in (to_onnx(Classifier(net, model.card), IMAGES), call_to_onnx(net, Call([IMAGES]))):
+    for file in (to_onnx(Model(net, model.card), IMAGES), call_to_onnx(net, Call([IMAGES]))):
         assert integer_operators(quantise(file, FEEDS, how))["QLinearConv"] == 19 - 4 - 2
 
 

@@ -14,9 +14,9 @@ from commands import unmanaged
 from hyperprune.config.data import DataConfig
 from hyperprune.config.model import ModelConfig
 from hyperprune.data.prepare import prepare_data
-from hyperprune.models.classifier import Classifier
+from hyperprune.given.model_source import ModelSource
+from hyperprune.models.model import Model
 from hyperprune.models.zoo import build_network, options_for, pretrained_config
-from hyperprune.stages.model_source import ModelSource
 from hyperprune.store.folder import save_model
 from toys import Blobs
 
@@ -98,7 +98,7 @@ def test_a_familys_weights_give_the_same_logits_from_a_folder_dense_and_cut(home
     with torch.enable_grad():
         space = hyperprune.trace(model.net, model.normalise(images))
     half = space.sample(keep=0.5, seed=0)
-    cut = Classifier(space.extract(half), replace(model.card, cuts=[space.cut(half).to_json()])).eval()
+    cut = Model(space.extract(half), replace(model.card, cuts=[space.cut(half).to_json()])).eval()
     save_model(cut, home / "model")
     torch.testing.assert_close(hyperprune.load(home / "model")(images), cut(images))
     (home / "model/model.safetensors").unlink()

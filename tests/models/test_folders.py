@@ -11,7 +11,7 @@ from torch import nn
 
 import hyperprune
 from commands import ROOT, quick
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.zoo import build_network
 from hyperprune.runtimes.onnx_file import session, to_onnx
 from hyperprune.store.folder import save_model
@@ -38,7 +38,7 @@ def cut_model(name, options):
     card = Card(name, options, list("abc"), [3, 32, 32], [0.4, 0.5, 0.6], [0.2, 0.3, 0.4], {})
     space = hyperprune.trace(build_network(name, 3, options).eval(), torch.rand(2, 3, 32, 32))
     structure = space.sample()
-    return Classifier(space.extract(structure), replace(card, cuts=[space.cut(structure).to_json()])).eval()
+    return Model(space.extract(structure), replace(card, cuts=[space.cut(structure).to_json()])).eval()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from hyperprune.config.search import DartsConfig, GatesConfig
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import join
 from hyperprune.engine.loop import Engine, StepRange
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.zoo import build_network
 from hyperprune.nas.costs import Costs
 from hyperprune.nas.learnt import Darts, GenerateOperations
@@ -38,7 +38,7 @@ def card(name, size=None, shape=(3, 8, 8), classes=4, **options):
 
 
 def network(card):
-    return Classifier(seeded(build_network, card.name, len(card.classes), card.options), card)
+    return Model(seeded(build_network, card.name, len(card.classes), card.options), card)
 
 
 def supernet(name, **options):

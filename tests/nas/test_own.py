@@ -19,7 +19,7 @@ from commands import ROOT, command, quick, rows_of, unmanaged
 from hyperprune.config.load import load_config
 from hyperprune.errors import InputError
 from hyperprune.models.choice import mixing, names_in
-from hyperprune.models.classifier import Card
+from hyperprune.models.model import Card
 from hyperprune.nas.costs import Costs
 from hyperprune.nas.latency import network_of
 from hyperprune.store.folder import fresh_network

@@ -19,7 +19,7 @@ from hyperprune.data.prepare import prepare_data
 from hyperprune.engine.loop import StepRange
 from hyperprune.errors import InputError, Interrupted
 from hyperprune.models.choice import mixing
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.operations import DropPath
 from hyperprune.nas.learnt import Darts, GenerateOperations, unrolled_gradient
 from hyperprune.nas.supernet import TrainPaths, fair_choices
@@ -276,7 +276,7 @@ def test_a_teacher_of_the_users_class_is_built_only_to_its_own_outputs(tmp_path,
         return nn.Sequential(nn.Conv2d(3, width, 4), activation(), nn.Flatten(), nn.Linear(width, 2))
 
     card = Card("own.py:build", {}, ["a", "b"], [3, 4, 4], [0.5] * 3, [0.2] * 3, {})
-    model, images = Classifier(seeded(network, 4, nn.ReLU), card).eval(), torch.rand(3, 3, 4, 4)
+    model, images = Model(seeded(network, 4, nn.ReLU), card).eval(), torch.rand(3, 3, 4, 4)
     save_model(model, tmp_path)
     (tmp_path / ONNX).write_bytes(to_onnx(model, images))
     teacher = Teacher(tmp_path, card.classes, torch.device("cpu"), lambda: network(width, activation))

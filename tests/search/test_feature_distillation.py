@@ -7,7 +7,7 @@ from torch import nn
 
 import hyperprune
 from hyperprune.config.training import DistillConfig
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.zoo import build_network
 from hyperprune.objectives.classification import Classification
 from hyperprune.protocols import Batch
@@ -22,7 +22,7 @@ OPTIONS = {"channels": 3, "norm": "batch"}
 
 
 def classifier(net, size=8):
-    return Classifier(net, Card("toy", {}, list("abc"), [3, size, size], [0.5] * 3, [0.25] * 3, {})).eval()
+    return Model(net, Card("toy", {}, list("abc"), [3, size, size], [0.5] * 3, [0.25] * 3, {})).eval()
 
 
 def flat():
@@ -36,7 +36,7 @@ def cut(model, choose):
     space = hyperprune.trace(model.net, model.normalise(model.example()))
     structure = Structure({group.name: choose(group) for group in space.groups})
     card = replace(model.card, cuts=[*model.card.cuts, space.cut(structure).to_json()])
-    return Classifier(space.extract(structure), card).eval()
+    return Model(space.extract(structure), card).eval()
 
 
 def error(student, teacher, images):
@@ -99,7 +99,7 @@ def test_the_last_map_is_found(name, size, path, kept):
 
 def test_only_a_cut_of_the_teacher_with_a_map_gets_a_hint():
     dense = flat()
-    small, other = cut(dense, odd), Classifier(dense.net, replace(dense.card, name="other"))
+    small, other = cut(dense, odd), Model(dense.net, replace(dense.card, name="other"))
     perceptron = classifier(nn.Sequential(nn.Flatten(), nn.Linear(192, 8), nn.ReLU(), nn.Linear(8, 3)))
     assert maps_of(dense, small) is None
     assert maps_of(small, other) is None
@@ -118,7 +118,7 @@ def test_a_search_pays_for_closing_a_gate_and_not_for_an_idle_one(build):
     with torch.no_grad():
         dense.net[2].weight[:, 0] = 0
     space = hyperprune.trace(duplicate(dense.net), dense.normalise(dense.example()))
-    model, images = Classifier(space.model, dense.card), dense.example(4)
+    model, images = Model(space.model, dense.card), dense.example(4)
     loss = _gated_loss(model, Parts("net"), imitating(Classification(), dense, maps_of(model, dense)))
 
     def closing(group, unit):

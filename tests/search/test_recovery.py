@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperprune
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.zoo import build_network
 from hyperprune.objectives.distillation import relative_error
 from hyperprune.objectives.teacher import Teacher
@@ -35,11 +35,9 @@ def cut_of(net, example, gone=(), size=None, keep=1.0):
 
 
 def classifiers(net, side, name="toy", **how):
-    dense = Classifier(
-        net, Card(name, OPTIONS, list("abc"), [3, side, side], [0.5] * 3, [0.25] * 3, {})
-    ).eval()
+    dense = Model(net, Card(name, OPTIONS, list("abc"), [3, side, side], [0.5] * 3, [0.25] * 3, {})).eval()
     cut = cut_of(net, dense.example(), **how)
-    small = Classifier(cut.apply(duplicate(net)), replace(dense.card, cuts=[cut.to_json()]))
+    small = Model(cut.apply(duplicate(net)), replace(dense.card, cuts=[cut.to_json()]))
     return dense, small.eval(), cut.under("net")
 
 
@@ -179,7 +177,7 @@ def test_a_resized_network_teaches_its_own_cuts_and_is_drawn_anew_for_scratch(tm
 
     cut = cut_of(taught.net, x, gone=[-1], size=(8, 8))
     card = replace(taught.card, cuts=[*taught.card.cuts, cut.to_json()])
-    student = Classifier(cut.apply(duplicate(taught.net)), card)
+    student = Model(cut.apply(duplicate(taught.net)), card)
     pooling = maps_of(student, teacher.model).pooling
     assert (pooling.before, pooling.after) == ((3, 3), (2, 2))
 

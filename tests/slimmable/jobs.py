@@ -8,7 +8,7 @@ from hyperprune.config.slimmable import ContrastiveConfig, MeasuresConfig
 from hyperprune.config.training import EngineConfig, TrainConfig
 from hyperprune.engine.hardware import join
 from hyperprune.engine.loop import Engine, StepRange
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.widths import Widths
 from hyperprune.objectives.contrastive import Contrast
 from hyperprune.objectives.features import Backbones, Cached, Encoded, solve_heads
@@ -26,7 +26,7 @@ class Pairs(Blobs):
 
 def classifier(net=None, classes="abcd", size=8):
     card = Card("toy", {}, [*classes], [3, size, size], [0.0] * 3, [1.0] * 3, {})
-    return Classifier(seeded(convnet) if net is None else net, card).place("cpu")
+    return Model(seeded(convnet) if net is None else net, card).place("cpu")
 
 
 def contrast(method, narrow=(0.5, 0.25), norm=True, **measures):

@@ -12,7 +12,7 @@ from hyperprune.errors import InputError
 from hyperprune.models.widths import Widths
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.widths import ClassifyWidths, widths_loss
-from hyperprune.store.folder import load_classifier, save_model
+from hyperprune.store.folder import load_model, save_model
 from hyperprune.store.norms import read_norms, save_norms
 from slimmable import jobs
 from toys import Blobs, convnet, seeded
@@ -64,7 +64,7 @@ def test_each_extracted_width_gives_the_slimmable_networks_output_with_less_work
             expected = widths.eval().logits(number, images)
         flops.append(counter.get_total_flops())
         save_model(widths.extract(number), tmp_path)
-        loaded = load_classifier(tmp_path, lambda num_classes: BACKBONES[name]())
+        loaded = load_model(tmp_path, lambda num_classes: BACKBONES[name]())
         torch.testing.assert_close(loaded(images), expected, atol=1e-4, rtol=0)
     # The transformer's patch embedding and residual stream stay whole.
     assert flops[2] < flops[1] < (0.85 if name == "attention" else 0.5) * flops[0]

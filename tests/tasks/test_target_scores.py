@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributions import Bernoulli, kl_divergence
 
 from hyperprune.engine.scores import measure, scored
-from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import class_axes
+from hyperprune.models.model import Card, Model
 from hyperprune.models.units import folded, with_units
 from hyperprune.objectives.multilabel import Multilabel, binary_distillation
 from hyperprune.objectives.regression import Regression
@@ -84,11 +84,11 @@ def test_a_given_head_answers_as_before_whatever_it_ends_in(end, mean):
         torch.manual_seed(0)
         return nn.Sequential(nn.Flatten(), nn.Linear(4, count), end())
 
-    model = Classifier(build(2), Card("x", {}, ["a", "b"], [1, 2, 2], [0.0], [1.0], {}, task="regression"))
+    model = Model(build(2), Card("x", {}, ["a", "b"], [1, 2, 2], [0.0], [1.0], {}, task="regression"))
     wanted, units = model(model.example(8)), {"mean": [300.0, -2.0], "std": [50.0, 0.1]}
     weights = {key: value.clone() for key, value in model.net.state_dict().items()}
     card, _ = with_units(model, weights, lambda: class_axes(build, 2), units, None)
     assert (card.units and card.units["mean"]) == mean
-    model = Classifier(model.net, card)
+    model = Model(model.net, card)
     for each in (model, folded(model)):
         torch.testing.assert_close(each(model.example(8)), wanted, atol=1e-3, rtol=0)

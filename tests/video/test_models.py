@@ -13,7 +13,7 @@ from torchvision.models.resnet import BasicBlock
 import hyperprune
 from hyperprune.config.video import NetworkConfig
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.video import build_video, flow_weights, normalisation, video_weights
 from hyperprune.models.video.shift import TemporalShift
 from hyperprune.models.zoo import build_network, pretrained_config
@@ -41,7 +41,7 @@ def video(name=own, model="tsm", side=16, segments=3, classes=5, **settings):
     options = OPTIONS | {"video": asdict(config), "shape": shape}
     mean, std = normalisation(kind) or ([0.5] * 3, [0.25] * 3)
     card = Card("own.py:own" if callable(name) else name, options, ["a"] * classes, shape, mean, std, {})
-    return Classifier(build_video(backbone, classes, config, shape), card)
+    return Model(build_video(backbone, classes, config, shape), card)
 
 
 def calibrated(model):
@@ -94,7 +94,7 @@ def test_it_is_cut_saved_and_exported(settings, tmp_path):
     assert not any(group.name.startswith("inputs") for group in space.groups)
     assert not [whole for whole in space.whole if "trial" in whole.reason or "understood" in whole.reason]
 
-    small = Classifier(space.extract(structure), replace(model.card, cuts=[space.cut(structure).to_json()]))
+    small = Model(space.extract(structure), replace(model.card, cuts=[space.cut(structure).to_json()]))
     save_model(small, tmp_path)
     loaded = hyperprune.load(tmp_path, build=None if "name" in settings else own)
     torch.testing.assert_close(loaded(model.example()), small(model.example()), atol=1e-3, rtol=1e-3)

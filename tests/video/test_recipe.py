@@ -10,7 +10,7 @@ from torch import nn
 from torchvision.models.video.resnet import BasicBlock, Conv3DSimple
 
 import hyperprune
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.feature_distillation import feature_maps
 from hyperprune.protocols import Batch
@@ -62,12 +62,12 @@ def traced(request):
 
 def cut_of(dense, space, structure):
     card = replace(dense.card, cuts=[space.cut(structure).to_json()])
-    return Classifier(space.extract(structure), card).eval()
+    return Model(space.extract(structure), card).eval()
 
 
 def test_the_search_imitates_the_map_that_the_head_reads_in_each_pathway(traced):
     dense, space = traced
-    model = Classifier(space.model, dense.card)
+    model = Model(space.model, dense.card)
     teacher = duplicate(dense)
     maps = feature_maps(model, teacher, Cut({}, {}), lambda each: each(dense.example()))
     assert maps.final and [path.split(".")[1] for path in maps.ours] == list(dense.net.PATHWAYS)

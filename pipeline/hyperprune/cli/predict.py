@@ -13,11 +13,11 @@ from torch import Tensor
 from hyperprune.data.images import images_in, load_input
 from hyperprune.data.npy import arrays_in, examples_in
 from hyperprune.errors import InputError, gist
-from hyperprune.models.classifier import Card
+from hyperprune.models.model import Card
 from hyperprune.runtimes.onnx_file import INPUT, session
 from hyperprune.stages.shipping import shipped
 from hyperprune.store.cards import damaged, is_shape, read_card
-from hyperprune.store.folder import load_classifier, require_logits
+from hyperprune.store.folder import load_model, require_logits
 from hyperprune.store.onnx_data import ONNX
 from hyperprune.structure.calls import tensors_in
 from hyperprune.workflow.machine import within_quota
@@ -140,7 +140,7 @@ def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], An
             f"{folder}: is a supernet, which has yet to choose its layers. Give a `retrain` folder."
         )
     if onnx is None:
-        return torch.no_grad()(load_classifier(folder))
+        return torch.no_grad()(load_model(folder))
     try:
         runtime = session(onnx, within_quota(torch.get_num_threads()))
     except Exception as error:

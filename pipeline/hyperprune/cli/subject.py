@@ -13,7 +13,7 @@ from hyperprune.config.paths import HF, MODEL_FILES, anchored_hf, split_function
 from hyperprune.errors import InputError
 from hyperprune.models.hf.pretrained import Pretrained
 from hyperprune.models.zoo import build_network, pretrained_config
-from hyperprune.store.folder import load_classifier
+from hyperprune.store.folder import load_model
 
 _MOST_VALUES = 10**8
 
@@ -33,7 +33,7 @@ def subject(model: str, shapes: list[str] | None, classes: int | None) -> Subjec
     if Path(model, "config.json").is_file() and not Path(model, MODEL_FILES[0]).exists():
         raise InputError(f"{model}: is not a model folder of hyperprune's. Did you mean {HF}{model}?")
     if Path(model).is_dir():
-        loaded = load_classifier(Path(model))
+        loaded = load_model(Path(model))
         return Subject(loaded.card.name, loaded.net, inputs or (loaded.normalise(loaded.example()),))
     if parts := split_function(model):
         model = f"{Path(parts[0]).absolute()}:{parts[1]}"

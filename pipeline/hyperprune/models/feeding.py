@@ -12,7 +12,7 @@ from torch import nn
 from hyperprune.config.data import DataConfig
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError, gist
-from hyperprune.models.classifier import Classifier, logits_of
+from hyperprune.models.model import Model, logits_of
 from hyperprune.models.zoo import IMAGENET
 from hyperprune.structure.calls import tensors_in
 from hyperprune.structure.copying import duplicate
@@ -56,7 +56,7 @@ def unset_normalisation(info: DataInfo, data: DataConfig, own_network: bool) -> 
     )
 
 
-def suit_training(model: Classifier, folder: Path, trained: bool) -> None:
+def suit_training(model: Model, folder: Path, trained: bool) -> None:
     """Note in the prepared `folder` what training needs, if the first layers get values far from 0 ± 1."""
     info, card = DataInfo.load(folder), model.card
     layers = [each for each in model.net.modules() if next(each.parameters(False), None) is not None]

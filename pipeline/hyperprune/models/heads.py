@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from hyperprune.errors import InputError
 from hyperprune.models.checkpoints import Weights
-from hyperprune.models.classifier import Classifier
 from hyperprune.models.fitting import Fitter
+from hyperprune.models.model import Model
 from hyperprune.structure.copying import in_mode
 from hyperprune.structure.hooks import watching
 
@@ -80,7 +80,7 @@ def rows_for(known: Sequence[str], classes: Sequence[str]) -> list[int] | None:
     return [places[name] for name in classes] if places.keys() >= set(classes) else None
 
 
-def answering(model: Classifier, classes: list[str]) -> Classifier:
+def answering(model: Model, classes: list[str]) -> Model:
     """`model`, changed to give the logits of `classes`, which it must know. It is not to be saved."""
     if model.card.classes != classes:
         rows = rows_for(model.card.classes, classes)
@@ -90,7 +90,7 @@ def answering(model: Classifier, classes: list[str]) -> Classifier:
     return model
 
 
-def new_layers(model: Classifier, weights: Mapping[str, Any]) -> list[str]:
+def new_layers(model: Model, weights: Mapping[str, Any]) -> list[str]:
     """The layers on the way to the logits whose kernel or matrix `weights` do not give."""
     layers = {
         key.rpartition(".")[0]: model.net.get_submodule(key.rpartition(".")[0])

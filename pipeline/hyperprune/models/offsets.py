@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import in_mode
 from hyperprune.structure.offset import Offset
 
 
 @torch.no_grad()
-def add_to_logits(model: Classifier, offsets: Tensor) -> None:
+def add_to_logits(model: Model, offsets: Tensor) -> None:
     """Fold them into the bias that a trial shows to act on the logits alone, or else add them to the card."""
     if not offsets.any():
         return

@@ -12,7 +12,7 @@ from hyperprune.config.fields import restore
 from hyperprune.config.model import SpaceConfig
 from hyperprune.config.spaces import SPACES, OwnSpace, Space
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import Card
+from hyperprune.models.model import Card
 from hyperprune.models.operations import (
     Edge,
     Reduce,

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.models.checkpoints import Weights
-from hyperprune.models.classifier import Card, Classifier, load_state
 from hyperprune.models.heads import Axes, rows_for
+from hyperprune.models.model import Card, Model, load_state
 from hyperprune.structure.calls import map_tensors
 from hyperprune.structure.copying import duplicate
 
@@ -32,12 +32,12 @@ def rescaled(weights: Mapping[str, Any], axes: Axes, factor: Tensor, shift: Tens
 
 
 @torch.no_grad()
-def _follows(model: Classifier, axes: Axes, shifted: bool) -> bool:
+def _follows(model: Model, axes: Axes, shifted: bool) -> bool:
     """Whether a trial shows that `rescaled` does to this network's outputs what it says.
 
     One that ends in a ReLU, or has no bias, does so unless it is `shifted`.
     """
-    trial = Classifier(duplicate(model.net), model.card).eval()
+    trial = Model(duplicate(model.net), model.card).eval()
     images, ones = trial.example(4), torch.ones(len(model.card.classes), dtype=torch.float64)
     before = trial(images).double()
     size = 4 * (float(before.abs().max()) or 1)
@@ -54,7 +54,7 @@ def _follows(model: Classifier, axes: Axes, shifted: bool) -> bool:
 
 
 def with_units(
-    model: Classifier, weights: Weights, axes: Callable[[], Axes], wanted: Units | None, earlier: Card | None
+    model: Model, weights: Weights, axes: Callable[[], Axes], wanted: Units | None, earlier: Card | None
 ) -> tuple[Card, Weights]:
     """Its card, and its given `weights` to go with that. The head of an `earlier` folder keeps its units."""
     card = model.card
@@ -83,9 +83,7 @@ def in_other_units(
     return [targets[column] for column, row in enumerate(rows) if far(row, column)]
 
 
-def _standardised(
-    model: Classifier, weights: Weights, axes: Axes, units: Units
-) -> tuple[Units | None, Weights]:
+def _standardised(model: Model, weights: Weights, axes: Axes, units: Units) -> tuple[Units | None, Weights]:
     """A given head answers in the labels' own units. It is rescaled, here and in the network, so that it
     still does, and trains at the usual rates. A network that ends in a function of its own is left as it is.
     """
@@ -105,11 +103,11 @@ def _standardised(
     return units, weights
 
 
-def folded(model: Classifier) -> nn.Module | None:
+def folded(model: Model) -> nn.Module | None:
     """Its network, with any units taken into the last linear layers. None if that cannot be done."""
     if not (units := model.card.units):
         return model.net
-    bare = Classifier(duplicate(model.net).cpu(), replace(model.card, units=None))
+    bare = Model(duplicate(model.net).cpu(), replace(model.card, units=None))
     count = len(units["mean"])
     axes = {
         f"{path}.{name}": [0]

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.errors import InputError, some
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.structure import Cut, trace
 from hyperprune.structure.copying import duplicate, in_mode
 from hyperprune.structure.hooks import watching
 from hyperprune.structure.slimming import Slimmable, leading
 
 
-def head_of(model: Classifier) -> str:
+def head_of(model: Model) -> str:
     """The path of the linear layer that gives the logits. What it reads are the features."""
     seen: list[tuple[str, Tensor]] = []
     layers = {path: layer for path, layer in model.net.named_modules() if isinstance(layer, nn.Linear)}
@@ -31,7 +31,7 @@ def head_of(model: Classifier) -> str:
     )
 
 
-def lacks_head(model: Classifier, weights: Mapping[str, Tensor]) -> bool:
+def lacks_head(model: Model, weights: Mapping[str, Tensor]) -> bool:
     """Whether `weights` leave out the last layer, and a closed form can fill it."""
     if model.card.task != "classification":
         return False
@@ -47,7 +47,7 @@ def lacks_head(model: Classifier, weights: Mapping[str, Tensor]) -> bool:
 class Widths(nn.Module):
     """`model` is the full width, number 0. The `narrow` ones keep the first channels of every group."""
 
-    def __init__(self, model: Classifier, narrow: Sequence[float] = ()) -> None:
+    def __init__(self, model: Model, narrow: Sequence[float] = ()) -> None:
         super().__init__()
         self.widths, self.head = [1.0, *narrow], head_of(model)
         self.cuts: list[Cut] = []
@@ -62,7 +62,7 @@ class Widths(nn.Module):
             whole, *self.cuts = map(space.cut, structures)
             self.channels = list(map(space.widths, structures))
             if whole.folded:
-                model = Classifier(space.model, replace(model.card, cuts=[*model.card.cuts, whole.to_json()]))
+                model = Model(space.model, replace(model.card, cuts=[*model.card.cuts, whole.to_json()]))
         self.slimmable = Slimmable(model.net, self.cuts)
         self.model = model
 
@@ -111,7 +111,7 @@ class Widths(nn.Module):
             for name in own.keys() & given.keys():
                 own[name].copy_(given[name])
 
-    def take_heads(self, models: Sequence[Classifier]) -> None:
+    def take_heads(self, models: Sequence[Model]) -> None:
         """From now on each width has a head of its own: that of its network among `models`."""
         self.slimmable.separate(self.head)
         for net, model in zip(self.slimmable.sizes, models, strict=True):
@@ -122,17 +122,17 @@ class Widths(nn.Module):
             w: {k: x for k, x in own.items() if k.rpartition(".")[0] != self.head} for w, own in norms.items()
         }
 
-    def extract_all(self) -> list[Classifier]:
+    def extract_all(self) -> list[Model]:
         return [self.extract(number) for number in range(len(self))]
 
     @torch.no_grad()
-    def extract(self, number: int) -> Classifier:
+    def extract(self, number: int) -> Model:
         """That width as an ordinary network with weights of its own."""
         cuts, card = self.cuts[number - 1 : number] if number else [], self.model.card
         net = duplicate(self.model.net)
         for cut in cuts:
             cut.apply(net).load_state_dict(self.slimmable.sizes[number].state_dict(), strict=False)
-        return Classifier(net, replace(card, cuts=[*card.cuts, *(cut.to_json() for cut in cuts)])).eval()
+        return Model(net, replace(card, cuts=[*card.cuts, *(cut.to_json() for cut in cuts)])).eval()
 
 
 @contextmanager

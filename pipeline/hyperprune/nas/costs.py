@@ -9,7 +9,7 @@ from torch import nn
 
 from hyperprune.config.spaces import Choice, Space
 from hyperprune.models.choice import common_parameters
-from hyperprune.models.classifier import Card
+from hyperprune.models.model import Card
 from hyperprune.models.supernets import space_of
 from hyperprune.models.zoo import Build
 from hyperprune.nas.places import Place, places_of

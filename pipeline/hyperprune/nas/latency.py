@@ -16,7 +16,7 @@ from hyperprune.config.schema import LatencyConfig
 from hyperprune.config.spaces import Choice
 from hyperprune.errors import InputError
 from hyperprune.files import read_json, write_json
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.supernets import space_of
 from hyperprune.models.zoo import Build
 from hyperprune.nas.costs import Price, tabled
@@ -35,11 +35,11 @@ _SECONDS = 0.04  # for each operation
 _MAKE = "Use prepare/latency.json of the same search, made on that machine with `-- --until prepare`."
 
 
-def network_of(card: Card, choice: Choice, build: Build | None) -> Classifier:
+def network_of(card: Card, choice: Choice, build: Build | None) -> Model:
     """With new weights."""
     genotype = space_of(card.name, card.options).genotype(choice)
     card = replace(card, options=card.options | {"genotype": genotype})
-    return Classifier(fresh_network(card, build), card).eval()
+    return Model(fresh_network(card, build), card).eval()
 
 
 def fitted(alone: Price, whole: Mapping[Choice, float]) -> Price:

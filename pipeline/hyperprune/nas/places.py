@@ -10,7 +10,7 @@ from torch import nn
 
 from hyperprune.config.spaces import NONE, OwnSpace, Space
 from hyperprune.models.choice import Choice, choices_in
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.operations import Edge
 from hyperprune.models.supernets import assemble, space_of
 from hyperprune.models.zoo import Build
@@ -35,7 +35,7 @@ class Place:
 
 
 @torch.no_grad()
-def places_of(card: Card, build: Build | None, batch: int = 1) -> tuple[Classifier, list[Place]]:
+def places_of(card: Card, build: Build | None, batch: int = 1) -> tuple[Model, list[Place]]:
     """A network that runs the space's plainest choice, and the calls of its edges on `batch` examples."""
     space, places = space_of(card.name, card.options), list[Place]()
 
@@ -59,7 +59,7 @@ def places_of(card: Card, build: Build | None, batch: int = 1) -> tuple[Classifi
             watch(choice, space.edges.index(path), choice.__getitem__, path)
     else:  # a whole supernet would take long to build
         net = assemble(card.name, len(card.classes), card.options, edge)
-    model = Classifier(net, card).eval()
+    model = Model(net, card).eval()
     model(model.example(batch))
     for hook in hooks:
         hook.remove()

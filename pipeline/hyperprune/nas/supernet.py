@@ -18,7 +18,7 @@ from hyperprune.config.training import TrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.scores import added, measure
 from hyperprune.models.choice import Mix, choices_in, common_parameters, mixing
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.models.supernets import space_of
 from hyperprune.nas.samplers import SAMPLERS, Sampler
 from hyperprune.objectives.together import measure_together
@@ -34,7 +34,7 @@ class Supernet:
     """`calibration` is the training batches from which every path gets its statistics."""
 
     def __init__(
-        self, model: Classifier, objective: Objective, calibration: Callable[[], Sequence[Batch]]
+        self, model: Model, objective: Objective, calibration: Callable[[], Sequence[Batch]]
     ) -> None:
         self.model, self.net, self.objective, self.calibration = model, model.net, objective, calibration
         self.space = space_of(model.card.name, model.card.options)

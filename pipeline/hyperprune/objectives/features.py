@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hyperprune.engine.step import seed_of
 from hyperprune.errors import HyperpruneError
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.models.widths import head_of, tapping
 from hyperprune.protocols import Batch, Replica, Source
 
@@ -22,7 +22,7 @@ _EXCHANGED_ROWS = 4096
 class Backbones:
     """Classifiers, frozen and in eval mode. Called on images, it gives their features side by side."""
 
-    def __init__(self, models: Sequence[Classifier]) -> None:
+    def __init__(self, models: Sequence[Model]) -> None:
         self.models, self._head = [model.eval() for model in models], head_of(models[0])
         self.heads: list[nn.Module] = [model.net.get_submodule(self._head) for model in models]
         self.sizes = [head.get_parameter("weight").shape[1] for head in self.heads]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.config.training import RetrainConfig
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.models.operations import DropPath, conv_norm
 from hyperprune.models.supernets import Searchable
 from hyperprune.objectives.classification import Classification
@@ -41,7 +41,7 @@ def auxiliary_head(features: torch.Size, classes: int) -> nn.Module:
 
 
 @contextmanager
-def _tapping(model: Classifier) -> Iterator[list[Tensor]]:
+def _tapping(model: Model) -> Iterator[list[Tensor]]:
     """Collects the features that the auxiliary head reads."""
     net, outputs = model.net, list[Tensor]()
     assert isinstance(net, Searchable)
@@ -52,7 +52,7 @@ def _tapping(model: Classifier) -> Iterator[list[Tensor]]:
 class _WithHead(nn.Module):
     """The head is trained and resumed with the model, and left behind when that is saved."""
 
-    def __init__(self, model: Classifier) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
         with torch.no_grad(), in_mode(model, False), _tapping(model) as features:
@@ -64,7 +64,7 @@ class _WithHead(nn.Module):
 
 
 class Regularised(Train):
-    """Cutout and the auxiliary head need a `Classifier`."""
+    """Cutout and the auxiliary head need a `Model`."""
 
     def __init__(self, model: Any, objective: Objective, config: RetrainConfig, steps: int) -> None:
         super().__init__(_WithHead(model) if config.auxiliary else model, objective, config, steps)

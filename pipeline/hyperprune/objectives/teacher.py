@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import Classifier
 from hyperprune.models.heads import rows_for
+from hyperprune.models.model import Model
 from hyperprune.models.zoo import Build
 from hyperprune.runtimes.onnx_file import INPUT, session
-from hyperprune.store.folder import load_classifier, read_card
+from hyperprune.store.folder import load_model, read_card
 from hyperprune.store.onnx_data import ONNX
 
 log = logging.getLogger("hyperprune")
@@ -51,10 +51,10 @@ class Teacher(nn.Module):
             raise InputError(f"{folder} is a supernet. Use a folder that summary.json lists as `model`.")
         own_class = split_function(card.name) and (folder / ONNX).exists()
         self.runtime = session(folder / ONNX, torch.get_num_threads()) if own_class else None
-        self.model = None if own_class else load_classifier(folder).place(device)
+        self.model = None if own_class else load_model(folder).place(device)
         if own_class and build is not None:
             with suppress(InputError), torch.no_grad():  # the function may make another network by now
-                model = load_classifier(folder, build)
+                model = load_model(folder, build)
                 images = model.example()
                 if torch.allclose(model(images), self._logits(images), rtol=1e-3, atol=1e-3):
                     self.runtime, self.model = None, model.place(device)
@@ -64,7 +64,7 @@ class Teacher(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self._logits(images)[:, self.rows]
 
-    def try_on(self, student: Classifier) -> None:
+    def try_on(self, student: Model) -> None:
         """Only pictures are resized for it."""
         kinds = [
             f"arrays of {card.input_shape}" if card.as_is else "pictures"

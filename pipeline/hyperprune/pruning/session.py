@@ -18,7 +18,7 @@ from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.scores import measure, scored
 from hyperprune.errors import HyperpruneError, InputError, gist
-from hyperprune.models.classifier import logits_of
+from hyperprune.models.model import logits_of
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.distillation import IMITATION, Imitation, OutputDistillation
 from hyperprune.objectives.feature_distillation import FeatureDistillation, FeatureMaps, feature_maps

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import logits_of
+from hyperprune.models.model import logits_of
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.user_loss import UserLoss, cross_entropy
 from hyperprune.protocols import Batch, Objective

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.config.schema import LatencyConfig
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.runtimes.clock import Call, in_turns
 from hyperprune.runtimes.onnx_file import call_to_onnx, feed_of, runner, to_onnx
 from hyperprune.runtimes.quantisation import Quantisation, quantise
@@ -94,6 +94,6 @@ class Bench:
         return quantise(file, None, int8) if int8 else file
 
 
-def bench_for(model: Classifier, config: LatencyConfig) -> Bench:
+def bench_for(model: Model, config: LatencyConfig) -> Bench:
     """Times networks as they are deployed, with their normalisation."""
-    return Bench(model.net, model.example(), config, lambda net: Classifier(net, model.card))
+    return Bench(model.net, model.example(), config, lambda net: Model(net, model.card))

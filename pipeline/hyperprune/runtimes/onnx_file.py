@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError, gist
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.runtimes.probes import lengths, paddings, require_all_courses
 from hyperprune.store import onnx_data
 from hyperprune.store.onnx_data import ONNX, Onnx, Spilled, packed
@@ -115,9 +115,9 @@ def feeds_for(
 @one_replica()
 def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> Onnx:
     """For a model of one input, which returns logits or what its card says."""
-    if isinstance(model, Classifier) and model.card.outputs:
+    if isinstance(model, Model) and model.card.outputs:
         return call_to_onnx(model, Call([example]))
-    x, name = example.cpu().contiguous(), model.card.output if isinstance(model, Classifier) else OUTPUT
+    x, name = example.cpu().contiguous(), model.card.output if isinstance(model, Model) else OUTPUT
     ports = _Ports(outputs=(name,), free={INPUT: {0: "batch"}, name: {0: "batch"}})
     trials = [Call([x[:1]]), Call([torch.cat([x[:2], x.min() + x.max() - x[:1]])])] if checked else []
     return _export(duplicate(model).cpu().eval(), [x[:1].repeat_interleave(2, 0)], trials, ports)

@@ -11,7 +11,7 @@ import numpy as np
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError
-from hyperprune.models.classifier import VALUES
+from hyperprune.models.model import VALUES
 from hyperprune.runtimes.clock import in_turns
 from hyperprune.runtimes.graphs import integer_operators
 from hyperprune.runtimes.nodes import WEIGHTED

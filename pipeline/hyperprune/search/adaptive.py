@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.errors import HyperpruneError
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.objectives.training import Train
 from hyperprune.protocols import Batch, Metrics, Step, Task
 from hyperprune.search.gates import harden
@@ -21,7 +21,7 @@ class Adapt(Task):
     """`gates` are the search's, on the dense space. `inner` is the space of what `shared` left of that."""
 
     def __init__(self, weights: Train, gates: Gates, shared: Structure, inner: ChannelSpace) -> None:
-        assert gates.devices is not None and isinstance(weights.module, Classifier)
+        assert gates.devices is not None and isinstance(weights.module, Model)
         self.weights, self.model, self.gates, self.shared, self.inner = (
             weights,
             weights.module,

@@ -12,7 +12,7 @@ from hyperprune.config.levers import INT8
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import gist
 from hyperprune.files import write_json
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.plan.jobs import FORMAT, PROFILE
 from hyperprune.runtimes.breakdown import breakdown
 from hyperprune.runtimes.clock import Call
@@ -36,7 +36,7 @@ def optional(what: str) -> Iterator[None]:
         log.warning("%s could not be measured (%s), so the report goes without.", what, gist(error))
 
 
-def save_profile(model: Classifier, folder: Path, config: LatencyConfig, ms: float, output: Path) -> None:
+def save_profile(model: Model, folder: Path, config: LatencyConfig, ms: float, output: Path) -> None:
     """Of the file that `folder` ships, in milliseconds that add up to `ms`."""
     if config.runtime != "onnxruntime" or not (file := shipped(folder)):
         return
@@ -60,6 +60,6 @@ def in_between(context: Context, config: LatencyConfig, levers: list[str]) -> li
         if following == INT8:
             model, file = final, context.input("model") / ONNX
         else:
-            model, file = Classifier(cuts[lever].apply(duplicate(dense.net)), dense.card), None
+            model, file = Model(cuts[lever].apply(duplicate(dense.net)), dense.card), None
         calls.append(timed_call(model, model.example(), config, file))
     return calls

@@ -11,7 +11,7 @@ from hyperprune.engine.replicas import all_gather, scored_by_all
 from hyperprune.engine.scores import measure, scored
 from hyperprune.engine.validation import Validation
 from hyperprune.errors import HyperpruneError
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.objectives.training import sample_of
 from hyperprune.protocols import Batch, Forward, Source
 from hyperprune.stages.context import Context
@@ -30,7 +30,7 @@ def _validation(context: Context) -> Validation:
     return Validation(context.inference_batch, sample_of(context.data.info.counts))
 
 
-def assess(context: Context, model: Classifier, calibrated: bool = False) -> dict[str, float]:
+def assess(context: Context, model: Model, calibrated: bool = False) -> dict[str, float]:
     """Its scores on validation data, or without any on a sample of the training split. For all processes.
 
     If `calibrated`, a copy first takes its statistics from training data, each client's from its own.
@@ -54,13 +54,13 @@ def scores_on(context: Context, model: Forward, batches: Iterable[Batch]) -> dic
     return scored_by_all(objective, measure(objective, model, batches), context.replica)
 
 
-def require_finite(context: Context, model: Classifier, name: str = "the network") -> None:
+def require_finite(context: Context, model: Model, name: str = "the network") -> None:
     """On this process's data, without waiting for the others."""
     if problem := nonfinite(context, model, name):
         raise HyperpruneError(problem)
 
 
-def nonfinite(context: Context, model: Classifier, name: str, client: int | None = None) -> str | None:
+def nonfinite(context: Context, model: Model, name: str, client: int | None = None) -> str | None:
     """What is wrong and what to change, if a weight, a statistic or an output is not finite."""
     tensors: dict[str, Tensor] = dict(model.net.named_parameters())
     for path, module in model.net.named_modules():
@@ -73,7 +73,7 @@ def nonfinite(context: Context, model: Classifier, name: str, client: int | None
 
 
 @torch.no_grad()
-def _outputs(context: Context, model: Classifier, client: int | None) -> Iterator[Tensor]:
+def _outputs(context: Context, model: Model, client: int | None) -> Iterator[Tensor]:
     def batches(split: str) -> Iterator[Batch]:
         if client is None:
             return context.batches(split)

@@ -24,8 +24,8 @@ from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.replicas import all_gather
 from hyperprune.engine.step import seed_of
 from hyperprune.files import read_json, write_json
-from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import answering
+from hyperprune.models.model import Card, Model
 from hyperprune.models.trained import redraw
 from hyperprune.models.zoo import Build, builder
 from hyperprune.objectives.tasks import TASKS, TaskKind
@@ -34,7 +34,7 @@ from hyperprune.plan.jobs import FORMAT, TRAFFIC, Job, Plan
 from hyperprune.plan.settings import Fitting
 from hyperprune.protocols import Batch, Clients, Objective, Replica
 from hyperprune.stages.usage import Usage
-from hyperprune.store.folder import WEIGHTS, fresh_network, load_classifier, read_card
+from hyperprune.store.folder import WEIGHTS, fresh_network, load_model, read_card
 from hyperprune.tracking.events import EventLog
 from hyperprune.tracking.sharing import without_paths
 
@@ -218,16 +218,16 @@ class Context:
             redraw(net, keys)
         return net
 
-    def model(self, role: str, member: str | None = None) -> Classifier:
+    def model(self, role: str, member: str | None = None) -> Model:
         return self._open(self.input(role) / (member or ""))
 
-    def load(self, folder: Path) -> Classifier:
+    def load(self, folder: Path) -> Model:
         """Any run's model, with its logits in the order of this data's classes."""
         return answering(self._open(folder), self.data.info.classes)
 
-    def _open(self, folder: Path) -> Classifier:
+    def _open(self, folder: Path) -> Model:
         build = self.build if split_function(read_card(folder).name) else None
-        return load_classifier(folder, build).place(self.replica.device)
+        return load_model(folder, build).place(self.replica.device)
 
     @property
     def build(self) -> Build | None:

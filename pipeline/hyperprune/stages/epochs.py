@@ -11,7 +11,7 @@ from hyperprune.engine.loop import Engine
 from hyperprune.engine.replicas import all_gather
 from hyperprune.errors import HyperpruneError
 from hyperprune.files import sync, sync_all
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.stages.context import Context
 from hyperprune.stages.job import CHECKPOINTS
 from hyperprune.stages.members import deliver
@@ -23,7 +23,7 @@ log = logging.getLogger("hyperprune")
 Write = Callable[[Context], None]
 
 
-def checkpointing(context: Context, model: Classifier, members: list[Member] | None = None) -> Engine:
+def checkpointing(context: Context, model: Model, members: list[Member] | None = None) -> Engine:
     """The job's engine, which keeps epochs of `model` as `deliver` would write it."""
     return writing(
         context, lambda within: deliver(within, duplicate(model), members or [Member()], onnx=False)

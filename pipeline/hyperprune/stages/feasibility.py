@@ -14,8 +14,8 @@ from hyperprune.config.fields import SettingError
 from hyperprune.data import DataInfo
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import read_json
-from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.heads import rows_for
+from hyperprune.models.model import Card, Model
 from hyperprune.plan.jobs import FORMAT, RECORD, Job
 from hyperprune.plan.settings import Clients, PrepareChannels
 from hyperprune.runtimes.measure import Bench, bench_for
@@ -54,7 +54,7 @@ def _latency_table(space: ChannelSpace, bench: Bench, job: Job, int8: bool) -> T
     return table
 
 
-def check_budgets(model: Classifier, job: Job, settings: PrepareChannels) -> None:
+def check_budgets(model: Model, job: Job, settings: PrepareChannels) -> None:
     traced = cache(partial(space_of, model, settings.exclude))
     tied = cache(lambda levers: ties_for(traced(levers)) if settings.fit_config else None)
     config = replace(settings.latency, table=settings.latency.table and job.files[settings.latency.table])
@@ -117,7 +117,7 @@ def _tables_by_budget(job: Job, settings: PrepareChannels) -> dict[str, dict[str
     return found
 
 
-def _quantisable(bench: Bench, model: Classifier) -> Quantisation | None:
+def _quantisable(bench: Bench, model: Model) -> Quantisation | None:
     """INT8 at its fastest, if the quantiser can take the model."""
     with suppress(HyperpruneError):
         bench.size(model.net, Quantisation())

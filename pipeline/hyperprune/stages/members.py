@@ -15,7 +15,7 @@ from hyperprune.config.federated import device_budgets, member_name
 from hyperprune.data import DataInfo
 from hyperprune.engine.replicas import all_gather
 from hyperprune.errors import HyperpruneError
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.plan.jobs import HUGGINGFACE
 from hyperprune.plan.settings import Search
 from hyperprune.runtimes.onnx_file import to_onnx
@@ -61,10 +61,10 @@ def cut_devices(
 
 def deliver(
     context: Context,
-    model: Classifier,
+    model: Model,
     members: list[Member],
     onnx: bool = True,
-    ready: Mapping[str, Classifier] | None = None,
+    ready: Mapping[str, Model] | None = None,
 ) -> None:
     """Write the model folders. A device's has statistics from its own data, and the shared one their mean.
 
@@ -75,7 +75,7 @@ def deliver(
         if member.name is not None and member.client is not None and member.client in context.hosted:
             cuts = [member.cut] if member.cut else []
             net = apply_cuts(duplicate(model.net), cuts)
-            own = Classifier(net, replace(model.card, cuts=[*model.card.cuts, *cuts]))
+            own = Model(net, replace(model.card, cuts=[*model.card.cuts, *cuts]))
             _recalibrate(context, own, member.client)
             problems.append(nonfinite(context, own, f"the network of {member.name}", member.client))
             if not any(problems):
@@ -93,7 +93,7 @@ def deliver(
             save_members(members, context.output)
 
 
-def _recalibrate(context: Context, model: Classifier, client: int) -> None:
+def _recalibrate(context: Context, model: Model, client: int) -> None:
     if total := context.settings.recalibrate:
         clients = context.data.info.clients
         size = max(2, min(context.inference_batch, clients[client].counts["train"]))
@@ -102,7 +102,7 @@ def _recalibrate(context: Context, model: Classifier, client: int) -> None:
         recalibrate(model, batches, lambda batch: model(batch.inputs))
 
 
-def _average_statistics(context: Context, model: Classifier) -> None:
+def _average_statistics(context: Context, model: Model) -> None:
     norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
     statistics: list[Tensor] = [
         b for norm in norms for b in (norm.running_mean, norm.running_var) if b is not None
@@ -120,7 +120,7 @@ def _average_statistics(context: Context, model: Classifier) -> None:
         buffer.copy_(value)
 
 
-def save_folder(model: Classifier, folder: Path, onnx: bool) -> None:
+def save_folder(model: Model, folder: Path, onnx: bool) -> None:
     """With `onnx`, also the files that open without this package."""
     save_model(model, folder)
     if not onnx:

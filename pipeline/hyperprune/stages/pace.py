@@ -12,7 +12,7 @@ from hyperprune.data import Data, DataInfo
 from hyperprune.engine.hardware import compute_dtype
 from hyperprune.engine.kernels import sound_kernels
 from hyperprune.errors import gist
-from hyperprune.models.classifier import Classifier, energy
+from hyperprune.models.model import Model, energy
 from hyperprune.plan.pace import Pace
 from hyperprune.plan.settings import Prepare, PrepareNas
 from hyperprune.pruning.trials import trial_examples
@@ -28,7 +28,7 @@ _ENOUGH = 0.8  # seconds of a step, beyond which no larger batch is tried
 _DECODED = 32  # pictures that are timed
 
 
-def record_pace(model: Classifier, folder: Path, settings: Prepare, as_given: bool = False) -> None:
+def record_pace(model: Model, folder: Path, settings: Prepare, as_given: bool = False) -> None:
     """`folder` is the result of `prepare`. A network that cannot be trained here only lacks an estimate."""
     threads = torch.get_num_threads()
     torch.set_num_threads(min(settings.machine.threads or threads, threads))
@@ -40,7 +40,7 @@ def record_pace(model: Classifier, folder: Path, settings: Prepare, as_given: bo
         torch.set_num_threads(threads)
 
 
-def _measured(model: Classifier, folder: Path, settings: Prepare) -> Pace:
+def _measured(model: Model, folder: Path, settings: Prepare) -> Pace:
     info, cost = DataInfo.load(folder / "data"), count_cost(model, model.example())
     export = 0.0
     if settings.latency.runtime == "onnxruntime":

@@ -20,21 +20,21 @@ from hyperprune.data.prepare import prepare_data
 from hyperprune.data.shared import link
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import write_json
+from hyperprune.given.conventions import check_conventions
+from hyperprune.given.hf_source import HfSource
+from hyperprune.given.label_free import as_teacher
+from hyperprune.given.model_source import InputSizeError, ModelSource
 from hyperprune.models.choice import choices_in
-from hyperprune.models.classifier import Classifier
 from hyperprune.models.feeding import require_pictures, suit_training
 from hyperprune.models.heads import new_layers
+from hyperprune.models.model import Model
 from hyperprune.models.weights import Weights
 from hyperprune.objectives.teacher import Teacher
 from hyperprune.plan.jobs import FORMAT, Job
 from hyperprune.plan.settings import Prepare
 from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.stages.context import LOADED
-from hyperprune.stages.conventions import check_conventions
 from hyperprune.stages.feasibility import check_clients, check_ensemble, unchanged
-from hyperprune.stages.hf_source import HfSource
-from hyperprune.stages.label_free import as_teacher
-from hyperprune.stages.model_source import InputSizeError, ModelSource
 from hyperprune.stages.pace import record_pace
 from hyperprune.stages.tryout import try_parts
 from hyperprune.store.cards import save_card
@@ -48,7 +48,7 @@ class Start(NamedTuple):
     """The network that pretraining starts from."""
 
     source: ModelSource
-    model: Classifier
+    model: Model
     weights: Weights  # those of its own that are given
 
     def new_layers(self) -> list[str]:
@@ -62,7 +62,7 @@ def read(
 ) -> Start:
     """Store the data, and fit the model to it. `searched` is the builder's options, for a space."""
     if video := settings.video:
-        from hyperprune.stages.video.model_source import VideoModelSource
+        from hyperprune.given.video_source import VideoModelSource
 
         network = restore(NetworkConfig, asdict(video))
         source: ModelSource = VideoModelSource(settings.model, network, video.flow_weights)
@@ -92,7 +92,7 @@ def check_weights(job: Job, settings: Prepare, start: Start, keeps_head: bool) -
     check_export(settings, start.model)
 
 
-def check_export(settings: Prepare, model: Classifier) -> None:
+def check_export(settings: Prepare, model: Model) -> None:
     if settings.latency.runtime == "onnxruntime":
         try:
             to_onnx(model, model.example())
@@ -100,7 +100,7 @@ def check_export(settings: Prepare, model: Classifier) -> None:
             raise InputError(f"latency.runtime: {error}\nSet it to pytorch to go without.") from None
 
 
-def finish(job: Job, settings: Prepare, start: Start, typical: Classifier | None = None) -> None:
+def finish(job: Job, settings: Prepare, start: Start, typical: Model | None = None) -> None:
     """The run's pace is measured on the network that it starts from, unless another is more `typical`."""
     source, model, weights = start
     if settings.teacher:
@@ -121,7 +121,7 @@ def finish(job: Job, settings: Prepare, start: Start, typical: Classifier | None
 
 def _data_and_model(
     job: Job, settings: Prepare, source: ModelSource, optional: bool
-) -> tuple[Classifier, Weights]:
+) -> tuple[Model, Weights]:
     """Store the data, and fit the model to its own size or, if it does not take that, to a larger one."""
     data, folder, intake = settings.data, job.staged.absolute() / "data", source.intake()
     intake = intake._replace(failure=source.trial(data.labelled is not False, settings.task))

@@ -5,7 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from hyperprune.config.training import TrainConfig
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.objectives.tasks import TASKS
 from hyperprune.plan.jobs import Job
 from hyperprune.plan.settings import Prepare, PrepareChannels
@@ -19,7 +19,7 @@ from hyperprune.structure.copying import duplicate
 _EXAMPLES = 8
 
 
-def try_parts(model: Classifier, job: Job, settings: Prepare) -> None:
+def try_parts(model: Model, job: Job, settings: Prepare) -> None:
     if not (settings.parts or settings.augment):
         return
     data = data_in(job.staged / "data", Replica(), asdict(settings.data))
@@ -30,7 +30,7 @@ def try_parts(model: Classifier, job: Job, settings: Prepare) -> None:
     tryout.run(settings.parts)
 
 
-def try_structures(model: Classifier, job: Job, settings: PrepareChannels) -> None:
+def try_structures(model: Model, job: Job, settings: PrepareChannels) -> None:
     for known, levers in settings.structures.items():
         space, file = space_of(model, settings.exclude, levers), Path(job.files[known])
         note_stale_counts(file, space, given(file, space, example_of(model))[0].structure)

@@ -9,7 +9,7 @@ from typing import Any
 from hyperprune.config.data import BY_COLUMN, MAX_SIDE, MAX_VALUES
 from hyperprune.errors import InputError
 from hyperprune.files import read_json, write_json
-from hyperprune.models.classifier import Card
+from hyperprune.models.model import Card
 
 FORMAT = 4  # each is written only where a reader of the one before would feed the network wrongly
 CARD = "model.json"

@@ -14,7 +14,7 @@ from hyperprune.errors import InputError, gist, some
 from hyperprune.files import write_json
 from hyperprune.models.assembly import around
 from hyperprune.models.choice import arranged
-from hyperprune.models.classifier import Card, Classifier, load_state
+from hyperprune.models.model import Card, Model, load_state
 from hyperprune.models.units import InUnits
 from hyperprune.models.zoo import Build, build_network, call_builder
 from hyperprune.store.cards import CARD, card_content, damaged, read_card, save_card
@@ -34,7 +34,7 @@ _SIGNATURE = {"saved_by": "hyperprune.prune"}
 _COMPANIONS = ("model*.onnx*", "widths.safetensors", "members.json")  # they hold or follow from the weights
 
 
-def save_model(model: Classifier, folder: Path) -> None:
+def save_model(model: Model, folder: Path) -> None:
     save_weights(model.net.state_dict(), folder / WEIGHTS)
     save_card(model.card, folder)
 
@@ -145,7 +145,7 @@ def apply(folder: str | os.PathLike[str], model: nn.Module, weights: bool = True
     return handed_back(net)
 
 
-def load_classifier(folder: Path, build: Build | None = None) -> Classifier:
+def load_model(folder: Path, build: Build | None = None) -> Model:
     card = read_card(folder)
     with torch.random.fork_rng(devices=[]):
         try:
@@ -159,7 +159,7 @@ def load_classifier(folder: Path, build: Build | None = None) -> Classifier:
     except InputError as error:
         raise InputError(f"{folder / CARD}: {error}") from None
     restore_weights(net, folder / WEIGHTS)
-    return Classifier(net, card).eval()
+    return Model(net, card).eval()
 
 
 def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Module:
@@ -174,7 +174,7 @@ def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Modul
     content = card_content(Path(folder))
     if "name" not in content and (build is not None or ENTRY in content):
         return apply(folder, build() if build else dense_network(Path(folder), content[ENTRY])).eval()
-    model = load_classifier(Path(folder), build)
+    model = load_model(Path(folder), build)
     if model.card.cuts:
         handed_back(model.net)
     if build is not None and not model.card.outputs:  # a function may ignore num_classes

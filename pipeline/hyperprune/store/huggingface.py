@@ -12,9 +12,9 @@ from PIL import Image
 
 from hyperprune.data.framing import Framing
 from hyperprune.files import write_text
-from hyperprune.models.classifier import Card, Classifier
 from hyperprune.models.hf.network import library
 from hyperprune.models.hf.processor import follow
+from hyperprune.models.model import Card, Model
 from hyperprune.models.units import folded
 from hyperprune.structure.pretrained.building import apart
 from hyperprune.structure.pretrained.describing import Undescribed
@@ -25,7 +25,7 @@ log = logging.getLogger("hyperprune")
 _PROCESSOR = "preprocessor_config.json"
 
 
-def save_transformers(model: Classifier, folder: Path) -> None:
+def save_transformers(model: Model, folder: Path) -> None:
     """Nothing is written unless the network's config can describe it."""
     if (net := folded(model)) is None:
         log.debug("there is no folder for from_pretrained, as no layer can take the targets' units")

@@ -10,7 +10,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from hyperprune.config.video import NetworkConfig
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import logits_of
+from hyperprune.models.model import logits_of
 from hyperprune.models.video.anatomy import Anatomy, examine
 from hyperprune.models.video.busy_quiet import BusyQuiet, laterals_for
 from hyperprune.models.video.inputs import CHANNELS, inflated, input_for

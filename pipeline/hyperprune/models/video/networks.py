@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from hyperprune.config.video import NetworkConfig
-from hyperprune.models.classifier import logits_of
+from hyperprune.models.model import logits_of
 from hyperprune.models.video.inputs import FLOWS
 
 Factors = tuple[float, float]  # on the rate, and on the weight decay

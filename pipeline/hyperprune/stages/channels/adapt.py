@@ -6,7 +6,7 @@ from hyperprune.config.search import LearntConfig
 from hyperprune.engine.keeping import Checkpoint, snapshot
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.replicas import all_gather
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.objectives.devices import TrainParts
 from hyperprune.objectives.regularised import Regularised
 from hyperprune.objectives.training import Train
@@ -32,7 +32,7 @@ def adapt(context: Context, settings: Adapt) -> None:
     members = read_members(context.input("model"))
     if config.epochs:
         inner = space_of(model, settings.searched.exclude)
-        model = Classifier(inner.model, model.card).place(context.replica.device)
+        model = Model(inner.model, model.card).place(context.replica.device)
         objective, steps = training(context, settings, model, config)
         task = Regularised(model, objective, config, steps.total)
         members = _retrain_adaptively(context, settings.searched, task, inner, steps, members)
@@ -61,7 +61,7 @@ def _retrain_adaptively(
     moving = replace(step_range, first=0, stop=step_range.first, validate=0)
     devices = _adapt(context, searched, task, space, shared, inner, moving)
     adapted = cut_devices(context, space, shared, devices)
-    assert isinstance(task.module, Classifier)
+    assert isinstance(task.module, Model)
     engine = checkpointing(context, task.module, adapted)
     improved = engine.fit(TrainParts(task, cuts_of(adapted)), context.data, step_range, given) > 0
     if context.leads:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from hyperprune.engine.keeping import snapshot
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.plan.settings import WIDTH, Export
 from hyperprune.pruning.recover import FromSource, Recovered, recover
 from hyperprune.stages.channels.spaces import example_of, space_of
@@ -40,7 +40,7 @@ def export(context: Context, settings: Export) -> None:
     if shared.size:
         cut = cut.then(resizing(space.model, example_of(dense), shared.size))
     card = replace(dense.card, cuts=[*dense.card.cuts, cut.to_json()])
-    plain = Classifier(cut.apply(duplicate(space.model)), card).place(context.replica.device)
+    plain = Model(cut.apply(duplicate(space.model)), card).place(context.replica.device)
     if data.info.clients:
         deliver(context, plain, cut_devices(context, space, shared, devices), onnx=False)
         return
@@ -63,11 +63,11 @@ def export(context: Context, settings: Export) -> None:
             log.warning("no moving channel is left in these shifts: %s", ", ".join(idle))
 
 
-def _take_cotrained(context: Context, dense: Classifier, space: ChannelSpace, structure: Structure) -> None:
+def _take_cotrained(context: Context, dense: Model, space: ChannelSpace, structure: Structure) -> None:
     """Give `space` the weights that the search trained, unless their cut is worse than that of its own."""
 
     def cut_scores() -> dict[str, float]:
-        model = Classifier(space.extract(structure), dense.card).place(context.replica.device)
+        model = Model(space.extract(structure), dense.card).place(context.replica.device)
         return assess(context, model, calibrated=True)
 
     weights, given = snapshot(space.model), cut_scores()

@@ -20,7 +20,7 @@ from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.replicas import merged
 from hyperprune.engine.scores import measure
 from hyperprune.engine.validation import Validation
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.models.offsets import add_to_logits
 from hyperprune.objectives import priors
 from hyperprune.objectives.devices import TrainAlone
@@ -36,7 +36,7 @@ from hyperprune.store.members import MEMBERS
 from hyperprune.store.onnx_data import ONNX, ONNX_DATA
 
 log = logging.getLogger("hyperprune")
-Networks = Callable[[int], Classifier]  # opens a client's; there may be too many to hold
+Networks = Callable[[int], Model]  # opens a client's; there may be too many to hold
 
 
 def personalise(context: Context, settings: Personalise) -> None:
@@ -59,7 +59,7 @@ def personalise(context: Context, settings: Personalise) -> None:
             shutil.copyfile(file, context.output / name)
 
 
-def _given(context: Context, client: int) -> Classifier:
+def _given(context: Context, client: int) -> Model:
     return context.model("model", member_name(client))
 
 
@@ -96,7 +96,7 @@ def _offsets(context: Context) -> Tensor:
     return strength * ratios
 
 
-def _corrected(networks: Networks, offsets: Tensor, client: int) -> Classifier:
+def _corrected(networks: Networks, offsets: Tensor, client: int) -> Model:
     add_to_logits(model := networks(client), offsets[client])
     return model
 
@@ -108,7 +108,7 @@ def _fine_tuned(context: Context, config: TrainConfig, networks: Networks) -> Ne
     def file(client: int) -> Path:
         return context.job.work / f"{member_name(client)}.safetensors"
 
-    def opened(client: int) -> Classifier:
+    def opened(client: int) -> Model:
         restore_weights((model := networks(client)).net, file(client))
         return model
 
@@ -120,7 +120,7 @@ def _fine_tuned(context: Context, config: TrainConfig, networks: Networks) -> Ne
     return opened
 
 
-def _fit(context: Context, engine: Engine, model: Classifier, config: TrainConfig, client: int) -> None:
+def _fit(context: Context, engine: Engine, model: Model, config: TrainConfig, client: int) -> None:
     examples = context.data.info.clients[client].counts["train"]
     config = replace(config, batch_size=min(config.batch_size or examples, examples))
     steps = epochs_of(config, examples)

@@ -9,7 +9,7 @@ from torch import nn
 
 from hyperprune.config.training import DistillConfig, RetrainConfig
 from hyperprune.engine.loop import StepRange
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.objectives.feature_distillation import FeatureMaps, feature_maps
 from hyperprune.objectives.teacher import Teacher
 from hyperprune.objectives.training import steps_of
@@ -37,7 +37,7 @@ def retrain(context: Context, settings: Retrain) -> None:
     deliver(context, model, members)
 
 
-def start(context: Context, settings: Retrain) -> tuple[Classifier, RetrainConfig]:
+def start(context: Context, settings: Retrain) -> tuple[Model, RetrainConfig]:
     """The network to train, and the settings with their defaults worked out for it."""
     model = context.model("model")
     if settings.train.mode == "scratch":
@@ -46,7 +46,7 @@ def start(context: Context, settings: Retrain) -> tuple[Classifier, RetrainConfi
 
 
 def training(
-    context: Context, settings: Retrain, model: Classifier, config: RetrainConfig
+    context: Context, settings: Retrain, model: Model, config: RetrainConfig
 ) -> tuple[Objective, StepRange]:
     steps = steps_of(config, context.data.info.counts, given=config.mode != "scratch")
     steps = replace(steps, fresh_cut=context.job.inputs["model"] != context.job.inputs.get("dense"))
@@ -57,7 +57,7 @@ def training(
     inherited = config.mode == "finetune" and not config.distill.teacher and settings.inherited
     weight = context.task.features * (inherited and context.pooled) if asked is None else asked
     network = teacher.model if isinstance(teacher, Teacher) else teacher
-    maps = maps_of(model, network) if weight and isinstance(network, Classifier) else None
+    maps = maps_of(model, network) if weight and isinstance(network, Model) else None
     if asked and maps is None:
         log.warning("retrain.distill.features is passed over: the teacher has no feature map like this one's")
     context.note({"resolved": {"distill": {"features": weight if maps else 0}}})
@@ -68,7 +68,7 @@ def cuts_of(members: list[Member]) -> list[Cut]:
     return [Cut.from_json(member.cut) for member in members if member.cut]
 
 
-def maps_of(student: Classifier, teacher: Classifier) -> FeatureMaps | None:
+def maps_of(student: Model, teacher: Model) -> FeatureMaps | None:
     """None unless the cards show the student to be a cut of the teacher's architecture."""
     ours, theirs, shared = student.card, teacher.card, len(teacher.card.cuts)
     alike = (ours.name, ours.options, ours.input_shape) == (theirs.name, theirs.options, theirs.input_shape)
@@ -87,11 +87,11 @@ def _teacher(context: Context, config: DistillConfig) -> nn.Module | None:
     return context.model("dense") if config.alpha and "dense" in context.job.inputs else None
 
 
-def _reinitialised(model: Classifier, context: Context) -> Classifier:
+def _reinitialised(model: Model, context: Context) -> Model:
     """The architecture's own initialisation, cut, and scaled up for the inputs that each layer lost."""
     net = context.fresh_network(model.card)
     fan_in = {name: weight[0].numel() for name, weight in net.named_parameters() if weight.ndim > 1}
     for name, weight in apply_cuts(net, model.card.cuts).named_parameters():
         if name in fan_in and name.endswith("weight"):
             weight.data *= (fan_in[name] / weight[0].numel()) ** 0.5
-    return Classifier(net, model.card).place(context.replica.device)
+    return Model(net, model.card).place(context.replica.device)

@@ -13,7 +13,7 @@ from hyperprune.engine.hardware import release_memory
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.validation import Validation
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.objectives.feature_distillation import FeatureDistillation, feature_maps
 from hyperprune.objectives.training import sample_of
 from hyperprune.plan.settings import Search
@@ -55,7 +55,7 @@ log = logging.getLogger("hyperprune")
 def search(context: Context, settings: Search) -> None:
     dense, info = context.model("model"), context.data.info
     space, example = space_of(dense, settings.exclude, settings.levers), example_of(dense)
-    model = Classifier(space.model, dense.card)
+    model = Model(space.model, dense.card)
     budget, devices = budgets_in(settings, info)
     outer = None if devices and not settings.shared_budget else budget
     tables = device_tables(context.job, settings.tables, info)
@@ -95,7 +95,7 @@ def search(context: Context, settings: Search) -> None:
     if context.leads:
         _save_found(context.output, settings.method, space, found)
         if train is not None:
-            cut = Classifier(space.extract(found.structure), dense.card)
+            cut = Model(space.extract(found.structure), dense.card)
             require_finite(context, cut.place(context.replica.device))
             save_weights(space.model.state_dict(), context.output / WEIGHTS)
 
@@ -117,14 +117,14 @@ def _save_found(folder: Path, method: str, space: ChannelSpace, found: recipe.Fo
 
 
 def _save_epoch(
-    context: Context, method: str, space: ChannelSpace, model: Classifier, epoch: int, found: recipe.Found
+    context: Context, method: str, space: ChannelSpace, model: Model, epoch: int, found: recipe.Found
 ) -> None:
     """The network that would be cut now, with new statistics."""
 
     def write(within: Context) -> None:
         cut = space.cut(found.structure).then(found.form.resize)
         card = replace(model.card, cuts=[*model.card.cuts, cut.to_json()])
-        small = Classifier(cut.apply(duplicate(space.model)), card).place(context.replica.device)
+        small = Model(cut.apply(duplicate(space.model)), card).place(context.replica.device)
         members = [Member()]
         if context.data.info.clients:
             members = cut_devices(context, space, *_chosen(found))
@@ -146,7 +146,7 @@ def _quantised(context: Context) -> Quantised | None:
     return Quantised.load(file) if file and file.exists() else None
 
 
-def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
+def _trial(context: Context, dense: Model, retrained: bool) -> Trial:
     data, counts, engine = context.data, context.data.info.counts, trial_engine(context.engine)
     held_out = partial(Validation(context.inference_batch, sample_of(counts)).batches, data, context.seed)
     task = context.task
@@ -157,7 +157,7 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
     def error(cut: Cut) -> float:
         gc.collect()  # the copies that were exported and timed are held by cycles
         card = replace(dense.card, cuts=[*dense.card.cuts, cut.to_json()])
-        model = Classifier(cut.apply(duplicate(dense.net)), card).place(context.replica.device)
+        model = Model(cut.apply(duplicate(dense.net)), card).place(context.replica.device)
         model = sketch(dense, model, cut.under("net"), calibration)
         release_memory()
         if retrained:
@@ -176,7 +176,7 @@ def _trial(context: Context, dense: Classifier, retrained: bool) -> Trial:
     return error
 
 
-def _objective(context: Context, model: Classifier, dense: Classifier, config: BaselineConfig) -> Objective:
+def _objective(context: Context, model: Model, dense: Model, config: BaselineConfig) -> Objective:
     labels = context.objective()
     if not isinstance(config, FrozenConfig) or config.objective == "labels" or not context.task.one_head:
         return labels

@@ -6,7 +6,7 @@ import torch
 
 from hyperprune.errors import HyperpruneError
 from hyperprune.files import read_json
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.models.supernets import in_space
 from hyperprune.plan.settings import Space
 from hyperprune.stages.checks import require_finite
@@ -27,7 +27,7 @@ def export(context: Context, settings: Space) -> None:
     """The stand-alone network, with the supernet's weights if the job is given one."""
     card, genotype = read_card(context.prepared), read_found(context.input("search"))
     card = in_space(card, space=settings.space, genotype=genotype)
-    model = Classifier(context.fresh_network(card), card).place(context.replica.device).eval()
+    model = Model(context.fresh_network(card), card).place(context.replica.device).eval()
     priced = read_json(context.input("search") / STRUCTURE, FORMAT)["macs"]
     if (macs := count_cost(model, model.example()).macs) > priced:
         raise HyperpruneError(

@@ -8,13 +8,13 @@ import torch
 from hyperprune.config.spaces import OwnSpace
 from hyperprune.errors import InputError, gist
 from hyperprune.models.choice import arranged, choices_in, mixing, names_in
-from hyperprune.models.classifier import Classifier, as_in_training
+from hyperprune.models.model import Model, as_in_training
 from hyperprune.nas.limits import masked
 from hyperprune.structure.calls import Call, tensors_in
 from hyperprune.structure.copying import duplicate
 
 
-def own_supernet(model: Classifier) -> Classifier:
+def own_supernet(model: Model) -> Model:
     """The same network, with its choices on its card."""
     name, choices = model.card.name, choices_in(model.net)
     if not choices:
@@ -28,14 +28,14 @@ def own_supernet(model: Classifier) -> Classifier:
                 f"model.name: the Choice {path}.{inner[0]} lies inside an option of {path}. "
                 "Give the outer one an option for each combination instead."
             )
-    _check_options(Classifier(duplicate(model.net), model.card).eval())
+    _check_options(Model(duplicate(model.net), model.card).eval())
     card = replace(model.card, options={"space": {}, "choices": names_in(model.net)})
-    model = Classifier(arranged(model.net, card.options), card)
-    return Classifier(model.net, replace(card, channels_last=_trains_channels_last(model))).eval()
+    model = Model(arranged(model.net, card.options), card)
+    return Model(model.net, replace(card, channels_last=_trains_channels_last(model))).eval()
 
 
 @torch.no_grad()
-def _check_options(model: Classifier) -> None:
+def _check_options(model: Model) -> None:
     paths = {choice: path for path, choice in choices_in(model.net).items()}
     unused = dict(paths)
 
@@ -66,16 +66,16 @@ def _check_options(model: Classifier) -> None:
         )
 
 
-def even(model: Classifier) -> torch.Tensor:
+def even(model: Model) -> torch.Tensor:
     """The mix that runs every option."""
     space = OwnSpace(model.card.options["choices"])
     return masked(space, torch.zeros(len(space.edges), len(space.operations))).softmax(1)
 
 
-def _trains_channels_last(model: Classifier) -> bool:
+def _trains_channels_last(model: Model) -> bool:
     """It is an error if the options fail in the plain layout too."""
     for channels_last in (True, False)[not model.card.channels_last :]:
-        trial = Classifier(duplicate(model.net), replace(model.card, channels_last=channels_last))
+        trial = Model(duplicate(model.net), replace(model.card, channels_last=channels_last))
         trial.place(torch.device("cpu")).train()
         try:
             with mixing(even(model)):

@@ -9,7 +9,7 @@ from hyperprune.config.spaces import SPACES
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError
 from hyperprune.models.choice import mixing
-from hyperprune.models.classifier import Card
+from hyperprune.models.model import Card
 from hyperprune.models.supernets import in_space
 from hyperprune.models.zoo import Build, builder
 from hyperprune.nas.costs import Costs, Price

@@ -3,13 +3,13 @@
 from functools import cache
 from itertools import islice
 
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.nas.supernet import Supernet
 from hyperprune.protocols import Batch
 from hyperprune.stages.context import Context
 
 
-def supernet_of(context: Context, model: Classifier) -> Supernet:
+def supernet_of(context: Context, model: Model) -> Supernet:
     @cache
     def calibration() -> list[Batch]:
         """The same whole batches in every process and stage, so export has the scored statistics."""

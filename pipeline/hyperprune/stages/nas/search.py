@@ -12,7 +12,7 @@ from hyperprune.config.budget import Budget, short
 from hyperprune.config.spaces import Choice, Space
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.replicas import all_gather
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.models.model import Card, Model
 from hyperprune.models.supernets import in_space
 from hyperprune.nas.costs import Costs
 from hyperprune.nas.latency import Timer, network_of
@@ -89,7 +89,7 @@ def _by_edge(space: Space, logits: Tensor) -> dict[str, Tensor]:
 def _keep(
     context: Context,
     settings: SearchNas,
-    model: Classifier,
+    model: Model,
     limit: Limit,
     costs: Costs,
     epoch: int,

@@ -11,7 +11,7 @@ import torch
 from hyperprune.config.slimmable import member_name
 from hyperprune.engine.keeping import snapshot
 from hyperprune.engine.replicas import all_gather
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.models.widths import Widths
 from hyperprune.objectives.features import Backbones, Cached, Encoded, solve_heads
 from hyperprune.objectives.probe import Probe
@@ -31,7 +31,7 @@ _SAMPLED_BATCHES = 20  # for the features' mean and deviation
 _PROBE_RATES = {"sgd": 0.1, "lars": 5.0, "adamw": 0.01}  # for a batch of 256
 
 
-def solve_head(context: Context, *models: Classifier) -> None:
+def solve_head(context: Context, *models: Model) -> None:
     info, size = context.data.info, context.inference_batch
     solve_heads(
         Backbones(models), context.data, len(info.classes), context.replica, size, info.balance.weights()
@@ -50,7 +50,7 @@ def probe(context: Context, settings: ProbeWidths) -> None:
 
 
 def _deliver(
-    context: Context, settings: ProbeWidths, widths: Widths, models: list[Classifier], onnx: bool = True
+    context: Context, settings: ProbeWidths, widths: Widths, models: list[Model], onnx: bool = True
 ) -> None:
     if settings.widths is None:
         deliver(context, models[0], [Member()], onnx)

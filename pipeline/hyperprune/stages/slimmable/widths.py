@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hyperprune.config.slimmable import member_name
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.models.widths import Widths
 from hyperprune.stages.context import Context
 from hyperprune.stages.members import deliver
@@ -17,7 +17,7 @@ def widths_of(context: Context, narrow: list[float], one_head: bool = False) -> 
     return widths.eval()
 
 
-def deliver_widths(context: Context, widths: Widths, models: Sequence[Classifier], onnx: bool = True) -> None:
+def deliver_widths(context: Context, widths: Widths, models: Sequence[Model], onnx: bool = True) -> None:
     cuts, channels = [None, *(cut.to_json() for cut in widths.cuts)], widths.channels or [{}]
     members = [
         Member(member_name(w), widths=own, cut=cut)

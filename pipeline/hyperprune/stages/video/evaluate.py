@@ -5,7 +5,7 @@ from typing import Any
 
 from hyperprune.config.video import ViewsConfig
 from hyperprune.data.video import VideoData
-from hyperprune.models.classifier import Card
+from hyperprune.models.model import Card
 from hyperprune.objectives.predictions import save_guesses
 from hyperprune.objectives.videos import Verdicts, judge
 from hyperprune.plan.settings import EvaluateVideo

@@ -17,13 +17,13 @@ from hyperprune.data.framing import Framing
 from hyperprune.data.geometry import Intake
 from hyperprune.data.naming import are_indices, candidates, places_by_name
 from hyperprune.errors import InputError, some
-from hyperprune.models.classifier import Card, Classifier
+from hyperprune.given.model_source import Cuts, ModelSource
 from hyperprune.models.hf.network import PROBLEM_TYPES, labelled, labels_of, require_head, task_of
 from hyperprune.models.hf.pretrained import Pretrained
 from hyperprune.models.hf.processor import Feed
+from hyperprune.models.model import Card, Model
 from hyperprune.models.weights import Weights, check_values, read_weights
 from hyperprune.models.zoo import PretrainedConfig
-from hyperprune.stages.model_source import Cuts, ModelSource
 
 log = logging.getLogger("hyperprune")
 
@@ -98,7 +98,7 @@ class HfSource(ModelSource):
             return super().intake()._replace(labels=labels, strict=True)
         return Intake(self._framing.crop, True, None, self._framing.saved(3), labels, strict=True)
 
-    def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
+    def fit(self, info: DataInfo, data: DataConfig) -> tuple[Model, Weights]:
         if self._headed and self.config.head == "auto":
             require_head(self._settings, info.head, self.place)
         self._suit_head(info)

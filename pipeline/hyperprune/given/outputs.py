@@ -3,13 +3,13 @@
 import torch
 
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.runtimes.onnx_file import output_names
 from hyperprune.structure.calls import tensors_in
 
 
 @torch.no_grad()
-def outputs_of(model: Classifier) -> dict[str, list[int]]:
+def outputs_of(model: Model) -> dict[str, list[int]]:
     """Each tensor's name in the ONNX file, and its shape for one example."""
     place, (two, three) = f"model.name: {model.card.name}", (model(model.example(n)) for n in (2, 3))
     shapes, again = ([list(x.shape) for x in tensors_in(each)] for each in (two, three))

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import Classifier
 from hyperprune.models.heads import new_layers
+from hyperprune.models.model import Model
 from hyperprune.models.weights import Weights
 
 log = logging.getLogger("hyperprune")
 
 
-def as_teacher(model: Classifier, weights: Weights, place: str, data: Path) -> Weights:
+def as_teacher(model: Model, weights: Weights, place: str, data: Path) -> Weights:
     """All of its tensors, so that every job opens the same network. The prepared `data` gets its classes."""
     if not weights:
         raise InputError(

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hyperprune.data import Data, DataInfo
-from hyperprune.models.classifier import Classifier
+from hyperprune.models.model import Model
 from hyperprune.models.widths import tapping
 from hyperprune.objectives.distillation import values_in
 from hyperprune.protocols import Batch, Replica, Source
@@ -75,14 +75,14 @@ def drawn(folder: Path, info: DataInfo, most: int) -> tuple[Tensor, Tensor]:
 class Sample:
     """The network's answers on a sample, under any feeding."""
 
-    def __init__(self, model: Classifier, inputs: Tensor, labels: Tensor) -> None:
+    def __init__(self, model: Model, inputs: Tensor, labels: Tensor) -> None:
         self.model, self.inputs, self.labels = model.eval(), inputs, labels
 
     @torch.no_grad()
     def logits(self, feeding: Feeding, most: int | None = None) -> Tensor:
         net = self.model.net
         card = replace(self.model.card, mean=feeding.mean, std=feeding.std, bgr=feeding.bgr)
-        fed, size = Classifier(net, card), max(2, 2**20 // self.inputs[0].numel())
+        fed, size = Model(net, card), max(2, 2**20 // self.inputs[0].numel())
         _set_transform(net, feeding.transform_input)
         try:
             return torch.cat([_flat(fed(part)) for part in self.inputs[:most].split(min(size, 64))])

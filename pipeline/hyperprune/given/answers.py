@@ -7,9 +7,9 @@ from hyperprune.config.training import TrainConfig
 from hyperprune.data import DataInfo
 from hyperprune.engine.scores import measure, scored
 from hyperprune.errors import InputError
+from hyperprune.given.sample import FEW, Feeding, Sample, classes_setting
 from hyperprune.objectives.tasks import TASKS
 from hyperprune.protocols import Batch
-from hyperprune.stages.sample import FEW, Feeding, Sample, classes_setting
 
 _LEVEL = 0.001  # of significance
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError
-from hyperprune.models.classifier import Classifier
+from hyperprune.given.answers import check_answers
+from hyperprune.given.model_source import ModelSource
+from hyperprune.given.sample import FEW, SURE, Feeding, Sample, classes_setting, drawn, listed
 from hyperprune.models.feeding import is_colour, usual_normalisations
+from hyperprune.models.model import Model
 from hyperprune.models.widths import head_of
-from hyperprune.stages.answers import check_answers
-from hyperprune.stages.model_source import ModelSource
-from hyperprune.stages.sample import FEW, SURE, Feeding, Sample, classes_setting, drawn, listed
 
 log = logging.getLogger("hyperprune")
 _LEAST, _MOST, _VALUES = 64, 512, 2**24  # a sample has this many examples, and within those, values
@@ -49,7 +49,7 @@ def _rivals(default: Feeding, origin: ModelSource, info: DataInfo) -> list[Feedi
 
 
 def check_conventions(
-    model: Classifier, origin: ModelSource, folder: Path, reads_head: bool, trains: bool
+    model: Model, origin: ModelSource, folder: Path, reads_head: bool, trains: bool
 ) -> None:
     """Say how the network is fed, and stop if it is not finite or the data contradicts that or its classes.
 
@@ -57,7 +57,7 @@ def check_conventions(
     """
     card, info = model.card, DataInfo.load(folder)
     if (video := "video" in card.options) and not trains:
-        from hyperprune.stages.video.model_source import VideoModelSource
+        from hyperprune.given.video_source import VideoModelSource
 
         assert isinstance(origin, VideoModelSource)
         origin.require_own_network()

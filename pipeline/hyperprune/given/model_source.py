@@ -17,8 +17,8 @@ from hyperprune.config.paths import is_model_folder, split_function
 from hyperprune.data import DataInfo
 from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist, some
+from hyperprune.given.outputs import outputs_of
 from hyperprune.models.assembly import around
-from hyperprune.models.classifier import Card, Classifier, as_in_training, energy, load_state
 from hyperprune.models.feeding import (
     failure_on,
     input_channels,
@@ -27,6 +27,7 @@ from hyperprune.models.feeding import (
 )
 from hyperprune.models.fitting import Fitter
 from hyperprune.models.heads import Axes, class_axes, head_size, resized, rows_for, with_rows
+from hyperprune.models.model import Card, Model, as_in_training, energy, load_state
 from hyperprune.models.trained import loaded_by, looks_untrained, redraw
 from hyperprune.models.units import in_other_units, with_units
 from hyperprune.models.weights import Weights, check_values, read_weights, take_weights
@@ -39,7 +40,6 @@ from hyperprune.models.zoo import (
     pretrained_config,
     published_weights,
 )
-from hyperprune.stages.outputs import outputs_of
 from hyperprune.store.cards import read_card
 from hyperprune.store.folder import WEIGHTS, apply_cuts
 from hyperprune.store.norms import read_norms
@@ -122,7 +122,7 @@ class ModelSource:
 
         return failure if split_function(self.config.name) else None
 
-    def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
+    def fit(self, info: DataInfo, data: DataConfig) -> tuple[Model, Weights]:
         """The classifier, proved to run on this data, and those of the given weights that it takes."""
         options, channels = self._options(data), input_channels(info)
         if self.config.name in BUILT_IN_MODELS or self.searched:  # the user's own supernet has no options
@@ -139,9 +139,9 @@ class ModelSource:
         card = replace(self._card(info, options, cuts), outputs={} if info.task == "imitation" else None)
         card = self._described(self._taking(net, card, channels))
         mean, std = self._normalisation(info, data, len(card.mean))
-        model = Classifier(net, replace(card, mean=mean, std=std))
+        model = Model(net, replace(card, mean=mean, std=std))
         card, weights = with_units(model, weights, self._axes, info.units, self.earlier)
-        return Classifier(net, _trainable(net, card)).eval(), weights
+        return Model(net, _trainable(net, card)).eval(), weights
 
     @property
     def _taught(self) -> str | None:
@@ -273,7 +273,7 @@ class ModelSource:
         self.narrow = self.narrow or narrow
         return weights
 
-    def _described(self, model: Classifier) -> Card:
+    def _described(self, model: Model) -> Card:
         """Its card, with what it returns."""
         card = model.card
         if card.outputs is not None:
@@ -295,10 +295,10 @@ class ModelSource:
             )
         return card
 
-    def _taking(self, net: nn.Module, card: Card, candidates: list[int]) -> Classifier:
+    def _taking(self, net: nn.Module, card: Card, candidates: list[int]) -> Model:
         """With the first of the `candidates` for its input channels that the network takes."""
         for count in candidates:
-            model = Classifier(net, replace(card, mean=[0.0] * count, std=[1.0] * count)).eval()
+            model = Model(net, replace(card, mean=[0.0] * count, std=[1.0] * count)).eval()
             try:
                 with torch.no_grad():
                     model(model.example())
@@ -338,7 +338,7 @@ class ModelSource:
 def _trainable(net: nn.Module, card: Card) -> Card:
     """With the fastest way in which a training pass works. It is an error if none does."""
     for overwrites, channels_last in product((False, True), (True, False)):
-        model = Classifier(duplicate(net), replace(card, channels_last=channels_last, overwrites=overwrites))
+        model = Model(duplicate(net), replace(card, channels_last=channels_last, overwrites=overwrites))
         model.place(torch.device("cpu")).train()
         try:
             loss = energy(model(as_in_training(model.example())))

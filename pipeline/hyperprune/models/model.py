@@ -19,7 +19,7 @@ VALUES = "values"
 
 @dataclass(frozen=True)
 class Card:
-    """Plain data that describes a classifier. It is the content of a model folder's JSON."""
+    """Plain data that describes a model. It is the content of a model folder's JSON."""
 
     name: str  # built-in, torchvision:NAME or timm:NAME; FILE.py:function is only a note
     options: dict[str, Any]  # further arguments of the builder
@@ -48,7 +48,7 @@ class Card:
         return "values" in self.preprocess
 
 
-class Classifier(nn.Module):
+class Model(nn.Module):
     """Takes float32 images in [0, 1], or arrays as they are, and returns logits or its card's `outputs`."""
 
     mean: Tensor

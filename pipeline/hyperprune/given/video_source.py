@@ -12,12 +12,12 @@ from hyperprune.config.video import NetworkConfig
 from hyperprune.data import DataInfo
 from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist
-from hyperprune.models.classifier import Classifier, load_state
+from hyperprune.given.model_source import ModelSource
+from hyperprune.models.model import Model, load_state
 from hyperprune.models.video import flow_weights, normalisation, video_weights
 from hyperprune.models.video.weights import Unlike
 from hyperprune.models.weights import Weights
 from hyperprune.models.zoo import PretrainedConfig
-from hyperprune.stages.model_source import ModelSource
 from hyperprune.structure.copying import duplicate
 
 
@@ -35,7 +35,7 @@ class VideoModelSource(ModelSource):
         busy = self.earlier is None and str(self.network.model).startswith("busy")
         return Intake((256, 256)) if busy and intake.size == (224, 224) else intake
 
-    def fit(self, info: DataInfo, data: DataConfig) -> tuple[Classifier, Weights]:
+    def fit(self, info: DataInfo, data: DataConfig) -> tuple[Model, Weights]:
         built_in = {"channels": 3, "norm": self.config.norm} if self.config.name in BUILT_IN_MODELS else {}
         options = self._options(data) | built_in | {"video": asdict(self.network), "shape": list(info.shape)}
         (net, weights, cuts), kind = self._network(info.classes, options), str(self.network.input)
@@ -46,7 +46,7 @@ class VideoModelSource(ModelSource):
             self.fed_by, self.fed_as_known = f"that of video.input={kind}", True
         mean, std = fixed or self._normalisation(info, data, info.shape[1])
         card = replace(self._card(info, options, cuts), mean=mean, std=std)
-        model = Classifier(net, card)
+        model = Model(net, card)
         try:
             duplicate(model).train()(model.example()).sum().backward()
         except Exception as error:
