@@ -45,5 +45,5 @@ def test_a_command_parses_and_its_settings_load(line, tmp_path, monkeypatch):
     if name == "run":
         for value in (word.partition("=")[2] for word in args.config):
             if not (path := tmp_path / value.partition(":")[0]).exists():
-                path.mkdir(parents=True)
+                path.touch() if path.suffix in (".csv", ".npz") else path.mkdir(parents=True)
         assert config_from(args.config).name

@@ -88,6 +88,7 @@ def test_training_gives_the_model_the_arrays_own_rows(home):
     assert len(seen) > 150 and seen <= {row.tobytes() for row in np.load(home / "signals.npz")["x_train"]}
 
 
+@pytest.mark.slow
 def test_a_network_without_norm_layers_learns_from_large_values(home):
     given = ["name=plain", "model.name=nets.py:plain", "pretrain.epochs=30", "latency.runtime=pytorch"]
     assert "with data.mean=[-" in unmanaged(*SIGNALS, *given, cwd=home, until="pretrain")

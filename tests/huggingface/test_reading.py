@@ -319,6 +319,7 @@ def test_a_vit_is_pruned_with_every_lever_and_labels_pictures(pictures, tmp_path
     assert "\tgreen\t" in quick("predict", best, pictures / "test/green/0.png")
 
 
+@pytest.mark.slow
 def test_a_backbone_saved_without_its_pooler_is_imitated_without_one(pictures, tmp_path):
     net = transformers.ViTModel(transformers.ViTConfig(**VIT), add_pooling_layer=False).eval()
     words = ["name=bare", "task=imitation", f"model.name=hf:{save(net, tmp_path / 'vit')}"]
@@ -329,6 +330,7 @@ def test_a_backbone_saved_without_its_pooler_is_imitated_without_one(pictures, t
     torch.testing.assert_close(loaded(images)[0], net(loaded.normalise(images)).last_hidden_state)
 
 
+@pytest.mark.slow
 def test_an_imitated_detector_is_handed_back_with_the_processor_that_reads_its_boxes(pictures, tmp_path):
     config = transformers.YolosConfig(**VIT | {"image_size": [32, 32]}, num_detection_tokens=4)
     feeding = transformers.YolosImageProcessor(size={"shortest_edge": 32, "longest_edge": 48})

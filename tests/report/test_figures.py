@@ -161,7 +161,7 @@ def test_a_network_that_finds_no_defect_is_said_to_guess(tmp_path):
         tmp_path, **{split: pictures(labels, 0, seed) for seed, split in enumerate(("train", "val", "test"))}
     )
     settings = ("name=run", "model.name=net.py:build", "pretrain.epochs=3", "pretrain.keep=last")
-    unmanaged(*COMMON, *PRUNED, *settings, cwd=tmp_path, until="evaluate")
+    unmanaged(*COMMON, *PRUNED, *settings, "data.balance=false", cwd=tmp_path, until="evaluate")
     results = results_in(tmp_path / "results/run")
     assert [(row["top1"], row["mean_class_top1"]) for _, row in results.rows] == [(97, 50)] * 3
     assert not choose(results, 100).qualifies

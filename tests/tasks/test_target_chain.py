@@ -213,6 +213,7 @@ def test_a_model_folder_keeps_its_units_or_for_another_task_loses_its_head(measu
     assert "is for regression" in unmanaged(*QUICK, *other, teacher, cwd=home, until="prepare", status=2)
 
 
+@pytest.mark.slow
 def test_a_model_folder_loses_its_head_to_targets_in_other_units(measured, home):
     x, y = MEASURED, NUMBERS / (1, 1, 1000)
     np.savez(home / "thousands", x_train=x[:TRAIN], y_train=y[:TRAIN], x_test=x[TRAIN:], y_test=y[TRAIN:])

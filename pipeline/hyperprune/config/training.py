@@ -25,9 +25,6 @@ class TrainConfig:
         "and under 10,000 examples, or for [large raw values](arrays.md#scale), else `sgd`.",
         choices=("sgd", "lars", "adamw", FUNCTION),
     )
-    loss: str | None = setting(
-        None, "[`FILE.py:function`](your-parts.md), in place of the task's own loss.", choices=(FUNCTION,)
-    )
     lr: float | None = setting(
         None,
         "Peak rate. Default at batch 128, and scaled with it: SGD 0.1, or 0.02 for trained weights; "
@@ -45,6 +42,9 @@ class TrainConfig:
     )
     milestones: list[float] = setting(
         [0.5, 0.75], "Shares of the run at which `step` divides the rate by ten.", above=0, below=1
+    )
+    loss: str | None = setting(
+        None, "[`FILE.py:function`](your-parts.md), in place of the task's own loss.", choices=(FUNCTION,)
     )
     label_smoothing: float = setting(0.0, "As in PyTorch's cross-entropy.", least=0, below=1)
     accumulate: int = setting(

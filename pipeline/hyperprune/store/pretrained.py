@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hyperprune.errors import HyperpruneError, InputError, gist
-from hyperprune.models.hf.network import config_of, harmless, named_class
+from hyperprune.models.hf.network import config_of, harmless, stock_class
 from hyperprune.store.cards import damaged
 from hyperprune.structure import Cut
 from hyperprune.structure.pretrained.building import absent_from, built, is_transformers, shapes_of
@@ -51,7 +51,7 @@ def dense_network(folder: Path, entry: Any) -> nn.Module:
 def _dense(entry: dict[str, Any]) -> nn.Module:
     config = config_of(entry["config"])
     config.update({name: bool(entry[name]) for name in _OUTPUTS})
-    if (kind := named_class(config)) is None:
+    if (kind := stock_class(config)) is None:
         raise ValueError(f"{config.architectures} is no class of transformers")
     net = built(kind, config, "cpu", entry["absent"])
     net.tie_weights()

@@ -91,12 +91,16 @@ def config_of(settings: Mapping[str, Any]) -> Any:
         return library().CONFIG_MAPPING[settings["model_type"]](**harmless(settings), label2id=places)
 
 
-def named_class(config: Any) -> Any:
-    """The class in `architectures`, if it is transformers' own and takes pictures."""
+def stock_class(config: Any) -> Any:
+    """The class in `architectures`, if it is transformers' own."""
     transformers = library()
     found = getattr(transformers, (config.architectures or ["?"])[0], None)
-    own = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
-    return found if own and takes_pictures(found) else None
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
+def named_class(config: Any) -> Any:
+    """That class, if it takes pictures."""
+    return found if takes_pictures(found := stock_class(config)) else None
 
 
 def takes_pictures(kind: Any) -> bool:
