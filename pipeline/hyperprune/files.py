@@ -92,6 +92,10 @@ def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def seed_of(*keys: object) -> int:
+    return int(digest(keys), 16) >> 1
+
+
 def lock(path: Path, wait: bool) -> IO[str]:
     """Take an exclusive lock, held until the returned file is closed or the process ends.
 

@@ -8,7 +8,7 @@ import hyperprune
 from federated import jobs
 from hyperprune.config.search import BaselineConfig, FrozenConfig
 from hyperprune.engine.loop import StepRange
-from hyperprune.engine.step import seed_of
+from hyperprune.files import seed_of
 from hyperprune.models.zoo import build_network
 from hyperprune.search.gates import harden, resource_loss, soft_gates
 from hyperprune.search.learnt import Gates, LearnGates

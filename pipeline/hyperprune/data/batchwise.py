@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hyperprune.accelerators import seeded
 from hyperprune.errors import InputError
-from hyperprune.files import digest
+from hyperprune.files import seed_of
 from hyperprune.plan.parts import Part, kind_of, parameters_of
 from hyperprune.protocols import Batch, Source
 
@@ -55,7 +55,7 @@ class Augmented:
 
     def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
         batches = self.source.feed(batch_size, seed, stream, start)
-        seeds = (int(digest([KEY, seed, number, self.who]), 16) >> 1 for number in itertools.count(start))
+        seeds = (seed_of(KEY, seed, number, self.who) for number in itertools.count(start))
         return map(self.change, batches, seeds) if stream == "train" else batches
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:

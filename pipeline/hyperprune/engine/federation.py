@@ -21,8 +21,9 @@ from hyperprune.config.training import EngineConfig
 from hyperprune.engine.packing import Packed
 from hyperprune.engine.replicas import all_gather, merged
 from hyperprune.engine.scores import scored
-from hyperprune.engine.step import Stepper, seed_of
+from hyperprune.engine.step import Stepper
 from hyperprune.engine.validation import Validation
+from hyperprune.files import seed_of
 from hyperprune.protocols import Batch, Clients, ClientSubnet, Loss, Metrics, Objective, Replica, Source, Task
 
 _BYTES = 4  # of a number on the wire

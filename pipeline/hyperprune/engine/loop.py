@@ -23,9 +23,10 @@ from hyperprune.engine.checkpoints import load_state, save_state
 from hyperprune.engine.federation import Federation, Rounds
 from hyperprune.engine.keeping import Checkpoint, Keeper, snapshot
 from hyperprune.engine.replicas import add_up, all_gather
-from hyperprune.engine.step import Stepper, seed_of
+from hyperprune.engine.step import Stepper
 from hyperprune.engine.validation import Validation
 from hyperprune.errors import Diverged, Interrupted
+from hyperprune.files import seed_of
 from hyperprune.protocols import Replica, Scores, Source, Task
 
 log = logging.getLogger("hyperprune")

@@ -11,7 +11,7 @@ from torch import nn
 
 from hyperprune.accelerators import seeded
 from hyperprune.config.training import TrainConfig
-from hyperprune.files import digest
+from hyperprune.files import seed_of
 from hyperprune.plan.parts import Part, kind_of, parameters_of, takes_any_keyword
 
 log = logging.getLogger("hyperprune")
@@ -86,7 +86,7 @@ def _regroup(core: torch.optim.Optimizer, kinds: Kinds, spares: bool) -> None:
 
 
 @contextmanager
-def _stepping(part: Part, device: torch.device, key: object) -> Iterator[None]:
+def _stepping(part: Part, device: torch.device, keys: Any) -> Iterator[None]:
     """Any noise that it draws is the same on all processes, and after a resume."""
-    with part.running(), seeded(int(digest(key), 16) >> 1, device):
+    with part.running(), seeded(seed_of(*keys), device):
         yield

@@ -28,12 +28,8 @@ from hyperprune.engine.replicas import (
 )
 from hyperprune.engine.validation import Validation
 from hyperprune.errors import InputError
-from hyperprune.files import digest
+from hyperprune.files import seed_of
 from hyperprune.protocols import Batch, Loss, Metrics, Optimiser, Replica, Source, Task
-
-
-def seed_of(*keys: object) -> int:
-    return int(digest(keys), 16) >> 1
 
 
 class Stepper:

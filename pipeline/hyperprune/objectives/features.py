@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperprune.engine.step import seed_of
 from hyperprune.errors import HyperpruneError
+from hyperprune.files import seed_of
 from hyperprune.models.model import Model
 from hyperprune.models.widths import head_of, tapping
 from hyperprune.protocols import Batch, Replica, Source

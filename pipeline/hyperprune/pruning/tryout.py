@@ -132,7 +132,7 @@ def try_optimiser(model: nn.Module, config: PretrainConfig | RetrainConfig) -> N
     def step(module: nn.Module, optimiser: Any, index: int) -> None:
         for weight, gradient in zip(module.parameters(), gradients, strict=True):
             weight.grad = None if gradient is None else gradient * (index + 1)
-        with optimiser.stepping(index):
+        with optimiser.stepping((index,)):
             optimiser.core.step()
             optimiser.core.zero_grad()
 

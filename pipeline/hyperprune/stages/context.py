@@ -22,8 +22,7 @@ from hyperprune.engine.hardware import name_of, peak_bytes
 from hyperprune.engine.loop import Engine
 from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.replicas import all_gather
-from hyperprune.engine.step import seed_of
-from hyperprune.files import read_json, write_json
+from hyperprune.files import read_json, seed_of, write_json
 from hyperprune.models.heads import answering
 from hyperprune.models.model import Card, Model
 from hyperprune.models.trained import redraw
