@@ -11,6 +11,7 @@ AUGMENTATIONS = ("crop", "flip")
 BATCHWISE = ("vflip", "mixup", "cutmix")  # these, and the user's own, act only where weights are trained
 MAX_SIDE = 4096
 BY_COLUMN = ("multilabel", "regression")  # the tasks whose labels are a row of numbers for each example
+SPATIAL = ("segmentation", "detection")  # those whose labels lie in the picture, and move with it
 MAX_VALUES, MAX_AXES = 10**8, 8  # of an array that is one example
 
 

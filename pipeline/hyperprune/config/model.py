@@ -9,6 +9,8 @@ SMALL_IMAGE_MODELS = ("resnet20", "resnet32", "resnet56", "resnet110", "mobilene
 BUILT_IN_MODELS = (*SMALL_IMAGE_MODELS, "resnet18", "resnet34", "resnet50")
 
 
+ON_BACKBONE = {"unet": "segmentation", "fcos": "detection"}  # built in, each with its task
+BACKBONE = "timm:resnet18.a1_in1k"
 SPACE_NAMES = ("darts", "nb201", "mobile")
 _SPACE_SIZES = {"darts": (36, 20), "nb201": (16, 5), "mobile": (32, 0)}
 
@@ -44,11 +46,13 @@ class ModelConfig:
         "resnet20",
         f"{', '.join(f'`{name}`' for name in BUILT_IN_MODELS)}, `torchvision:NAME`, `timm:NAME`, "
         "`hf:FOLDER_OR_NAME`, `FILE.py:function` (called with `num_classes`), or a space to search: "
-        "`darts`, `nb201`, `mobile`.",
+        "`darts`, `nb201`, `mobile`. Segmentation defaults to `unet`, and detection to `fcos`.",
     )
+    backbone: str | None = setting(None, f"Of `unet` and `fcos`: `timm:NAME`. Default: `{BACKBONE}`.")
     weights: str | None = setting(
         None,
-        "`pretrained`, safetensors, a PyTorch checkpoint or a model folder. An `hf:` model brings its own.",
+        "`pretrained`, safetensors, a PyTorch checkpoint or a model folder. An `hf:` model brings its own. "
+        "For `unet` and `fcos`, `pretrained` means the backbone's.",
     )
     weights_key: str | None = setting(
         None, "Which set of a checkpoint's tensors to take, such as `state_dict_ema`, where several fit."

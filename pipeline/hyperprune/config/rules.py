@@ -12,7 +12,14 @@ from hyperprune.config.federated import TABLES, FederatedConfig, require_inside
 from hyperprune.config.fields import SettingError
 from hyperprune.config.hf import check_hf, spelling_hint
 from hyperprune.config.levers import check_levers
-from hyperprune.config.model import BUILT_IN_MODELS, SMALL_IMAGE_MODELS, SPACE_NAMES, ModelConfig
+from hyperprune.config.model import (
+    BACKBONE,
+    BUILT_IN_MODELS,
+    ON_BACKBONE,
+    SMALL_IMAGE_MODELS,
+    SPACE_NAMES,
+    ModelConfig,
+)
 from hyperprune.config.nas import searches_operations
 from hyperprune.config.parts import check_parts
 from hyperprune.config.paths import HF, file_named, split_function
@@ -87,18 +94,32 @@ def _check_name(config: Config) -> None:
 
 
 def _check_model(model: ModelConfig) -> None:
-    built_in, library = model.name in BUILT_IN_MODELS, model.name.startswith(("torchvision:", "timm:", HF))
+    _check_on_backbone(model)
+    built_in = model.name in BUILT_IN_MODELS
+    library = model.name in ON_BACKBONE or model.name.startswith(("torchvision:", "timm:", HF))
     if not (built_in or library or model.name in SPACE_NAMES or split_function(model.name)):
         fix = spelling_hint(model.name) or (
-            f"{suggest(model.name, (*BUILT_IN_MODELS, *SPACE_NAMES))} "
+            f"{suggest(model.name, (*BUILT_IN_MODELS, *ON_BACKBONE, *SPACE_NAMES))} "
             "Other models are written torchvision:NAME, timm:NAME, hf:FOLDER_OR_NAME or FILE.py:function."
         )
         raise SettingError("model.name", f"{model.name!r} is not built in. {fix}")
     if model.norm != "batch" and not built_in:
-        raise SettingError("model.norm", "applies to built-in models only. Remove it.")
+        raise SettingError("model.norm", "applies to built-in classifiers only. Remove it.")
     published = library or (built_in and model.name not in SMALL_IMAGE_MODELS and model.norm == "batch")
     if model.weights == "pretrained" and not published:
         raise SettingError("model.weights", f"{model.name} has no pretrained weights. Give a file.")
+
+
+def _check_on_backbone(model: ModelConfig) -> None:
+    """Also fills in `model.backbone`."""
+    if model.name not in ON_BACKBONE:
+        if model.backbone:
+            raise SettingError("model.backbone", f"is for unet and fcos, not {model.name}. Remove it.")
+        return
+    model.backbone = model.backbone or BACKBONE
+    if not model.backbone.startswith("timm:"):
+        name = model.backbone.rpartition(":")[2]
+        raise SettingError("model.backbone", f"{model.backbone!r} is not timm's. Write it as timm:{name}.")
 
 
 def _check_files(config: Config) -> None:

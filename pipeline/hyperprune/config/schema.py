@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from hyperprune.config.data import DataConfig
+from hyperprune.config.data import BY_COLUMN, SPATIAL, DataConfig
 from hyperprune.config.federated import FederatedConfig
 from hyperprune.config.fields import setting
 from hyperprune.config.model import ModelConfig
@@ -58,8 +58,9 @@ class Config:
     seeds: list[int] = setting([0], "Each seed has its own dense network.", least=0, below=2**32)
     task: str = setting(
         "classification",
-        "`classification`, `multilabel`, `regression`, or `imitation` of any model with tensor outputs.",
-        choices=("classification", "multilabel", "regression", "imitation"),
+        "`classification`, `multilabel`, `regression`, [`segmentation`](segmentation.md), "
+        "[`detection`](detection.md), or `imitation` of any model with tensor outputs.",
+        choices=("classification", *BY_COLUMN, *SPATIAL, "imitation"),
     )
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)

@@ -1,17 +1,30 @@
 """The tasks, and the runs that each can be part of."""
 
 from pathlib import Path
+from typing import Any
 
-from hyperprune.config.data import BY_COLUMN, NAMED_SETS
+from hyperprune.config.data import BY_COLUMN, NAMED_SETS, SPATIAL
 from hyperprune.config.entries import methods_of
 from hyperprune.config.fields import SettingError
+from hyperprune.config.model import BUILT_IN_MODELS, ON_BACKBONE
 from hyperprune.config.nas import searches_operations
 from hyperprune.config.schema import Config
+
+# In place of the schema's defaults. A new decoder or head needs more epochs than a new last layer.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "segmentation": {"model": {"name": "unet"}, "pretrain": {"epochs": 15}, "search": {"steps": 150}},
+    "detection": {"model": {"name": "fcos"}, "pretrain": {"epochs": 15}, "search": {"steps": 150}},
+}
 
 
 def check_task(config: Config) -> None:
     _check_settings(config)
-    if config.task in BY_COLUMN:
+    name = config.model.name
+    if ON_BACKBONE.get(name, config.task) != config.task:
+        raise SettingError("model.name", f"{name} is not for {config.task}. Set task={ON_BACKBONE[name]}.")
+    if config.task in SPATIAL:
+        _check_spatial(config)
+    elif config.task in BY_COLUMN:
         _check_by_column(config)
     elif config.task == "imitation":
         check_label_free(config, "task")
@@ -21,7 +34,7 @@ def check_task(config: Config) -> None:
 
 def _check_settings(config: Config) -> None:
     data, classes = config.data, ("classification", "imitation")
-    smoothed = (*classes, "multilabel")
+    smoothed = (*classes, "multilabel", "segmentation")
     settings = {
         "data.tag_separator": (data.tag_separator, ("multilabel",)),
         "data.decimal": (data.decimal, ("regression",)),
@@ -30,6 +43,7 @@ def _check_settings(config: Config) -> None:
         "pretrain.label_smoothing": (config.pretrain.label_smoothing, smoothed),
         "retrain.label_smoothing": (config.retrain.label_smoothing, smoothed),
         "retrain.auxiliary": (config.retrain.auxiliary, classes),
+        "retrain.cutout": (config.retrain.cutout, (*classes, *BY_COLUMN)),
     }
     for key, (value, tasks) in settings.items():
         if value and config.task not in tasks:
@@ -52,10 +66,28 @@ def _check_by_column(config: Config) -> None:
         )
 
 
-def refusal(config: Config, searches: bool = False) -> str | None:
-    """The part of the run that needs a class for each example, if any. A task may do for `searches`."""
+def _check_spatial(config: Config) -> None:
+    task, name, source = config.task, config.model.name, config.data.source
+    if part := refusal(config, federates=task == "segmentation"):
+        raise SettingError("task", f"{task} cannot be combined with {part}. Remove one of them.")
+    if config.data.labelled is False:
+        raise SettingError("data.labelled", f"task={task} needs labels. Remove it, or set task=imitation.")
+    if name in BUILT_IN_MODELS or name.startswith("timm:"):
+        backbone = f" model.backbone={name}" * name.startswith("timm:")
+        raise SettingError(
+            "model.name",
+            f"{name} is a classifier. For {task}, set model.name={DEFAULTS[task]['model']['name']}{backbone}",
+        )
+    if source in NAMED_SETS:
+        raise SettingError(
+            "data.source", f"{source} has no labels for {task}. Give your own data, or the generated shapes."
+        )
+
+
+def refusal(config: Config, searches: bool = False, federates: bool = False) -> str | None:
+    """The part of the run that needs a class for each example, if any, but for those that the task suits."""
     parts = {
-        "a federated run": config.federated,
+        "a federated run": config.federated and not federates,
         "video": config.video,
         "a search for operations": searches_operations(config.model) and not searches,
         "slimmable widths": config.slimmable,

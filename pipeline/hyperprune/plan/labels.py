@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from hyperprune.config.data import BY_COLUMN
+from hyperprune.config.data import BY_COLUMN, SPATIAL
 from hyperprune.config.paths import file_named
 from hyperprune.config.schema import Config
 from hyperprune.config.tasks import check_label_free, refusal
@@ -13,7 +13,7 @@ from hyperprune.datasets.listing import lacks_classes
 def with_labels_settled(config: Config) -> Config:
     """`data.labelled` is false for imitation, and where a trained model is given a plain folder."""
     data = config.data
-    if config.task in BY_COLUMN:
+    if config.task in (*BY_COLUMN, *SPATIAL):
         return config
     if config.task == "classification":
         folder = file_named("data.source", data.source)
