@@ -7,6 +7,7 @@ from typing import Any
 from hyperprune.config.budget import LEVERS
 from hyperprune.config.fields import setting
 from hyperprune.config.nas import GivenConfig, MethodConfig, OneShotConfig, RankedConfig, SupernetConfig
+from hyperprune.config.training import USUAL_BATCHES, BatchSizes
 
 
 @dataclass
@@ -23,9 +24,7 @@ class BaselineConfig(MethodConfig):
 
 @dataclass
 class ScoredConfig(BaselineConfig):
-    score_batches: int = setting(
-        16, "`taylor` and your own method: the batches, of 32 examples, to score on.", least=1
-    )
+    score_batches: int = setting(16, "`taylor` and your own method: the small batches to score on.", least=1)
 
 
 @dataclass
@@ -45,7 +44,8 @@ class GeneratorConfig(RateConfig):
     steps: int = setting(400, "Updates of the gates' generator.", least=1)
     batch_size: int | None = setting(
         None,
-        "Global batch. Default: 64, or down to 8 to stay near three epochs of a small data set.",
+        "Global batch. Default: 64, or down to 8 to stay near three epochs of a small data set. "
+        "8 for segmentation and detection.",
         least=2,
     )
     resource_weight: float = setting(
@@ -53,8 +53,10 @@ class GeneratorConfig(RateConfig):
     )
     temperature: float = setting(0.4, "Temperature of the soft gates.", above=0)
 
-    def batch_for(self, examples: int, least: int) -> int:
-        return min(examples, self.batch_size or max(8, least, min(64, 3 * examples // self.steps)))
+    def batch_for(self, examples: int, least: int, usual: BatchSizes = USUAL_BATCHES) -> int:
+        return min(
+            examples, self.batch_size or max(8, least, min(usual.large // 2, 3 * examples // self.steps))
+        )
 
 
 @dataclass

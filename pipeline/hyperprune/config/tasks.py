@@ -78,6 +78,8 @@ def _check_spatial(config: Config) -> None:
             "model.name",
             f"{name} is a classifier. For {task}, set model.name={DEFAULTS[task]['model']['name']}{backbone}",
         )
+    if any(getattr(method.settings, "objective", None) == "features" for method in methods_of(config)):
+        raise SettingError("search.objective", f"is always `labels` for {task}. Remove it.")
     if source in NAMED_SETS:
         raise SettingError(
             "data.source", f"{source} has no labels for {task}. Give your own data, or the generated shapes."

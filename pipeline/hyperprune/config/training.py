@@ -1,14 +1,31 @@
 """The `pretrain`, `retrain` and `engine` sections."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
+from hyperprune.config.data import SPATIAL
 from hyperprune.config.fields import FUNCTION, setting
 from hyperprune.config.slimmable import CONTRASTIVE
 
 _SMALL_DATA = 10_000  # training examples
 FEATURES = 50.0  # the weight of a feature map's relative error, in retraining
-CLIENT_BATCH = 16  # fewer examples give poor batch statistics
+PYRAMID = 3.0  # and of a feature pyramid's
+
+
+class BatchSizes(NamedTuple):
+    """The defaults."""
+
+    small: int  # for small data
+    large: int
+    client: int  # for each, at least; fewer examples give poor batch statistics
+
+
+USUAL_BATCHES = BatchSizes(32, 128, 16)
+
+
+def batch_sizes(task: str) -> BatchSizes:
+    """A picture with a label at every place teaches as much as many with one, and takes their memory."""
+    return BatchSizes(8, 16, 4) if task in SPATIAL else USUAL_BATCHES
 
 
 @dataclass
@@ -16,7 +33,8 @@ class TrainConfig:
     epochs: int = setting(10, "Passes over the training split. 0 takes the weights as they are.", least=0)
     batch_size: int | None = setting(
         None,
-        "Global batch. Default: 128, or 32 under 10,000 training examples; at least 16 for each client.",
+        "Global batch. Default: 128, or 32 under 10,000 training examples; at least 16 for each client. "
+        "For segmentation and detection, 16, 8 and 4.",
         least=2,
     )
     optimizer: str | None = setting(
@@ -81,14 +99,16 @@ class TrainConfig:
         """Where the user sets these values. A search that trains weights reads `pretrain` too."""
         return "retrain" if isinstance(self, RetrainConfig) else "pretrain"
 
-    def resolved(self, examples: int, trained: float | None = None, clients: int = 0) -> Self:
+    def resolved(self, examples: int, trained: float | None = None, clients: int = 0, task: str = "") -> Self:
         """A copy without nulls, for a training split of this size.
 
         `trained` is the typical size of the weights, if they are already trained. Published weights differ
         tenfold in it, and the same rate moves large ones too little and small ones too much.
         """
-        small = examples < _SMALL_DATA
-        batch = min(self.batch_size or max(32 if small else 128, CLIENT_BATCH * clients), examples)
+        small, usual = examples < _SMALL_DATA, batch_sizes(task)
+        batch = min(
+            self.batch_size or max(usual.small if small else usual.large, usual.client * clients), examples
+        )
         scale = (min(batch, 128) if clients else batch) / 128  # more clients make no local step safer
         optimizer = self.optimizer or ("adamw" if trained and small else "sgd")
         rate: float | None = None  # the user's own optimiser has its own defaults
@@ -124,8 +144,8 @@ class DistillConfig:
     temperature: float = setting(4.0, "Softens both networks' outputs.", above=0)
     features: float | None = setting(
         None,
-        "Weight of the teacher's last feature map. Default: 50 when the data is pooled and the dense "
-        "network teaches its own weights, else 0.",
+        "Weight of the teacher's last feature map, or pyramid. Default: 50, or 3 for a pyramid, when the "
+        "data is pooled and the dense network teaches its own weights, else 0.",
         least=0,
     )
     teacher: str | None = setting(None, "A model folder. Default: the dense network, where there is one.")

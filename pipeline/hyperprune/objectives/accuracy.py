@@ -8,6 +8,7 @@ from hyperprune.data.balance import is_skewed
 from hyperprune.protocols import Metric, Scores
 
 CLASS_EXAMPLES, CLASS_HITS = "class_examples", "class_hits"  # as scores, followed by `/` and a class's index
+CLASS_SCORE = "class_score"  # likewise: its IoU or its average precision
 _FEW = 4  # a lead of so many examples cannot reach 5% in a sign test
 _Z = NormalDist().inv_cdf(0.975)
 

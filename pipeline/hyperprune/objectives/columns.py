@@ -38,6 +38,17 @@ class ColumnMean(Metric):
         return {name: scores[name] for name in (self.key, "loss", "nonfinite")}
 
 
+class Averaged(ColumnMean):
+    """A mean over classes, of scores for the whole set."""
+
+    def interval(self, scores: Scores) -> tuple[float, float]:
+        value, reach = self.value(scores), Z * scores[ERROR]
+        return max(0, value - reach), min(100, value + reach)
+
+    def logged(self, scores: Scores) -> dict[str, float]:
+        return super().logged(scores) | {each.key: scores[each.key] for each in self.beside}
+
+
 class ByColumn(ABC):
     """Every example's outputs and labels are kept until all are in, so the scores are exact."""
 

@@ -6,9 +6,9 @@ has a last map in each.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -23,12 +23,31 @@ from hyperprune.structure.hooks import watching
 from hyperprune.structure.resize import EXTRA_TOKENS, Regrid, Size, resizes_in
 
 Run = Callable[[Any], Any]  # feeds one batch to the network that it is given
-Recorded = tuple[dict[str, Tensor], dict[str, Tensor]]  # our maps and theirs, by path
+Recorded = tuple[dict[str, Any], dict[str, Any]]  # our maps and theirs, by path
+
+
+class Maps(Protocol):
+    """Where two networks' features answer to each other."""
+
+    @property
+    def ours(self) -> Mapping[str, nn.Module]: ...
+
+    def recording(self) -> AbstractContextManager[Recorded]: ...
+
+    def error(self, maps: Recorded) -> Tensor: ...
+
+
+FindMaps = Callable[[nn.Module, nn.Module, Cut, Run], Maps | None]  # of a student, its teacher and its cut
+
+
+def map_error(ours: Tensor, theirs: Tensor) -> Tensor:
+    theirs, axes = theirs.float(), list(range(1, theirs.ndim))
+    return relative_error((ours.float() - theirs).square().sum(axes), theirs.square().sum(axes))
 
 
 @dataclass(frozen=True)
 class FeatureMaps:
-    """Where two networks' features answer to each other."""
+    """The last map of each pathway."""
 
     ours: Mapping[str, nn.Module]  # by path, the layer that gives each pathway's map
     theirs: Mapping[str, nn.Module]
@@ -54,16 +73,16 @@ class FeatureMaps:
 
     def _error(self, ours: Tensor, theirs: Tensor) -> Tensor:
         theirs = theirs if self.kept is None else theirs.index_select(self.axis, self.kept)
-        theirs = self.pooling(theirs.float(), F.adaptive_avg_pool2d) if self.pooling else theirs.float()
-        axes = list(range(1, theirs.ndim))
-        return relative_error((ours.float() - theirs).square().sum(axes), theirs.square().sum(axes))
+        return map_error(
+            ours, self.pooling(theirs.float(), F.adaptive_avg_pool2d) if self.pooling else theirs
+        )
 
 
 @dataclass(frozen=True)
 class FeatureDistillation(Wrapped):
     """Adds the error of the feature map to an objective that runs both networks."""
 
-    maps: FeatureMaps
+    maps: Maps
     weight: float
     gates: Tensor | None = None  # in a search, those of the map's channels
 

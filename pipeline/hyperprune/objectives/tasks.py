@@ -10,16 +10,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from hyperprune.config.training import FEATURES, TrainConfig
+from hyperprune.config.training import FEATURES, PYRAMID, TrainConfig
 from hyperprune.data import DataInfo
 from hyperprune.objectives.accuracy import TOP1
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.columns import ByColumn
 from hyperprune.objectives.distillation import IMITATION, distillation, fidelity, values_in
+from hyperprune.objectives.feature_distillation import FindMaps, feature_maps
 from hyperprune.objectives.label_free import Agreement, Fidelity, output_error, output_squares, targets
 from hyperprune.objectives.multilabel import Multilabel, binary_distillation
 from hyperprune.objectives.predictions import save_guesses, save_sheet
+from hyperprune.objectives.pyramid import pyramid_maps
 from hyperprune.objectives.regression import Regression
+from hyperprune.objectives.segmentation import Segmentation, class_ious, confusions, pixel_distillation
 from hyperprune.protocols import Batch, Forward, Objective
 
 
@@ -31,6 +34,11 @@ class TaskKind(ABC):
     features: ClassVar[float] = FEATURES  # the default weight of the teacher's last feature map
     one_head: ClassVar[bool] = True  # whether all outputs come from that map, so that a search may follow it
     defaults: ClassVar[Mapping[str, Any]] = {}  # of the training settings
+
+    @property
+    def maps(self) -> FindMaps:
+        """Finds the features that are distilled."""
+        return feature_maps
 
     @abstractmethod
     def objective(self, train: TrainConfig) -> Objective: ...
@@ -154,10 +162,35 @@ class _Regression(_ByColumn):
         return self._objective.losses(*self._objective.pair(ours, theirs)).mean()
 
 
+class _Spatial(TaskKind):
+    features, one_head = PYRAMID, False
+    defaults: ClassVar = {"optimizer": "adamw"}
+
+    @property
+    def maps(self) -> FindMaps:
+        return pyramid_maps
+
+
+class _Segmentation(_Spatial):
+    def objective(self, train: TrainConfig) -> Objective:
+        return Segmentation(train.label_smoothing)
+
+    def distance(self, ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
+        return pixel_distillation(ours, theirs, temperature)
+
+    def predictions(self, outputs: Tensor, labels: Tensor) -> list[Any]:
+        ious = (list(class_ious(each).values()) for each in confusions(outputs, labels).cpu().numpy())
+        return [round(100 * sum(each) / len(each), 4) if each else "" for each in ious]
+
+    def save(self, folder: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
+        save_sheet(folder, (self.info.noun, "miou"), zip(names, predictions, strict=True))
+
+
 TASKS: dict[str, Callable[[DataInfo, Forward], TaskKind]] = {
     "classification": _Classification,
     "agreement": _Agreement,  # classification without labels
     "multilabel": _Multilabel,
     "regression": _Regression,
+    "segmentation": _Segmentation,
     "imitation": _Imitation,
 }

@@ -8,7 +8,7 @@ from hyperprune.config.training import DistillConfig, RetrainConfig
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.objectives.devices import TrainParts
 from hyperprune.objectives.distillation import Distance, Distillation, distillation
-from hyperprune.objectives.feature_distillation import FeatureDistillation, FeatureMaps
+from hyperprune.objectives.feature_distillation import FeatureDistillation, Maps
 from hyperprune.objectives.regularised import Regularised
 from hyperprune.protocols import Objective, Source
 from hyperprune.structure import Cut
@@ -18,11 +18,11 @@ def distilled(
     objective: Objective,
     teacher: nn.Module,
     config: DistillConfig,
-    maps: FeatureMaps | None,
+    maps: Maps | None,
     weight: float,
     distance: Distance = distillation,
 ) -> Objective:
-    """The objective, with the teacher's outputs and, at this `weight`, its last feature map."""
+    """The objective, with the teacher's outputs and, at this `weight`, its feature maps."""
     taught = Distillation(objective, teacher, config.temperature, config.alpha, 1 - config.alpha, distance)
     return FeatureDistillation(taught, maps, weight) if maps else taught
 

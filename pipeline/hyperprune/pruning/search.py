@@ -9,7 +9,7 @@ from torch import nn
 
 from hyperprune.config.budget import Budget, short
 from hyperprune.config.search import BaselineConfig
-from hyperprune.config.training import TrainConfig
+from hyperprune.config.training import USUAL_BATCHES, BatchSizes, TrainConfig
 from hyperprune.engine.loop import Engine
 from hyperprune.objectives.distillation import IMITATION, Distance, Distillation, distillation
 from hyperprune.objectives.feature_distillation import FeatureDistillation, FeatureMaps
@@ -89,6 +89,7 @@ def search(
     train: Training | None = None,
     trial: Trial | None = None,
     subject: Callable[[Callable[[], list[Batch]]], Subject] | None = None,
+    batches: BatchSizes = USUAL_BATCHES,
 ) -> Found:
     """The structure within `limits` under which `model` best keeps its `objective`.
 
@@ -110,7 +111,9 @@ def search(
     loss, wanted = _gated_loss(model, parts, objective), [each.target() for each in inner]
     target = own.ties.evened(own.target(forms[start])) if own.ties else own.target(forms[start])
     subject = subject or partial(subject_of, model, objective)
-    problem = Problem(space, target, data, examples, loss, engine, devices=wanted, subject=subject)
+    problem = Problem(
+        space, target, data, examples, loss, engine, devices=wanted, subject=subject, batches=batches
+    )
     if train is not None:  # the weights then suit that one target, so there is nothing to try
         problem = replace(
             problem,
@@ -158,7 +161,11 @@ def _gated_loss(model: nn.Module, parts: Parts, objective: Objective) -> Loss:
     def loss(gated: Gated, batch: Batch) -> Metrics:
         own = objective
         # Gates act on the layers that read a channel. The map's own would go unseen, and close first.
-        if isinstance(own, FeatureDistillation) and own.maps.reader.startswith(inside):
+        if (
+            isinstance(own, FeatureDistillation)
+            and isinstance(own.maps, FeatureMaps)
+            and own.maps.reader.startswith(inside)
+        ):
             own = replace(own, gates=gated.gating.inputs(own.maps.reader.removeprefix(inside), gated.gates))
         with gated.applied_to(traced, parts.entries):
             return own.loss(model, batch)

@@ -19,7 +19,7 @@ from hyperprune.config.search import (
     LearntConfig,
     ScoredConfig,
 )
-from hyperprune.config.training import CLIENT_BATCH, TrainConfig
+from hyperprune.config.training import USUAL_BATCHES, BatchSizes, TrainConfig
 from hyperprune.engine.loop import Engine, StepRange
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.engine.replicas import add_up, all_gather, summed
@@ -38,7 +38,6 @@ from hyperprune.structure.recalibration import frozen
 
 log = logging.getLogger("hyperprune")
 _MISSED = 1.1  # of the budget
-_PROBED = 32  # examples on which each branch is left out, and in each batch that units are scored on
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,12 @@ class Problem:
     train_loss: Loss | None = None  # what the weights descend, if not `loss`
     cutting: Cutting | None = None  # with it, a method that trains the weights validates and keeps epochs
     subject: Callable[[Callable[[], list[Batch]]], Subject] | None = None  # for the user's own method
+    batches: BatchSizes = USUAL_BATCHES
+
+    @property
+    def probed(self) -> int:
+        """The examples on which each branch is left out, and in each batch that units are scored on."""
+        return min(self.examples, max(self.batches.small, 2 * self.engine.replica.count))
 
 
 def magnitude(problem: Problem, config: BaselineConfig) -> Ranking:
@@ -132,8 +137,7 @@ def own(name: str, problem: Problem, config: ScoredConfig) -> Ranking:
 
 
 def _scored_batches(problem: Problem, config: ScoredConfig, source: Source) -> Iterator[Batch]:
-    size = min(problem.examples, max(_PROBED, 2 * problem.engine.replica.count))
-    return islice(source.feed(size, problem.engine.seed, "scores"), config.score_batches)
+    return islice(source.feed(problem.probed, problem.engine.seed, "scores"), config.score_batches)
 
 
 def on_frozen(generator: str, problem: Problem, config: FrozenConfig) -> Ranking:
@@ -206,8 +210,7 @@ def _with_branches(problem: Problem, ranking: Ranking) -> Ranking:
     space, engine = problem.space, problem.engine
     if not (branches := [i for i, group in enumerate(space.groups) if group.branch]):
         return ranking
-    size = min(problem.examples, max(_PROBED, 2 * engine.replica.count))
-    batch, whole = next(problem.data.feed(size, engine.seed, "branches")), space.gates(space.full())
+    batch, whole = next(problem.data.feed(problem.probed, engine.seed, "branches")), space.gates(space.full())
 
     def without(branch: int | None) -> tuple[float, float]:
         gates = [each * (i != branch) for i, each in enumerate(whole)]
@@ -221,13 +224,16 @@ def _with_branches(problem: Problem, ranking: Ranking) -> Ranking:
     return replace(ranking, scores=[places.get(i, scores) for i, scores in enumerate(ranking.scores)])
 
 
-def gate_batch(config: GeneratorConfig, examples: int, engine: Engine) -> int:
+def gate_batch(
+    config: GeneratorConfig, examples: int, engine: Engine, usual: BatchSizes = USUAL_BATCHES
+) -> int:
     federation = engine.federation
-    least = CLIENT_BATCH * len(federation.clients.sizes) if federation else 2 * engine.replica.count
-    return config.batch_for(examples, least)
+    least = usual.client * len(federation.clients.sizes) if federation else 2 * engine.replica.count
+    return config.batch_for(examples, least, usual)
 
 
 def _learning(problem: Problem, generator: str, config: LearntConfig, drop_at: float) -> LearnGates:
     seed_generators(problem.engine.seed, problem.engine.replica.device)
     gates = Gates(problem.space, generator, config, problem.target, problem.devices)
-    return LearnGates(gates, problem.loss, gate_batch(config, problem.examples, problem.engine), drop_at)
+    batch = gate_batch(config, problem.examples, problem.engine, problem.batches)
+    return LearnGates(gates, problem.loss, batch, drop_at)

@@ -190,7 +190,7 @@ class Context:
         config = replace(
             given, **{name: value for name, value in defaults.items() if getattr(given, name) is None}
         )
-        config = config.resolved(examples or info.counts["train"], size, len(info.clients))
+        config = config.resolved(examples or info.counts["train"], size, len(info.clients), info.task)
         if config.epochs:
             self.note({"resolved": {k: v for k, v in asdict(config).items() if getattr(given, k) is None}})
         return config

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hyperprune.config.budget import Budget
 from hyperprune.config.levers import INT8
 from hyperprune.config.search import CotrainConfig, GeneratorConfig, ScoredConfig
-from hyperprune.config.training import CLIENT_BATCH, TrainConfig
+from hyperprune.config.training import TrainConfig, batch_sizes
 from hyperprune.plan import settings
 from hyperprune.plan.jobs import PREPARE, REPORT, Job, Plan
 from hyperprune.plan.pace import Pace
@@ -95,7 +95,10 @@ class Estimate:
 
     def _epochs(self, train: TrainConfig, epochs: float, share: float = 1.0, taught: bool = False) -> float:
         examples = self._counts["train"]
-        batch = train.resolved(examples, clients=self._pace.clients).batch_size or 1
+        batch = (
+            train.resolved(examples, clients=self._pace.clients, task=self._plan.config["task"]).batch_size
+            or 1
+        )
         teaching = self._scored(examples, batch=batch) if taught else 0
         validating = self._scored(self._counts["val"], share) / train.validate_every
         return epochs * (self._trained(examples, batch, share) + teaching + validating)
@@ -127,15 +130,15 @@ class Estimate:
     def _search(self, own: Any, share: float) -> Work:
         if isinstance(own, settings.Narrow | settings.Given):
             return Work(self._pace.export)
-        config, loop = own.config, 0.0
+        config, loop, usual = own.config, 0.0, batch_sizes(self._plan.config["task"])
         if isinstance(config, GeneratorConfig):
-            batch = config.batch_for(self._counts["train"], CLIENT_BATCH * self._pace.clients)
+            batch = config.batch_for(self._counts["train"], usual.client * self._pace.clients, usual)
             examples = config.steps * batch
             loop = self._trained(examples, batch) + 2 * config.steps * self._pace.step * max(
                 1, self._pace.clients
             )
         if isinstance(config, ScoredConfig):
-            loop = self._trained(32 * config.score_batches, 32)
+            loop = self._trained(usual.small * config.score_batches, usual.small)
         if own.train:  # co-training, or DARTS
             passes = 1.3 if isinstance(config, CotrainConfig) else _MIXED
             epochs = config.epochs - config.start_epoch

@@ -10,7 +10,7 @@ from torch import nn
 from hyperprune.config.training import DistillConfig, RetrainConfig
 from hyperprune.engine.loop import StepRange
 from hyperprune.models.model import Model
-from hyperprune.objectives.feature_distillation import FeatureMaps, feature_maps
+from hyperprune.objectives.feature_distillation import FindMaps, Maps, feature_maps
 from hyperprune.objectives.teacher import Teacher
 from hyperprune.objectives.training import steps_of
 from hyperprune.plan.settings import Retrain
@@ -57,7 +57,7 @@ def training(
     inherited = config.mode == "finetune" and not config.distill.teacher and settings.inherited
     weight = context.task.features * (inherited and context.pooled) if asked is None else asked
     network = teacher.model if isinstance(teacher, Teacher) else teacher
-    maps = maps_of(model, network) if weight and isinstance(network, Model) else None
+    maps = maps_of(model, network, context.task.maps) if weight and isinstance(network, Model) else None
     if asked and maps is None:
         log.warning("retrain.distill.features is passed over: the teacher has no feature map like this one's")
     context.note({"resolved": {"distill": {"features": weight if maps else 0}}})
@@ -68,14 +68,14 @@ def cuts_of(members: list[Member]) -> list[Cut]:
     return [Cut.from_json(member.cut) for member in members if member.cut]
 
 
-def maps_of(student: Model, teacher: Model) -> FeatureMaps | None:
+def maps_of(student: Model, teacher: Model, find: FindMaps = feature_maps) -> Maps | None:
     """None unless the cards show the student to be a cut of the teacher's architecture."""
     ours, theirs, shared = student.card, teacher.card, len(teacher.card.cuts)
     alike = (ours.name, ours.options, ours.input_shape) == (theirs.name, theirs.options, theirs.input_shape)
     if not alike or ours.cuts[:shared] != theirs.cuts:
         return None
     cut = reduce(Cut.then, map(Cut.from_json, ours.cuts[shared:]), Cut({}, {}))
-    return feature_maps(student, teacher, cut.under("net"), lambda model: model(model.example()))
+    return find(student, teacher, cut.under("net"), lambda model: model(model.example()))
 
 
 def _teacher(context: Context, config: DistillConfig) -> nn.Module | None:

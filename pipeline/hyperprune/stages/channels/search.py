@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hyperprune.config.paths import label_of
 from hyperprune.config.search import BaselineConfig, FrozenConfig
-from hyperprune.config.training import RetrainConfig
+from hyperprune.config.training import RetrainConfig, batch_sizes
 from hyperprune.engine.hardware import release_memory
 from hyperprune.engine.loop import StepRange
 from hyperprune.engine.optimisers import typical_size
@@ -90,6 +90,7 @@ def search(context: Context, settings: Search) -> None:
         info.counts["train"],
         recipe.Training(context.objective(train), train, info.counts, save) if train else None,
         _trial(context, dense, settings.retrained),
+        batches=batch_sizes(info.task),
     )
 
     if context.leads:
@@ -165,7 +166,7 @@ def _trial(context: Context, dense: Model, retrained: bool) -> Trial:
                 epochs=1, batch_size=max(batch, 2 * context.replica.count), **context.defaults
             )
             config = config.resolved(counts["train"], typical_size(model))
-            maps = maps_of(model, dense) if context.pooled else None
+            maps = maps_of(model, dense, task.maps) if context.pooled else None
             objective = distilled(
                 context.objective(), dense, config.distill, maps, task.features, task.distance
             )
