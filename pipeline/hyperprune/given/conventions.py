@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hyperprune.config.data import SPATIAL
 from hyperprune.data import DataInfo
 from hyperprune.errors import InputError
 from hyperprune.given.answers import check_answers
@@ -64,13 +65,13 @@ def check_conventions(
     default = Feeding(origin.fed_by, card.mean, card.std, card.bgr, card.options.get("transform_input"))
     judged = origin.trained and (info.labelled or info.imitates) and "space" not in card.options
     rivals, scored = _rivals(default, origin, info) if judged else [], info.task == "classification"
-    answers = judged and reads_head and not info.imitates
+    answers = judged and reads_head and not info.imitates and info.task not in SPATIAL
     unnamed = answers and origin.config.head == "auto" and not origin.named
     # With data.mean and data.std the user vouches for a file's weights, and training mends others' head.
     doubted = not origin.fed_as_known if origin.from_file else unnamed and not trains
     doubted &= origin.config.head == "auto"
     most = min(max(_VALUES // math.prod(info.shape), _LEAST), _MOST) if rivals or unnamed else FEW
-    sample = Sample(model, *drawn(folder, info, most))
+    sample = Sample(model, *drawn(folder, info, FEW if info.task in SPATIAL else most))
     if not (logits := sample.logits(default)).isfinite().all():
         raise InputError(
             f"{origin.place}: the network's outputs on the data are not finite. Its weights are damaged, or "

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperprune.config.data import DataConfig
-from hyperprune.config.model import BUILT_IN_MODELS, SPACE_NAMES, ModelConfig, short_name
+from hyperprune.config.data import SPATIAL, DataConfig
+from hyperprune.config.model import BUILT_IN_MODELS, ModelConfig, short_name
 from hyperprune.config.paths import is_model_folder, split_function
 from hyperprune.data import DataInfo
 from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist, some
-from hyperprune.given.outputs import outputs_of
+from hyperprune.given.outputs import OUTPUT_CHECKS, outputs_of
 from hyperprune.models.assembly import around
 from hyperprune.models.feeding import (
     failure_on,
@@ -71,7 +71,7 @@ class ModelSource:
         self._word = "classes"  # for what the head's outputs are
         self.fed_by, self.fed_as_known = "", False  # where the normalisation comes from; whether it is sure
         if config.weights == "pretrained":
-            self.weights, self.pretrained = published_weights(config.name)
+            self.weights, self.pretrained = published_weights(self.publisher)
         elif config.weights is not None:
             path = Path(config.weights)
             folder = path if path.is_dir() else path.parent
@@ -80,11 +80,16 @@ class ModelSource:
                 self.weights, self.narrow = stored_weights(folder / WEIGHTS), read_norms(folder)
                 self.options, self.pretrained = card.options, PretrainedConfig((0, 0), card.mean, card.std)
             else:
-                self.weights, self.pretrained = read_weights(path), pretrained_config(config.name)
+                self.weights, self.pretrained = read_weights(path), pretrained_config(self.publisher)
         if self.earlier is None:
             self.options = options_for(config.name, self.weights)
         if config.transform_input is not None and config.name not in TRANSFORMING:
             raise InputError(f"model.transform_input: is for {' and '.join(TRANSFORMING)} only. Remove it.")
+
+    @property
+    def publisher(self) -> str:
+        """The network whose published weights `pretrained` means."""
+        return self.config.name
 
     @property
     def from_file(self) -> bool:
@@ -130,8 +135,10 @@ class ModelSource:
             stem = options.get("channels", 3 if 3 in kernels else 1)
             channels = [count for count in channels if count == stem] or channels[:1]
             options = {"channels": channels[0], **(self.searched or {"norm": self.config.norm})}
-        elif self.config.name in SPACE_NAMES:
+        elif "channels" in options:
             channels = [options["channels"]]
+        if info.task in SPATIAL:
+            options = options | {"task": info.task}
         self._suit_head(info)
         if info.imitates:
             info = replace(info, classes=self._own_classes(options))
@@ -276,6 +283,8 @@ class ModelSource:
     def _described(self, model: Model) -> Card:
         """Its card, with what it returns."""
         card = model.card
+        if card.task in OUTPUT_CHECKS:
+            return OUTPUT_CHECKS[card.task](model)
         if card.outputs is not None:
             return replace(card, outputs=outputs_of(model))
         with torch.no_grad():
@@ -321,7 +330,7 @@ class ModelSource:
         published = (
             "the model folder's"
             if self.earlier
-            else f"that of {short_name(self.config.name)}'s published weights"
+            else f"that of {short_name(self.publisher)}'s published weights"
         )
         unset = published if self.pretrained.mean else unset
         given = [f"data.{key}" for key in ("mean", "std") if getattr(data, key)]

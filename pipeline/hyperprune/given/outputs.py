@@ -1,11 +1,19 @@
 """What a network returns, where that is not one logit for each class."""
 
+from collections.abc import Callable
+
 import torch
 
 from hyperprune.errors import InputError
-from hyperprune.models.model import Model
+from hyperprune.given.segmenter import check_segmenter
+from hyperprune.models.model import Card, Model
 from hyperprune.runtimes.onnx_file import output_names
 from hyperprune.structure.calls import tensors_in
+
+# By task: each refuses a network that returns the wrong thing, and gives its card.
+OUTPUT_CHECKS: dict[str, Callable[[Model], Card]] = {
+    "segmentation": check_segmenter,
+}
 
 
 @torch.no_grad()

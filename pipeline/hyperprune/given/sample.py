@@ -68,7 +68,8 @@ def drawn(folder: Path, info: DataInfo, most: int) -> tuple[Tensor, Tensor]:
             stride = next(n for n in count(least) if math.gcd(n, len(info.classes) or 1) == 1)
             batches += source(folder, Replica(0, stride)).batches(split, 1)  # every stride-th example
     order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(0)).tolist()
-    labels = torch.empty(0) if info.imitates else torch.cat([batches[i].labels for i in order])
+    unused = info.imitates or info.task == "detection"
+    labels = torch.empty(0) if unused else torch.cat([batches[i].labels for i in order])
     return torch.cat([batches[i].inputs for i in order]), labels
 
 

@@ -33,7 +33,7 @@ class Card:
     bgr: bool = False  # whether the network reads the channels in reverse; `mean` and `std` are the input's
     # For a network that returns something other than logits: each tensor's name, and one example's shape.
     outputs: dict[str, list[int]] | None = None
-    task: str = "classification"  # or multilabel or regression, whose `classes` are its labels or targets
+    task: str = "classification"  # for multilabel and regression, `classes` are the labels or targets
     units: dict[str, list[float]] | None = None  # the network's outputs are multiplied by "std", plus "mean"
     overwrites: bool = False  # whether its code changes in place what its gradients need, as decoders do
 
@@ -41,6 +41,11 @@ class Card:
     def output(self) -> str:
         """The name in the ONNX file of what a network without `outputs` returns."""
         return VALUES if self.task == "regression" else "logits"
+
+    @property
+    def detects(self) -> bool:
+        """Whether it returns a detector's raw outputs."""
+        return self.task == "detection"
 
     @property
     def as_is(self) -> bool:
@@ -104,7 +109,7 @@ class Model(nn.Module):
         saving = saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x) if copies else nullcontext()
         with sound_kernels(images.device), no_checkpointing(), saving:
             outputs = net(self.normalise(images))
-        if self.card.outputs is None or self.card.units:
+        if (self.card.outputs is None and not self.card.detects) or self.card.units:
             outputs = logits_of(outputs)
             if len(self.card.classes) == 1 and outputs.ndim < 2:  # a single output is often squeezed
                 outputs = outputs.reshape(-1, 1)

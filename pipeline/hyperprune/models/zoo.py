@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hyperprune.config.data import MAX_SIDE
 from hyperprune.config.hf import spelling_hint
-from hyperprune.config.model import SMALL_IMAGE_MODELS, SPACE_NAMES
+from hyperprune.config.model import ON_BACKBONE, SMALL_IMAGE_MODELS, SPACE_NAMES
 from hyperprune.config.paths import HF, split_function
 from hyperprune.config.video import is_three_d
 from hyperprune.data.framing import Size, Transform
@@ -19,6 +19,7 @@ from hyperprune.errors import InputError, gist, suggest
 from hyperprune.models.builtin import BUILT_IN, NORMS
 from hyperprune.models.hf import network as hf
 from hyperprune.models.hf.pretrained import Pretrained
+from hyperprune.models.segmentation.unet import Unet
 from hyperprune.models.supernets import build_searchable
 from hyperprune.plan.usercode import blame, load_function
 
@@ -28,6 +29,10 @@ IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 TRANSFORMING = {"torchvision:googlenet": "aux1.", "torchvision:inception_v3": "AuxLogits."}
 _VIT = "torchvision:vit_"  # each is built for one size, by default the usual one
 _USUAL = 224, 224
+# Those of `config.model.ON_BACKBONE`. Each is given the classes and the options, and holds one `Backbone`.
+BACKBONE_NETWORKS: dict[str, Callable[[int, dict[str, Any]], nn.Module]] = {
+    "unet": Unet,
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class _BuiltIn:
     def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
         if name in SPACE_NAMES:
             return build_searchable(name, classes, options)
+        if name in ON_BACKBONE:
+            return BACKBONE_NETWORKS[name](classes, options)
         return BUILT_IN[name](classes, options["channels"], NORMS[options["norm"]])
 
     def config(self, name: str) -> PretrainedConfig:
@@ -164,7 +171,7 @@ PROVIDERS: dict[str, Provider] = {
 
 def provider_of(name: str) -> Provider:
     prefix = "FILE.py:" if split_function(name) else name[: name.find(":") + 1]
-    if prefix not in PROVIDERS or not (prefix or name in (*BUILT_IN, *SPACE_NAMES)):
+    if prefix not in PROVIDERS or not (prefix or name in (*BUILT_IN, *ON_BACKBONE, *SPACE_NAMES)):
         raise InputError(
             f"model.name: {name!r} is not known. {spelling_hint(name) or suggest(name, BUILT_IN)}"
         )

@@ -11,8 +11,8 @@ import torch
 
 from hyperprune.config.data import DataConfig
 from hyperprune.config.fields import SettingError, restore
-from hyperprune.config.paths import HF, split_function
-from hyperprune.config.video import ClipConfig, FilesConfig, NetworkConfig
+from hyperprune.config.paths import split_function
+from hyperprune.config.video import ClipConfig, FilesConfig
 from hyperprune.data import DataInfo
 from hyperprune.data.geometry import Intake, other_sizes
 from hyperprune.data.info import SURVEY, root_of
@@ -21,9 +21,9 @@ from hyperprune.data.shared import link
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import write_json
 from hyperprune.given.conventions import check_conventions
-from hyperprune.given.hf_source import HfSource
 from hyperprune.given.label_free import as_teacher
 from hyperprune.given.model_source import InputSizeError, ModelSource
+from hyperprune.given.sources import source_for
 from hyperprune.models.choice import choices_in
 from hyperprune.models.feeding import require_pictures, suit_training
 from hyperprune.models.heads import new_layers
@@ -61,15 +61,7 @@ def read(
     job: Job, settings: Prepare, searched: dict[str, Any] | None = None, labels_optional: bool = False
 ) -> Start:
     """Store the data, and fit the model to it. `searched` is the builder's options, for a space."""
-    if video := settings.video:
-        from hyperprune.given.video_source import VideoModelSource
-
-        network = restore(NetworkConfig, asdict(video))
-        source: ModelSource = VideoModelSource(settings.model, network, video.flow_weights)
-    elif settings.model.name.startswith(HF):
-        source = HfSource(settings.model, settings.data, settings.task != "imitation")
-    else:
-        source = ModelSource(settings.model, searched)
+    source = source_for(settings, searched)
     start = Start(source, *_data_and_model(job, settings, source, labels_optional))
     if searched is None and (choices := choices_in(start.model.net)):
         raise InputError(

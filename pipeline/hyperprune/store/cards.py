@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.data import BY_COLUMN, MAX_SIDE, MAX_VALUES
+from hyperprune.config.data import BY_COLUMN, MAX_SIDE, MAX_VALUES, SPATIAL
 from hyperprune.errors import InputError
 from hyperprune.files import read_json, write_json
 from hyperprune.models.model import Card
 
-FORMAT = 4  # each is written only where a reader of the one before would feed the network wrongly
+FORMAT = 5  # each is written only where a reader of the one before would feed the network wrongly
 CARD = "model.json"
 _OPTIONAL = {"bgr": False, "outputs": None, "task": "classification", "units": None, "overwrites": False}
 
@@ -24,7 +24,7 @@ def save_card(card: Card, folder: Path) -> None:
     write_json(
         folder / CARD,
         content,
-        max(4 * latest, 3 * ("hf" in card.options), 2 if later else 1),
+        max(5 * (card.task in SPATIAL), 4 * latest, 3 * ("hf" in card.options), 2 if later else 1),
     )
 
 
@@ -76,7 +76,7 @@ _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "channels_last": ("true or false", lambda value: isinstance(value, bool)),
     "bgr": ("true or false", lambda value: isinstance(value, bool)),
     "outputs": ("a mapping of shapes", lambda value: value is None or _are_shapes(value)),
-    "task": ("a task", lambda value: value in ("classification", *BY_COLUMN)),
+    "task": ("a task", lambda value: value in ("classification", *BY_COLUMN, *SPATIAL)),
     "units": ("a mapping of mean and std", lambda value: value is None or _are_units(value)),
     "overwrites": ("true or false", lambda value: isinstance(value, bool)),
 }

@@ -12,8 +12,7 @@ from torch import nn
 from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError, gist, some
 from hyperprune.files import write_json
-from hyperprune.models.assembly import around
-from hyperprune.models.choice import arranged
+from hyperprune.models.assembly import adapted, around
 from hyperprune.models.model import Card, Model, load_state
 from hyperprune.models.units import InUnits
 from hyperprune.models.zoo import Build, build_network, call_builder
@@ -137,7 +136,8 @@ def apply(folder: str | os.PathLike[str], model: nn.Module, weights: bool = True
         model, "module"
     ):
         return apply(folder, nn.ModuleDict({"module": model}), weights).get_submodule("module")
-    net = catch_up(arranged(duplicate(model), content.get("options", {})), content["cuts"])
+    net = adapted(duplicate(model), len(content.get("classes", ())), content.get("options", {}))
+    net = catch_up(net, content["cuts"])
     if weights:
         restore_weights(net, Path(folder, WEIGHTS))
         if content.get("units"):
@@ -177,10 +177,12 @@ def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Modul
     model = load_model(Path(folder), build)
     if model.card.cuts:
         handed_back(model.net)
-    if build is not None and not model.card.outputs:  # a function may ignore num_classes
+    if build is not None and not (
+        model.card.outputs or model.card.detects
+    ):  # a function may ignore num_classes
         try:
             with torch.no_grad():
-                count = model(model.example()).shape[-1]
+                count = model(model.example()).shape[1]
         except RuntimeError as error:
             raise damaged(Path(folder), f"the network fails on `input_shape` ({gist(error)})") from None
         require_logits(Path(folder), model.card, count)

@@ -1,0 +1,27 @@
+"""Which `ModelSource` a run's settings call for."""
+
+from dataclasses import asdict
+from typing import Any
+
+from hyperprune.config.fields import restore
+from hyperprune.config.model import ON_BACKBONE
+from hyperprune.config.paths import HF
+from hyperprune.config.video import NetworkConfig
+from hyperprune.given.backbone_source import BackboneSource
+from hyperprune.given.hf_source import HfSource
+from hyperprune.given.model_source import ModelSource
+from hyperprune.plan.settings import Prepare
+
+
+def source_for(settings: Prepare, searched: dict[str, Any] | None) -> ModelSource:
+    """`searched` is the builder's options, for a space."""
+    model = settings.model
+    if video := settings.video:
+        from hyperprune.given.video_source import VideoModelSource
+
+        return VideoModelSource(model, restore(NetworkConfig, asdict(video)), video.flow_weights)
+    if model.name.startswith(HF):
+        return HfSource(model, settings.data, settings.task != "imitation")
+    if model.name in ON_BACKBONE:
+        return BackboneSource(model)
+    return ModelSource(model, searched)

@@ -1,0 +1,46 @@
+"""The forward hook by which any segmenter returns one tensor of logits, at the size of the picture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hyperprune.structure.calls import tensors_in
+from hyperprune.structure.resize import shrink_of
+
+_HOOK = -2  # its key: the hook is there once, and torch's own numbers, which start from 0, never replace it
+_NAMES = "out", "logits"
+
+
+def main_output(outputs: Any) -> Any:
+    """Under "out" or "logits", or else the first. The others are auxiliary."""
+    if isinstance(outputs, Mapping) and outputs:
+        return main_output(outputs[next((name for name in _NAMES if name in outputs), next(iter(outputs)))])
+    return main_output(outputs[0]) if isinstance(outputs, tuple | list) and outputs else outputs
+
+
+@dataclass(frozen=True)
+class PerPixel:
+    classes: int
+
+    def __call__(self, net: nn.Module, args: Any, kwargs: Any, outputs: Any) -> Any:
+        logits = main_output(outputs)
+        if not isinstance(logits, Tensor) or logits.ndim != 4:
+            return logits  # `prepare` says what is wrong
+        size = tuple(next(tensors_in((args, kwargs))).shape[-2:])
+        if shrink := shrink_of(net):  # whose pre-hook has replaced the caller's picture
+            sides = zip(size, shrink.given, shrink.size, strict=True)
+            size = tuple(round(side * given / small) for side, given, small in sides)
+        if tuple(logits.shape[2:]) != size:
+            logits = F.interpolate(logits, size, mode="bilinear")
+        if self.classes == 2 and logits.shape[1] == 1:  # the softmax of these is the sigmoid of that
+            logits = torch.cat([-0.5 * logits, 0.5 * logits], 1)
+        return logits
+
+
+def per_pixel(net: nn.Module, classes: int, options: Mapping[str, Any]) -> nn.Module:
+    net._forward_hooks[_HOOK], net._forward_hooks_with_kwargs[_HOOK] = PerPixel(classes), True
+    return net
