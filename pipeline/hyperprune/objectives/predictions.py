@@ -5,10 +5,34 @@ import io
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hyperprune.files import inert, write_json, write_text
+import numpy as np
+
+from hyperprune.data.info import NAMES, DataInfo, sizes_path
+from hyperprune.files import inert, read_json, write_json, write_text
 from hyperprune.plan.jobs import CONFUSION, FORMAT
+
+
+class Listed(NamedTuple):
+    """The test split's examples, as their source has them."""
+
+    names: Sequence[str]
+    sizes: np.ndarray  # each picture's own height and width
+    image_ids: Sequence[Any] = ()  # those of a COCO file, like the next
+    category_ids: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, folder: Path, info: DataInfo) -> "Listed":
+        """From prepared data."""
+        count, sizes = info.counts["test"], sizes_path(folder, "test")
+        content = read_json(folder / NAMES, FORMAT) if (folder / NAMES).exists() else {}
+        return cls(
+            content.get("names") or [f"test[{row}]" for row in range(count)],
+            np.load(sizes)[:, :2] if sizes.exists() else np.tile(info.shape[-2:], (count, 1)),
+            content.get("image_ids", ()),
+            content.get("category_ids", ()),
+        )
 
 
 def save_sheet(

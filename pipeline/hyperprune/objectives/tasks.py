@@ -1,7 +1,7 @@
 """What each task brings to the chain: its objective, how a teacher is followed, and its predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,12 +17,14 @@ from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.columns import ByColumn
 from hyperprune.objectives.distillation import IMITATION, distillation, fidelity, values_in
 from hyperprune.objectives.feature_distillation import FindMaps, feature_maps
+from hyperprune.objectives.gallery import Scene
 from hyperprune.objectives.label_free import Agreement, Fidelity, output_error, output_squares, targets
+from hyperprune.objectives.masks_kept import KeepsMasks
 from hyperprune.objectives.multilabel import Multilabel, binary_distillation
-from hyperprune.objectives.predictions import save_guesses, save_sheet
+from hyperprune.objectives.predictions import Listed, save_guesses, save_sheet
 from hyperprune.objectives.pyramid import pyramid_maps
 from hyperprune.objectives.regression import Regression
-from hyperprune.objectives.segmentation import Segmentation, class_ious, confusions, pixel_distillation
+from hyperprune.objectives.segmentation import Segmentation, pixel_distillation
 from hyperprune.protocols import Batch, Forward, Objective
 
 
@@ -54,8 +56,12 @@ class TaskKind(ABC):
     def predictions(self, outputs: Any, labels: Any) -> list[Any]:
         """Plain data for each example of a batch."""
 
+    def scenes(self, outputs: Any, labels: Any) -> Iterable[Scene]:
+        """For each picture of a batch, if the report draws such predictions."""
+        return ()
+
     @abstractmethod
-    def save(self, folder: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
+    def save(self, folder: Path, listed: Listed, predictions: Sequence[Any]) -> None:
         """Write those of the test split."""
 
 
@@ -71,9 +77,9 @@ class _Classification(TaskKind):
     def predictions(self, outputs: Tensor, labels: Tensor) -> list[Any]:
         return list(zip(labels.tolist(), outputs.argmax(1).tolist(), strict=True))
 
-    def save(self, folder: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
+    def save(self, folder: Path, listed: Listed, predictions: Sequence[Any]) -> None:
         truth = "label" if self.info.labelled else "dense"
-        save_guesses(folder, (self.info.noun, truth), names, predictions, self.info.classes)
+        save_guesses(folder, (self.info.noun, truth), listed.names, predictions, self.info.classes)
 
 
 class _Agreement(_Classification):
@@ -99,8 +105,8 @@ class _Imitation(TaskKind):
         examples = ([[x[None] for x in each] for each in pair] for pair in zip(ours, theirs, strict=True))
         return [round(fidelity(output_squares(*pair)), 4) for pair in examples]
 
-    def save(self, folder: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
-        save_sheet(folder, (self.info.noun, "fidelity"), zip(names, predictions, strict=True))
+    def save(self, folder: Path, listed: Listed, predictions: Sequence[Any]) -> None:
+        save_sheet(folder, (self.info.noun, "fidelity"), zip(listed.names, predictions, strict=True))
 
 
 class _ByColumn(TaskKind):
@@ -113,7 +119,7 @@ class _ByColumn(TaskKind):
     def predictions(self, outputs: Tensor, labels: Tensor) -> list[Any]:
         return list(zip(labels.tolist(), outputs.float().tolist(), strict=True))
 
-    def save(self, folder: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
+    def save(self, folder: Path, listed: Listed, predictions: Sequence[Any]) -> None:
         labels, outputs = (torch.tensor(each, dtype=torch.float64) for each in zip(*predictions, strict=True))
         classes, objective = self.info.classes, self.objective(TrainConfig())
         headings = [
@@ -129,7 +135,7 @@ class _ByColumn(TaskKind):
                     for cell in (label, float(f"{output:.9g}"))
                 ),
             ]
-            for name, pair in zip(names, predictions, strict=True)
+            for name, pair in zip(listed.names, predictions, strict=True)
         )
         save_sheet(folder, headings, rows)
         found = map(objective.column, outputs.T, labels.T)
@@ -171,19 +177,12 @@ class _Spatial(TaskKind):
         return pyramid_maps
 
 
-class _Segmentation(_Spatial):
+class _Segmentation(KeepsMasks, _Spatial):
     def objective(self, train: TrainConfig) -> Objective:
         return Segmentation(train.label_smoothing)
 
     def distance(self, ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
         return pixel_distillation(ours, theirs, temperature)
-
-    def predictions(self, outputs: Tensor, labels: Tensor) -> list[Any]:
-        ious = (list(class_ious(each).values()) for each in confusions(outputs, labels).cpu().numpy())
-        return [round(100 * sum(each) / len(each), 4) if each else "" for each in ious]
-
-    def save(self, folder: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
-        save_sheet(folder, (self.info.noun, "miou"), zip(names, predictions, strict=True))
 
 
 TASKS: dict[str, Callable[[DataInfo, Forward], TaskKind]] = {

@@ -24,6 +24,7 @@ SUPERSEDED = "superseded"  # where replaced results go
 RECORD = "stage.json"  # in every result: the settings and inputs that made it
 TRAFFIC = "traffic.json"  # in the result of federated training: bytes sent and seconds spent averaging
 CONFUSION = "confusion.json"  # in an evaluation: "true predicted count" for each cell
+CONFIDENT = 0.5  # the score from which a detector's box is shown, and counted in predictions.csv
 PROFILE = "profile.json"  # in an evaluation: milliseconds by layer and by operator
 EVENTS = "events.jsonl"  # in every result of a variant's stages: what is mirrored to MLflow
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hyperprune.errors import HyperpruneError
-from hyperprune.objectives.accuracy import class_counts, class_hits
+from hyperprune.objectives.accuracy import CLASS_SCORE, class_counts, class_hits
 from hyperprune.protocols import Metric, Scores
 
 # A device's further test scores: on all clients' examples, and on its own before it was personalised.
@@ -47,6 +47,8 @@ def standing(metric: Metric, scores: Mapping[str, Scores], classes: Sequence[str
         "untested_classes": _lacking(test or {}, classes),
         "unvalidated_classes": _lacking(val or {}, classes),
         "val_class_hits": {classes[index]: hits for index, hits in class_hits(val or {}).items()},
+        **_by_class(test or {}, classes, ""),
+        **_by_class(val or {}, classes, "val_"),
     }
 
 
@@ -80,6 +82,16 @@ def of_device(metric: Metric, scores: Mapping[str, Scores]) -> dict[str, float]:
 def told(metric: Metric, scores: Mapping[str, Scores]) -> str:
     test, metric = scores.get("test"), metric.on(scores.get("val") or scores.get("test", {}))
     return f"{metric.label} {format(test[metric.key], metric.form) if test else 'unknown without labels'}"
+
+
+def _by_class(scores: Scores, classes: Sequence[str], prefix: str) -> dict[str, dict[str, float]]:
+    """Each class's own score and its pixels or boxes, where the objective gives those."""
+    counts = {k: count for k, count in sorted(class_counts(scores).items()) if f"{CLASS_SCORE}/{k}" in scores}
+    figures: dict[str, dict[str, float]] = {
+        f"{prefix}class_scores": {classes[k]: scores[f"{CLASS_SCORE}/{k}"] for k in counts},
+        f"{prefix}class_counts": {classes[k]: count for k, count in counts.items()},
+    }
+    return figures if counts else {}
 
 
 def _lacking(scores: Scores, classes: Sequence[str]) -> list[str]:

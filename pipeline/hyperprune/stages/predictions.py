@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hyperprune.data.info import NAMES
 from hyperprune.data.loading import turns
-from hyperprune.engine.replicas import merged
-from hyperprune.files import read_json
-from hyperprune.plan.jobs import FORMAT
+from hyperprune.engine.replicas import all_gather, merged
+from hyperprune.objectives.gallery import Gallery
+from hyperprune.objectives.predictions import Listed
 from hyperprune.protocols import Batch, Forward
 from hyperprune.stages.checks import scores_on
 from hyperprune.stages.context import Context
@@ -19,20 +18,24 @@ from hyperprune.stages.context import Context
 def predict_pictures(context: Context, model: Forward, folder: Path) -> dict[str, float]:
     """The scores on the test split. The predictions of that same pass go into `folder`."""
     task, own = context.task, list[Any]()
+    rows, gallery = _own_rows(context), Gallery(context.data.info)
 
     def answered() -> Iterator[Batch]:
         """With the outputs in place of the inputs."""
         for batch in map(task.with_targets, context.batches("test")):
             outputs = model(batch.inputs)
+            places = rows[len(own) : len(own) + batch.size]
+            gallery.offer(places, batch.inputs, task.scenes(outputs, batch.labels))
             own.extend(task.predictions(outputs, batch.labels))
             yield batch._replace(inputs=outputs)
 
     scores = scores_on(context, lambda outputs: outputs, answered())
-    predictions = merged(dict(zip(_own_rows(context), own, strict=True)), context.replica)
+    predictions = merged(dict(zip(rows, own, strict=True)), context.replica)
+    gallery.join(all_gather(gallery.picks, context.replica))
     if context.leads:
-        listed = context.data.folder / NAMES
-        names = read_json(listed, FORMAT)["names"] if listed.exists() else map("test[{}]".format, predictions)
-        task.save(folder, list(names), list(predictions.values()))
+        listed = Listed.of(context.data.folder, context.data.info)
+        task.save(folder, listed, list(predictions.values()))
+        gallery.save(folder, listed)
     return scores
 
 
