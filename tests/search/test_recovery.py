@@ -98,8 +98,8 @@ def test_the_targets_of_all_layers_are_bounded_together(monkeypatch):
     layers = {path: each for path, each in dense.named_modules() if isinstance(each, nn.Linear)}
     with torch.no_grad():
         targets = reconstruction._targets(dense, layers, cut_of(dense, x), lambda: dense(x), 512)
-    assert 750 < sum(each.values.numel() for each in targets.values()) <= 1000
-    first = targets["0.linear"]
+    assert 750 < sum(each.values.numel() for (each,) in targets.values()) <= 1000
+    (first,) = targets["0.linear"]
     torch.testing.assert_close(first.values, dense[0].linear(x.permute(0, 2, 3, 1))[first.places])
 
 

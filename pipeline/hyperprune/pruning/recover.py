@@ -1,8 +1,9 @@
 """The recipe's second step: win back what the cut lost, without training."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -10,8 +11,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from torch import nn
 
 from hyperprune.accelerators import no_tf32
+from hyperprune.config.data import SPATIAL
 from hyperprune.engine.hardware import release_memory
 from hyperprune.engine.loop import progress_bar
+from hyperprune.models.model import Model
 from hyperprune.objectives.feature_distillation import Run
 from hyperprune.protocols import Batch, Metric, Scores, Source
 from hyperprune.structure import Cut
@@ -23,6 +26,7 @@ from hyperprune.structure.resize import resizes_in
 
 _BATCHES = 20  # for compensation, and for the head
 _SKETCH_BATCHES, _SKETCH_ROWS = 2, 2**12
+_PIXELS, _PICTURES = 2**18, 4  # at most and at least in a batch, where every place is an example
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -87,6 +91,7 @@ def recover(
     After a resize, those are fitted to `dense` at their own size. The best of them then gives one more, whose
     head is fitted to `dense` at the full size.
     """
+    calibration = _suited(calibration, dense)
     models, resizes = {"plain": plain}, resizes_in(cut.edits)
     scores: dict[str, Scores] = {}
 
@@ -120,12 +125,21 @@ def recover(
 @no_tf32()
 def sketch(dense: nn.Module, plain: M, cut: Cut, calibration: Calibration) -> M:
     """A reconstructed copy of `plain`, from few examples and with nothing chosen: for comparing cuts."""
+    calibration = _suited(calibration, dense)
     reference, model = _compensated(dense, plain, cut, calibration, _SKETCH_BATCHES)
     run = calibration.together(reference, few=True)
     refit(reference, model.eval(), cut, partial(run, reference), partial(run, model), _SKETCH_ROWS)
     if resizes_in(cut.edits):
         refit_head(dense, model, calibration.batches(_SKETCH_BATCHES), calibration.run)
     return model
+
+
+def _suited(calibration: Calibration, dense: nn.Module) -> Calibration:
+    """A few pictures tell a segmenter's or a detector's layers as much as many tell a classifier's."""
+    if not (isinstance(calibration, FromSource) and isinstance(dense, Model) and dense.card.task in SPATIAL):
+        return calibration
+    pictures = max(_PICTURES, _PIXELS // math.prod(dense.card.input_shape[1:]))
+    return replace(calibration, batch_size=min(calibration.batch_size, pictures))
 
 
 def _compensated(

@@ -1,5 +1,6 @@
 """BatchNorm statistics: searching without the stored ones, and estimating them again after a cut."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hyperprune.protocols import Batch
+from hyperprune.structure.hooks import watching
 
 
 @contextmanager
@@ -53,12 +55,22 @@ def frozen(model: nn.Module, batch_statistics: bool, keep_mode: bool = False) ->
 def recalibrate(
     model: nn.Module, batches: Iterable[Batch], run: Callable[[Batch], Any], keep_mode: bool = False
 ) -> None:
-    """Set the running statistics to their plain mean over `batches`, each of which `run` feeds to `model`."""
+    """Set the running statistics to their plain mean over `batches`, each of which `run` feeds to `model`.
+
+    Every call counts alike, as in training, where a norm is called for each level of a pyramid.
+    """
+    calls = Counter[str]()
+
+    def weigh(name: str, norm: Any, _: Any) -> None:
+        calls[name] += 1
+        norm.momentum = 1 / calls[name]
+
     with frozen(model, batch_statistics=True, keep_mode=keep_mode) as norms:
         momenta = {norm: norm.momentum for norm in norms}
-        for count, batch in enumerate(batches if norms else (), 1):
-            for norm in norms:
-                norm.track_running_stats, norm.momentum = True, 1 / count
-            run(batch)
+        with watching({str(number): norm for number, norm in enumerate(norms)}, weigh, before=True):
+            for count, batch in enumerate(batches if norms else (), 1):
+                for norm in norms:  # code that calls its `forward` passes no hook
+                    norm.track_running_stats, norm.momentum = True, 1 / count
+                run(batch)
         for norm, momentum in momenta.items():
             norm.momentum = momentum

@@ -1,14 +1,15 @@
 """Reconstruction: refitting a cut network's layers, one after another, to the dense network's outputs.
 
 The regression is that of He, Zhang and Sun, ICCV 2017. Here one forward pass does it: each layer is solved as
-its input arrives, so it also makes up for the errors of those before it.
+its input arrives, so it also makes up for the errors of those before it. A layer that the levels of a pyramid
+share is solved for all of them at once, in a pass of its own.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from hyperprune.protocols import Batch
 from hyperprune.structure import Cut
 from hyperprune.structure.compensation import kind_of
 from hyperprune.structure.hooks import watching
+from hyperprune.structure.proposals import proposes, same_proposals
 from hyperprune.structure.regression import Rows, chunks, ridge_fit
+from hyperprune.structure.resize import locates
 from hyperprune.structure.sums import Sums, Term
 
 _MOST_INPUTS = 4608  # of one output; the work grows with their cube
@@ -30,6 +33,8 @@ _ACTIVATIONS = 2**25  # at most, in one layer's output
 _TARGETS = 2**25  # at most, of all layers together
 _FAINT = 1e-2  # of a layer's mean squared gain
 _ROUNDING = 1e-5  # a layer whose outputs are this near stays as it is
+_SHARED = 24  # at most, of the layers that take a pass each
+_HEAD_ROWS = 2**12  # from each batch, where the head gives a map
 Run = Callable[[], Any]
 
 
@@ -47,14 +52,17 @@ def examples_for(dense: nn.Module, run: Run, examples: int = 1, few: bool = Fals
     sizes = [1]
     layers = {p: m for p, m in dense.named_modules() if isinstance(m, _CONVOLUTIONS | nn.Linear)}
 
-    def note(_: str, layer: nn.Module, __: Any, output: Tensor) -> None:
+    regions = any(map(proposes, dense.modules()))  # the pooled ones are larger than any layer's output
+
+    def note(_: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        sizes.extend(x.numel() for x in inputs if regions)
         # A transformer holds more at once: its attention, and an activation that is not in place.
         sizes.append(output.numel() * (2 if isinstance(layer, nn.Linear) and output.ndim > 2 else 1))
 
     with watching(layers, note):
         run()
     room = _ACTIVATIONS * examples // max(sizes)
-    return max(16, min(128, room // 2) if few else min(1024, room))
+    return max(min(16, max(2, 4 * room)), min(128, room // 2) if few else min(1024, room))
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,10 @@ class _Target:
 
     def thinned(self, rows: float) -> "_Target":
         """With at most so many `rows` for each input."""
-        if (kept := self.ranks < rows * self.inputs).all():
+        return self.first(rows * self.inputs)
+
+    def first(self, count: float) -> "_Target":
+        if (kept := self.ranks < count).all():
             return self
         places = tuple(each[kept] for each in self.places)
         return replace(self, places=places, ranks=self.ranks[kept], values=self.values[kept])
@@ -88,14 +99,28 @@ def refit(
     layers: dict[str, Any] = {
         path: layer for path, layer in small.named_modules() if _fits(layer) and layer.weight.requires_grad
     }
-    targets = _targets(dense, layers, cut, run_dense, rows)
+    with same_proposals(dense, small):
+        calls = _targets(dense, layers, cut, run_dense, rows)
+        shared = [(path, each) for path, each in calls.items() if len({x.shape for x in each}) > 1]
+        once = {path: calls.pop(path)[0] for path in list(calls) if len(calls[path]) == 1}
+        _refit_in_one_pass(small, layers, once, cut, run_small)
+        for path, levels in shared[-_SHARED:]:
+            _refit_shared(layers[path], levels, run_small, rows)
+
+
+def _refit_in_one_pass(
+    small: nn.Module, layers: Mapping[str, Any], targets: dict[str, _Target], cut: Cut, run_small: Run
+) -> None:
     waiting: dict[str, Tensor] = {}  # the inputs of layers that are solved at their sums
+    largest: dict[str, int] = {}  # of each norm's inputs; the top of a pyramid has too few places to tell
 
     def solve(path: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
         if not (inputs and isinstance(inputs[0], Tensor)):  # called by keyword, or by a removed branch
             return
         if isinstance(layer, _BatchNorm):
-            _recentre(layer, inputs[0])
+            if inputs[0].numel() >= largest.get(path, 0):
+                largest[path] = inputs[0].numel()
+                _recentre(layer, inputs[0])
         elif path in targets and targets[path].summed:
             waiting[path] = inputs[0]
         elif (target := targets.pop(path, None)) and (read := _reader(layer, inputs[0], target)):
@@ -126,46 +151,104 @@ def refit(
         with watching(layers, solve, before=True), _following(Sums(added), layers):
             run_small()
     if norms or not cut.edits:
-        with watching(norms if cut.edits else layers | norms, solve, before=True):
+        with watching(norms if cut.edits else {**layers, **norms}, solve, before=True):
             run_small()
+
+
+class _Seen(BaseException):
+    """Ends a pass early. It is no `Exception`, so that it gets past the model's own handlers."""
+
+
+def _refit_shared(layer: Any, levels: Sequence[_Target], run: Run, rows: int) -> None:
+    """Every level gives as many rows as any other, as far as it has them."""
+    ranks = torch.cat([each.ranks for each in levels]).sort().values
+    count = min(rows, rows * _COLUMNS // levels[0].inputs)
+    levels = [each.first(int(ranks[count])) for each in levels] if len(ranks) > count else levels
+    parts: list[Tensor] = []
+
+    def gather(_: str, __: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if read := inputs and _reader(layer, inputs[0], levels[len(parts)]):
+            parts.append(read(slice(None)))
+        if not read or len(parts) == len(levels):
+            raise _Seen
+
+    with watching({"": layer}, gather, before=True), suppress(_Seen):
+        run()
+    if len(parts) == len(levels):
+        order = torch.cat([each.places[0] for each in levels]).argsort(stable=True)  # the last are held out
+        x, values = torch.cat(parts), torch.cat([each.values for each in levels])[order]
+        parts.clear()
+        found = F.linear(x, layer.weight.flatten(1), layer.bias)[order]
+        change = _change(lambda chunk: x[order[chunk]], found, replace(levels[0], values=values))
+        layer.weight += change.reshape(layer.weight.shape)
 
 
 @torch.no_grad()
 def refit_head(
     dense: nn.Module, small: nn.Module, batches: Iterable[Batch], run: Callable[[Any, Batch], Any]
 ) -> bool:
-    """Fit the last linear layer to what `dense` gives at any size. Says whether there was one to fit."""
+    """Fit the last layer to what `dense` gives at any size. Says whether there was one to fit.
+
+    That is a linear layer, or the convolution behind an output that is a map. A detector has none: at another
+    size, another level of its pyramid answers for each object.
+    """
+    if locates(small):
+        return False
     layers = {path: layer for path, layer in small.named_modules() if _fits(layer)}
     seen: list[tuple[str, tuple[Tensor, ...], Tensor]] = []
     rows, residuals = [], []
 
-    def note(path: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        seen[:] = [(path, tuple(map(Tensor.clone, inputs)), output.clone())] if output.ndim == 2 else []
+    def note(path: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        fit = output.ndim == 2 or (output.ndim == 4 and isinstance(layer, nn.Conv2d))
+        seen[:] = [(path, tuple(map(Tensor.clone, inputs)), output.clone())] if fit else []
 
     for batch in batches:
         with watching(layers, note):
-            run(small, batch)
+            answer = run(small, batch)
         if not seen:
             return False
         path, inputs, found = seen.pop()
+        if found.ndim == 4 and not _is_map_of(answer, found):
+            return False
         with watching({path: dense.get_submodule(path)}, note):
             run(dense, batch)
         layers = {path: layers[path]}
-        if not (inputs and seen and seen[0][2].shape == found.shape and layers[path].weight.requires_grad):
+        if not (inputs and seen and layers[path].weight.requires_grad):
             return False
-        rows.append(inputs[0])
-        residuals.append(seen.pop()[2] - found)
-    layers[path].weight += ridge_fit(torch.cat(rows).__getitem__, torch.cat(residuals)).T
+        x, wanted = inputs[0], seen.pop()[2]
+        if wanted.shape[:2] != found.shape[:2]:
+            return False
+        if found.ndim == 4:
+            wanted = F.interpolate(wanted, found.shape[2:], mode="bilinear")
+            places, _ = _drawn(found[:, 0], _HEAD_ROWS)
+            x = _patches(layers[path], x)[places].flatten(1)
+            wanted, found = (each.movedim(1, -1)[places] for each in (wanted, found))
+        rows.append(x)
+        residuals.append(wanted - found)
+    change = ridge_fit(torch.cat(rows).__getitem__, torch.cat(residuals)).T
+    layers[path].weight += change.reshape(layers[path].weight.shape)
     return True
+
+
+def _is_map_of(answer: Any, output: Tensor) -> bool:
+    return isinstance(answer, Tensor) and answer.ndim == 4 and answer.shape[:2] == output.shape[:2]
+
+
+def _drawn(grid: Tensor, count: int) -> tuple[tuple[Tensor, ...], Tensor]:
+    """So many places of `grid`, in its own order, and the order in which they were drawn."""
+    drawn = torch.randperm(grid.numel(), generator=torch.Generator().manual_seed(0))
+    chosen, ranks = drawn[:count].to(grid.device).sort()
+    return torch.unravel_index(chosen, grid.shape), ranks
 
 
 def _targets(
     dense: nn.Module, layers: Mapping[str, Any], cut: Cut, run: Run, rows: int
-) -> dict[str, _Target]:
-    """Of those `layers` that are called once."""
+) -> dict[str, list[_Target]]:
+    """For each of `layers` its calls, unless it is called again on the shape of its first."""
     gone = {path: layer for path, layer in dense.named_modules() if _fits(layer) and cut.removes(path)}
     targets: dict[str, _Target] = {}
-    calls: Counter[str] = Counter()
+    earlier: dict[str, list[_Target]] = {}  # the calls before that in `targets`
+    repeated: set[str] = set()
     ends: dict[str, Tensor] = {}  # of each sum that is a target, a few whole rows by which to know it again
     per_input = float(rows)
 
@@ -175,16 +258,22 @@ def _targets(
             return
         output = output.movedim(1, -1) if isinstance(layer, _CONVOLUTIONS) else output
         inputs = layers[path].weight[0].numel()
-        drawn = torch.randperm(output[..., 0].numel(), generator=torch.Generator().manual_seed(0))
         count = min(rows, rows * _COLUMNS // inputs, math.ceil(per_input * inputs))
-        chosen, ranks = drawn[:count].to(output.device).sort()
-        places = torch.unravel_index(chosen, output.shape[:-1])
+        places, ranks = _drawn(output[..., 0], count)
         values = output[places][:, _kept(cut, path)]
+        if path in targets:
+            earlier.setdefault(path, []).append(targets[path])
+            if path in repeated or earlier[path][0].shape == output.shape[:-1]:
+                repeated.add(path)
+                del earlier[path]
         targets[path] = _Target(output.shape[:-1], places, ranks, inputs, values)
-        calls[path] += 1
-        while sum(each.values.numel() for each in targets.values()) > _TARGETS and per_input > 1:
+        while held() > _TARGETS and per_input > 1:
             per_input *= 0.8
             targets.update((path, each.thinned(per_input)) for path, each in targets.items())
+            earlier.update((path, [x.thinned(per_input) for x in each]) for path, each in earlier.items())
+
+    def held() -> int:
+        return sum(each.values.numel() for each in chain(targets.values(), *earlier.values()))
 
     def aim(path: str, stream: Tensor) -> None:
         targets[path] = replace(
@@ -208,7 +297,8 @@ def _targets(
     ours = {path: dense.get_submodule(path) for path in layers}
     with watching(ours, remember), _following(Sums(added), ours | gone if cut.edits else {}):
         run()
-    return {path: target for path, target in targets.items() if calls[path] == 1}
+    calls = {path: [*earlier.get(path, ()), last] for path, last in targets.items() if path not in repeated}
+    return {path: each for path, each in calls.items() if len(each) == 1 or not any(x.summed for x in each)}
 
 
 @contextmanager

@@ -33,6 +33,7 @@ from hyperprune.structure.graph import Answer, CallKey, Check, Graph, Node, Scop
 from hyperprune.structure.macs import FORMULAS
 from hyperprune.structure.ops import OPS
 from hyperprune.structure.parallel import one_replica
+from hyperprune.structure.proposals import proposes
 from hyperprune.structure.quantisers import QUANTISERS, ranges_of
 from hyperprune.structure.recomputation import no_checkpointing
 from hyperprune.structure.rules import rule_for
@@ -115,7 +116,7 @@ class _Recorder:
         self.paths = {module: path for path, module in model.named_modules()}
         self.counter = CallCounter(self.paths)
         self.stack = [(Scope("", "", []), Counter[str]())]
-        self.opaque: nn.Module | None = None  # the channel-wise layer or quantiser that is running
+        self.opaque: nn.Module | None = None  # the declared layer or quantiser that is running
         self.call: tuple[CallKey, Value | None] | None = None  # the torch function that is running
         self.values = WeakIdKeyDictionary()
         self.bases: dict[Value, Value] = {}  # whose memory a view, or an in-place result, shares
@@ -152,9 +153,8 @@ class _Recorder:
             Scope(path, kind, self.values_of([args, kwargs]), span=slice(len(self.graph.nodes), None))
         )
         self.stack.append((self.graph.scopes[-1], Counter()))
-        if isinstance(module, QUANTISERS) or (
-            self.strict and (rule := rule_for(module)) and rule.channelwise
-        ):
+        declared = proposes(module) or ((rule := rule_for(module)) and rule.channelwise)
+        if isinstance(module, QUANTISERS) or (self.strict and declared):
             self.opaque = module
 
     def leave(self, module: nn.Module, _: Any, outputs: Any) -> None:
@@ -164,6 +164,8 @@ class _Recorder:
             if isinstance(module, QUANTISERS):
                 ranges, axis = self.values_of(ranges_of(module)), getattr(module, "ch_axis", None)
                 self.note("quantiser", {"inputs": scope.inputs, "ranges": ranges, "axis": axis}, outputs)
+            elif proposes(module):
+                self.note("proposals", {"inputs": scope.inputs}, outputs)
             else:
                 own = self.values_of(named_tensors(module))
                 self.note("channelwise", {"inputs": scope.inputs, "own": own}, outputs)

@@ -45,6 +45,14 @@ def shrink_of(model: nn.Module) -> Any:
     return model._forward_pre_hooks.get(_HOOK)
 
 
+def locates(model: nn.Module) -> bool:
+    """Whether it says `answers_in_input_pixels`, as a detector does.
+
+    Its outputs may then be as many as the places that it looks at, and mean the same at any size.
+    """
+    return any(getattr(each, "answers_in_input_pixels", False) is True for each in model.modules())
+
+
 @dataclass(frozen=True)
 class Regrid:
     """From one grid of places to another, in a tensor that has an entry for each."""

@@ -23,7 +23,7 @@ from hyperprune.structure.edits import joined
 from hyperprune.structure.graph import Graph, Value
 from hyperprune.structure.macs import CONVOLUTIONS, FORMULAS, dense_macs
 from hyperprune.structure.recording import record
-from hyperprune.structure.resize import EXTRA_TOKENS, Positions, Resize, Shrink, Size, shrink_of
+from hyperprune.structure.resize import EXTRA_TOKENS, Positions, Resize, Shrink, Size, locates, shrink_of
 from hyperprune.structure.trial import warmed_up
 
 _SHARES = 0.5, 0.88  # of the side
@@ -40,7 +40,8 @@ _NEITHER = re.compile(r"patch_(size|height|width|[hw]$)|window|kernel|stride|dim
 def smaller_sizes(model: nn.Module, example: Example | Call) -> list[Size]:
     """A few falling heights and widths at which `model` does less work, and gives outputs of the same shapes.
 
-    None if it takes one size only, if its outputs follow its input's size, or if that is no picture.
+    None if it takes one size only, if its input is no picture, or if its outputs follow that input's size,
+    unless it `locates`.
     """
     if not (survey := _Survey.of(model, example)):
         return []
@@ -48,7 +49,7 @@ def smaller_sizes(model: nn.Module, example: Example | Call) -> list[Size]:
     sizes = [size for size in tried if survey.resize(size)]
     # Within one stride of the full size, the last map may keep its shape by rounding alone.
     near = all(min(survey.shrink.size) - min(size) < survey.stride for size in sizes)
-    return [] if near and sizes != tried else sizes
+    return [] if near and sizes != tried and not locates(model) else sizes
 
 
 def resizing(model: nn.Module, example: Example | Call, size: Size) -> Cut:
@@ -129,6 +130,8 @@ class _Survey:
         if earlier := shrink_of(model):
             size = tuple(earlier.shrunk(torch.empty(0, channels, height, width)).shape[2:])
         maps = _maps(graph, size)
+        if locates(model) or any(output.shape[2:] == (height, width) for output in graph.outputs):
+            maps = list(dict.fromkeys(_halved(grid, size) for grid in maps))
         tables = list({table.name: table for table in _tables(model, graph, size, maps)}.values())
         return cls(model, passes, Shrink(channels, (height, width), size), maps, tables)
 
@@ -196,15 +199,17 @@ class _Survey:
             return False
         for inputs, training, dense in self.passes:
             graph = _run(self.model, inputs, training, edit)
-            if graph.error is not None or [x.shape for x in graph.outputs] != [
-                x.shape for x in dense.outputs
-            ]:
+            if graph.error is not None or self._shapes(graph) != self._shapes(dense):
                 return False
             if not training and sum(map(dense_macs, graph.nodes)) >= sum(map(dense_macs, dense.nodes)):
                 return False
             if _uneven_pools(graph) > _uneven_pools(dense):
                 return False
         return True
+
+    def _shapes(self, graph: Graph) -> list[tuple[int, ...]]:
+        """As far as a resize has to keep them."""
+        return [x.shape[:1] if locates(self.model) else x.shape for x in graph.outputs]
 
 
 def _uneven_pools(graph: Graph) -> int:
@@ -240,6 +245,12 @@ def _maps(graph: Graph, size: Size) -> list[_Grid]:
                 exact = ratio % 1 == 0 and ratio * width == size[1]
                 grids.append(_Grid((height, width), int(ratio) if exact else 2 ** round(math.log2(ratio))))
     return list(dict.fromkeys(grids))
+
+
+def _halved(grid: _Grid, size: Size) -> _Grid:
+    """With the stride of the halvings that make it, if any do: 180×240 gives 6×8 by 32, and not by 30."""
+    stride = 2 ** round(math.log2(grid.stride))
+    return grid._replace(stride=stride) if tuple(-(-n // stride) for n in size) == grid.size else grid
 
 
 def _tables(model: nn.Module, graph: Graph, size: Size, maps: list[_Grid]) -> Iterator[_Table]:

@@ -25,6 +25,7 @@ from hyperprune.structure.grouping import Group, Whole
 from hyperprune.structure.history import remember
 from hyperprune.structure.layout import Layout
 from hyperprune.structure.pretrained.saving import guarded, handed_back
+from hyperprune.structure.proposals import same_proposals
 from hyperprune.structure.quantisers import without_rounding
 from hyperprune.structure.recording import fixed_randomness
 from hyperprune.structure.selection import Structure
@@ -258,13 +259,14 @@ def _groups(layout: Layout, branches: Sequence[Branch]) -> list[Group]:
 @no_tf32()
 def _gap(masked: nn.Module, extracted: nn.Module, inputs: Call) -> float:
     outputs = []
-    for name, model in (("masked", masked), ("cut", extracted)):
-        model.eval()
-        try:
-            with fixed_randomness(inputs.tensors):
-                outputs.append(list(tensors_in(inputs.copy().on(model))))
-        except Exception as error:
-            raise HyperpruneError(f"The {name} network fails on these inputs ({gist(error)}).") from error
+    with same_proposals(masked, extracted):  # or rounding could change their order
+        for name, model in (("masked", masked), ("cut", extracted)):
+            model.eval()
+            try:
+                with fixed_randomness(inputs.tensors):
+                    outputs.append(list(tensors_in(inputs.copy().on(model))))
+            except Exception as error:
+                raise HyperpruneError(f"The {name} network fails on these inputs ({gist(error)}).") from error
     if [x.shape for x in outputs[0]] != [x.shape for x in outputs[1]]:
         return math.inf
     gaps = [0.0]
