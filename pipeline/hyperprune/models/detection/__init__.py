@@ -1,0 +1,1 @@
+"""Detectors, as networks that stop before their boxes are decoded."""
