@@ -13,7 +13,12 @@ from hyperprune.config.schema import Config
 # In place of the schema's defaults. A new decoder or head needs more epochs than a new last layer.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "segmentation": {"model": {"name": "unet"}, "pretrain": {"epochs": 15}, "search": {"steps": 150}},
-    "detection": {"model": {"name": "fcos"}, "pretrain": {"epochs": 15}, "search": {"steps": 150}},
+    "detection": {
+        "model": {"name": "fcos"},
+        "pretrain": {"epochs": 15},
+        "search": {"steps": 150},
+        "retrain": {"distill": {"temperature": 1.0}},
+    },
 }
 
 

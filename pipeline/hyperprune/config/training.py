@@ -141,7 +141,7 @@ class PretrainConfig(TrainConfig):
 @dataclass
 class DistillConfig:
     alpha: float = setting(0.5, "Weight of the teacher's outputs. 0 turns distillation off.", least=0, most=1)
-    temperature: float = setting(4.0, "Softens both networks' outputs.", above=0)
+    temperature: float = setting(4.0, "Softens both networks' outputs. For detection, 1.", above=0)
     features: float | None = setting(
         None,
         "Weight of the teacher's last feature map, or pyramid. Default: 50, or 3 for a pyramid, when the "

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from hyperprune.errors import InputError
+from hyperprune.given.detector import check_detector
 from hyperprune.given.segmenter import check_segmenter
 from hyperprune.models.model import Card, Model
 from hyperprune.runtimes.onnx_file import output_names
@@ -13,6 +14,7 @@ from hyperprune.structure.calls import tensors_in
 # By task: each refuses a network that returns the wrong thing, and gives its card.
 OUTPUT_CHECKS: dict[str, Callable[[Model], Card]] = {
     "segmentation": check_segmenter,
+    "detection": check_detector,
 }
 
 

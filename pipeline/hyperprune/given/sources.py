@@ -8,6 +8,7 @@ from hyperprune.config.model import ON_BACKBONE
 from hyperprune.config.paths import HF
 from hyperprune.config.video import NetworkConfig
 from hyperprune.given.backbone_source import BackboneSource
+from hyperprune.given.fcos_source import FcosSource
 from hyperprune.given.hf_source import HfSource
 from hyperprune.given.model_source import ModelSource
 from hyperprune.plan.settings import Prepare
@@ -22,6 +23,8 @@ def source_for(settings: Prepare, searched: dict[str, Any] | None) -> ModelSourc
         return VideoModelSource(model, restore(NetworkConfig, asdict(video)), video.flow_weights)
     if model.name.startswith(HF):
         return HfSource(model, settings.data, settings.task != "imitation")
+    if model.name == "fcos":
+        return FcosSource(model)
     if model.name in ON_BACKBONE:
         return BackboneSource(model)
     return ModelSource(model, searched)

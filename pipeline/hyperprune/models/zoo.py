@@ -17,6 +17,7 @@ from hyperprune.config.video import is_three_d
 from hyperprune.data.framing import Size, Transform
 from hyperprune.errors import InputError, gist, suggest
 from hyperprune.models.builtin import BUILT_IN, NORMS
+from hyperprune.models.detection.fcos import Fcos
 from hyperprune.models.hf import network as hf
 from hyperprune.models.hf.pretrained import Pretrained
 from hyperprune.models.segmentation.unet import Unet
@@ -32,6 +33,7 @@ _USUAL = 224, 224
 # Those of `config.model.ON_BACKBONE`. Each is given the classes and the options, and holds one `Backbone`.
 BACKBONE_NETWORKS: dict[str, Callable[[int, dict[str, Any]], nn.Module]] = {
     "unet": Unet,
+    "fcos": Fcos,
 }
 
 

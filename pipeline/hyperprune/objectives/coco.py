@@ -89,7 +89,9 @@ def _error(matches: list[list[dict[str, Any]]], pictures: int) -> float:
 def _without_each_group(matches: list[dict[str, Any]], groups: int) -> list[float]:
     """A class's average precision. Where a group holds all its objects, that one stays in."""
     order = np.argsort(-np.concatenate([each["dtScores"] for each in matches]), kind="stable")
-    hit, ignored = (np.hstack([each[key] for each in matches])[:, order] > 0 for key in ("dtMatches", "dtIgnore"))
+    hit, ignored = (
+        np.hstack([each[key] for each in matches])[:, order] > 0 for key in ("dtMatches", "dtIgnore")
+    )
     own = np.array([each["image_id"] % groups for each in matches])
     group = own.repeat([len(each["dtScores"]) for each in matches])[order]
     objects = np.bincount(own, [np.sum(each["gtIgnore"] == 0) for each in matches], groups)

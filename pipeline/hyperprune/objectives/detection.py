@@ -78,7 +78,11 @@ class Detection:
             "ap50": 100 * fmean(each[0] for each in curves),
             "ap75": 100 * fmean(each[5] for each in curves),
             ERROR: 100 * error,
-            **{name: float(statistics[name]) / len(counts) for name in ("loss", "nonfinite") if name in statistics},
+            **{
+                name: float(statistics[name]) / len(counts)
+                for name in ("loss", "nonfinite")
+                if name in statistics
+            },
             **{f"{CLASS_SCORE}/{k}": 100 * float(each.mean()) for k, each in precisions.items()},
             **{f"{CLASS_EXAMPLES}/{k}": float(sizes[k]) for k in precisions},
         }

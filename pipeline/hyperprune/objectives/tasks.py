@@ -12,9 +12,12 @@ from torch import Tensor
 
 from hyperprune.config.training import FEATURES, PYRAMID, TrainConfig
 from hyperprune.data import DataInfo
+from hyperprune.models.detection.raw import Detections, Raw
 from hyperprune.objectives.accuracy import TOP1
+from hyperprune.objectives.boxes_kept import KeepsBoxes
 from hyperprune.objectives.classification import Classification
 from hyperprune.objectives.columns import ByColumn
+from hyperprune.objectives.detection import Detection
 from hyperprune.objectives.distillation import IMITATION, distillation, fidelity, values_in
 from hyperprune.objectives.feature_distillation import FindMaps, feature_maps
 from hyperprune.objectives.gallery import Scene
@@ -185,11 +188,20 @@ class _Segmentation(KeepsMasks, _Spatial):
         return pixel_distillation(ours, theirs, temperature)
 
 
+class _Detection(KeepsBoxes, _Spatial):
+    def objective(self, train: TrainConfig) -> Objective:
+        return Detection()
+
+    def distance(self, ours: Raw, theirs: Raw | Detections, temperature: float) -> Tensor:
+        return ours.distance(theirs, temperature)
+
+
 TASKS: dict[str, Callable[[DataInfo, Forward], TaskKind]] = {
     "classification": _Classification,
     "agreement": _Agreement,  # classification without labels
     "multilabel": _Multilabel,
     "regression": _Regression,
     "segmentation": _Segmentation,
+    "detection": _Detection,
     "imitation": _Imitation,
 }
