@@ -7,11 +7,14 @@ from hyperprune.config.fields import FUNCTION, SettingError, setting
 
 NAMED_SETS = ("digits", "fashion_mnist", "cifar10", "cifar100")
 GENERATED_VIDEOS = "moving_shapes"
+GENERATED_SHAPES = "shapes"  # with masks or boxes
 AUGMENTATIONS = ("crop", "flip")
 BATCHWISE = ("vflip", "mixup", "cutmix")  # these, and the user's own, act only where weights are trained
 MAX_SIDE = 4096
 BY_COLUMN = ("multilabel", "regression")  # the tasks whose labels are a row of numbers for each example
 SPATIAL = ("segmentation", "detection")  # those whose labels lie in the picture, and move with it
+IGNORED = 255  # in a mask: a pixel without a label
+SCALES = (0.75, 1.5)  # of scale jitter
 MAX_VALUES, MAX_AXES = 10**8, 8  # of an array that is one example
 
 
@@ -37,7 +40,8 @@ class DataConfig:
     source: str = setting(
         "digits",
         "`digits`, `fashion_mnist`, `cifar10`, `cifar100`, a folder of class folders, `FILE.npz`, "
-        "`FILE.csv` or `FILE.py:function`. For video: `moving_shapes`, a folder or a list file.",
+        "`FILE.csv` or `FILE.py:function`. For video: `moving_shapes`, a folder or a list file. "
+        "For [masks](segmentation.md) and [boxes](boxes.md): `shapes`, or your own.",
     )
     path_column: str | None = setting(
         None, "In a table: the header, or the number from 1, of the files' paths."
@@ -59,6 +63,9 @@ class DataConfig:
         "For labels that are empty, NaN or −1 in multilabel and regression: `drop` their examples, count "
         "them as `zero`, or `keep` −1 as a value to predict.",
         choices=("drop", "zero", "keep"),
+    )
+    ignore_index: int | str | None = setting(
+        None, "In masks: a value that marks unlabelled pixels, as 255 does, or `none` if 255 is a class."
     )
     split_column: str | None = setting(
         None, "In a table: the header, or the number from 1, of the splits, or `none` to use no column."
@@ -137,6 +144,12 @@ class DataConfig:
         None, "Largest shift of `crop` on small images. Default: an eighth of the side.", least=0
     )
     min_area: float = setting(0.35, "Least share of a photo that `crop` keeps.", above=0, most=1)
+    scale_range: list[float] | None = setting(
+        None,
+        "With masks or boxes: the range in which `crop` scales a picture. Default: `[0.75, 1.5]`.",
+        least=0.05,
+        most=20,
+    )
     centre_crop: float | None = setting(
         None,
         "Share of an image file's shorter side that evaluation sees. Default: the weights' own, or 0.875, "
@@ -166,6 +179,12 @@ class DataConfig:
     def __post_init__(self) -> None:
         if (span := self.value_range) is not None and not (len(span) == 2 and span[0] < span[1]):
             raise SettingError("data.value_range", f"{span} is no range. Give [LOW,HIGH], as in [0,4095].")
+        if (span := self.scale_range) is not None and not (len(span) == 2 and span[0] <= span[1]):
+            raise SettingError("data.scale_range", f"{span} is no range. Give [LOW,HIGH], as in [0.5,2].")
+        if isinstance(self.ignore_index, str) and self.ignore_index != "none":
+            raise SettingError(
+                "data.ignore_index", f"{self.ignore_index!r} is no value. Give a whole number, or none."
+            )
         if isinstance(self.image_size, list) and len(self.image_size) != 2:
             raise SettingError(
                 "data.image_size", f"{self.image_size} is no size. Give a side, or [HEIGHT,WIDTH]."

@@ -6,7 +6,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.data import GENERATED_VIDEOS, NAMED_SETS
+from hyperprune.config.data import GENERATED_SHAPES, GENERATED_VIDEOS, NAMED_SETS
 from hyperprune.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -28,7 +28,7 @@ MODEL_FILES = ("model.json", "model.safetensors")
 HF = "hf:"
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _NAMED = "named:"  # ahead of a word that could also be a path
-_WORDS = {"data.source": (*NAMED_SETS, GENERATED_VIDEOS), "model.weights": ("pretrained",)}
+_WORDS = {"data.source": (*NAMED_SETS, GENERATED_SHAPES, GENERATED_VIDEOS), "model.weights": ("pretrained",)}
 
 
 def recipes() -> dict[str, Path]:
@@ -110,6 +110,8 @@ def _plain_word(key: str, value: Any, base: Path) -> Any:
     if value in words:
         own, inside = base / value, "*/" if key == "data.source" else MODEL_FILES[0]
         if own.is_file() or (any(own.glob(inside)) and not (own / PLAN).exists()):  # not a run of that name
+            if value == GENERATED_SHAPES:  # a likely name for one's own folder, which it has always meant
+                return str(own)
             raise InputError(
                 f"{key}: {value!r} could be the name that hyperprune knows, or {own}. "
                 f"Write ./{value} for yours, or {_NAMED}{value} for the other."

@@ -123,9 +123,7 @@ def decoded(image: Image.Image) -> np.ndarray:
 
 def _values(image: Image.Image) -> np.ndarray:
     padded = undeclared(image) and image.mode == "RGB"
-    image.load()
-    if (orientation := _orientation(image)) in _TURNS:
-        image = image.transpose(_TURNS[orientation])
+    image = upright(image)
     if padded:
         return np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(image.height, image.width, 4)
     if not image.mode.startswith(("I", "F")):
@@ -133,6 +131,18 @@ def _values(image: Image.Image) -> np.ndarray:
         image = image if image.mode == mode else image.convert(mode)
     values = np.atleast_3d(np.asarray(image))
     return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def upright(image: Image.Image) -> Image.Image:
+    image.load()
+    return image.transpose(_TURNS[orientation]) if (orientation := _orientation(image)) in _TURNS else image
+
+
+def turn_of(image: Image.Image) -> tuple[Image.Transpose | None, bool]:
+    """What makes the picture upright, and whether that exchanges its height and width."""
+    # Pillow would decode a PNG to look for a tag after its pixels, where writers do not put it.
+    orientation = 1 if image.format == "PNG" and "exif" not in image.info else _orientation(image)
+    return _TURNS.get(orientation), orientation >= 5
 
 
 def turned(image: Image.Image) -> bool:

@@ -1,6 +1,6 @@
 """What every kind of source is read into."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -50,6 +50,8 @@ class Examples:
     originals: Originals | None = None  # likewise, and for a function that gives paths
     name: str = ""  # what the source calls the split
     array: Array | None = None  # if it is read as it is; it then has no `sizes` and nothing to `read`
+    # A picture's mask or boxes, in its own upright pixels. `labels` is then N×K: its amount of each class.
+    layer: Callable[[int], np.ndarray] | None = None
 
     @classmethod
     def as_is(cls, place: str, labels: np.ndarray, looks: np.ndarray, array: Array) -> "Examples":
@@ -61,6 +63,13 @@ class Examples:
 
     def where(self, index: int) -> str:
         return self.files[index] if self.files else f"{self.place}[{index}]"
+
+
+def attach_boxes(split: Examples, boxes: Sequence[np.ndarray], classes: int) -> None:
+    """For each picture, M rows of x1, y1, x2, y2, class and crowd."""
+    rows = [np.reshape(each, (-1, 6)) for each in boxes]
+    counts = [np.bincount(each[each[:, 5] == 0, 4].astype(int), minlength=classes) for each in rows]
+    split.labels, split.layer = np.array(counts, np.int32).reshape(-1, classes), rows.__getitem__
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyperprune.config.data import MAX_SIDE, DataConfig
+from hyperprune.config.data import MAX_SIDE, SCALES, SPATIAL, DataConfig
 from hyperprune.data.examples import Collection
 from hyperprune.data.framing import Framing, Size, Transform
 from hyperprune.data.info import Augmentation, DataInfo, Shape
@@ -16,6 +16,8 @@ from hyperprune.errors import InputError
 SMALL = 64  # up to this side, images are shifted as CIFAR's are; above it, they are cropped as photos
 PHOTO_CROP = 0.875
 STORED_SIDE = 320
+_MOST_PIXELS = 480 * 640  # of an input with masks or boxes, unless a size is set
+_STRIDE = 32  # of the usual backbones
 STRIP = 2  # pictures that are this many times as long as they are wide are never cut to a square
 
 
@@ -62,12 +64,31 @@ def choose_geometry(source: Collection, config: DataConfig, tones: Tones, intake
         framing = Framing((height, width), (height, width), side=side)
         size = size or framing.crop
         return Geometry(framing, depth, (channels, *size))
+    if source.splits["train"].layer:
+        size = size or _own_size(sizes)
+        side = max(2 * min(size), *size, STORED_SIDE)  # so that few pictures are resampled twice
+        return Geometry(Framing(size, size, "squash", side=side), depth, (channels, *size))
     strips = bool(np.median(sizes.max(1) / sizes.min(1)) >= STRIP)
     natural = _natural_size(sizes, intake.size, strips)
     size = size or natural
     framing = _framing(sizes, size, config, intake, natural if strips else None)
     side = framing.side or _stored_side(sizes, framing, config)
     return Geometry(framing._replace(side=side), depth, (channels, *size), strips)
+
+
+def _own_size(sizes: np.ndarray) -> Size:
+    """The size that most pictures have. Without one, or where it is large, a round one near the median."""
+    distinct, counts = np.unique(sizes, axis=0, return_counts=True)
+    usual = distinct[counts.argmax()]
+    if 2 * counts.max() > len(sizes) and usual.prod() <= _MOST_PIXELS and usual.max() <= MAX_SIDE:
+        return int(usual[0]), int(usual[1])
+    area, aspect = min(np.median(sizes.prod(1)), _MOST_PIXELS), np.median(np.log(sizes[:, 1] / sizes[:, 0]))
+    return _rounded(np.sqrt(area * np.exp([-aspect, aspect])).tolist())
+
+
+def _rounded(size: Sequence[float]) -> Size:
+    height, width = (min(max(int(side / _STRIDE + 0.5), 1) * _STRIDE, MAX_SIDE) for side in size)
+    return height, width
 
 
 def natural_side(median: int, most: int) -> int:
@@ -94,7 +115,9 @@ def other_sizes(info: DataInfo, config: DataConfig, intake: Intake) -> list[Size
     """Those of `fallback_sizes` that the data and the settings allow."""
     if info.as_is or config.image_size or intake.fixed:
         return []
-    return fallback_sizes(info.shape[-2:], intake.size)
+    own = info.shape[-2:]
+    rounded = [_rounded(own)] * (info.task in SPATIAL and _rounded(own) != own)
+    return list(dict.fromkeys(rounded + fallback_sizes(own, intake.size)))
 
 
 def _framing(
@@ -146,6 +169,8 @@ def choose_augmentation(source: Collection, config: DataConfig, geometry: Geomet
         crop, flip = True, source.flip
     if not crop:
         return Augmentation(flip)
+    if source.splits["train"].layer:
+        return Augmentation(flip, scales=list(config.scale_range or SCALES))
     if (
         config.padding is None
         and not (source.arrays or geometry.strips)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from hyperprune.config.data import BY_COLUMN
+from hyperprune.config.data import BY_COLUMN, SPATIAL
 from hyperprune.config.paths import split_function
 from hyperprune.data.balance import Balance
 from hyperprune.datasets.table import TABLE_SUFFIXES
@@ -14,10 +14,12 @@ from hyperprune.files import read_json, write_json
 FORMAT = 1
 _LATER_FORMAT = 2  # of a `data.json` of another task, or whose pictures stay in their own files
 _VALUES_FORMAT = 3  # of arrays as they are
+_SPATIAL_FORMAT = 4  # of pictures with masks or boxes
 SPLITS = ("train", "val", "test")
 UNLABELLED = "unlabelled"  # the name under which the images of `data.unlabelled` are stored
 SURVEY = "survey.npz"  # if the source is picture files: what a look at each told
 NAMES = "test-names.json"  # what the source calls each test example
+_SPATIAL_PIXELS = 400_000  # in a batch for inference
 
 Shape = tuple[int, int, int]
 
@@ -27,13 +29,14 @@ class Augmentation:
     flip: bool = False
     padding: int = 0  # largest shift of a small image
     min_area: float | None = None  # least share of a photo that a random resized crop keeps
+    scales: list[float] | None = None  # the range of scale jitter, for pictures with masks or boxes
 
 
 @dataclass(frozen=True)
 class Client:
     name: str  # the data's own text, so never part of a path
     counts: dict[str, int]  # by split
-    labels: list[int]  # training examples of each class
+    labels: list[int]  # training examples of each class, or its pixels in masks
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class DataInfo:
     balance: Balance = field(default_factory=Balance)
     units: dict[str, list[float]] | None = None  # of regression: each target's "mean" and "std" in training
     defaults: dict[str, Any] = field(default_factory=dict)  # of the training settings
+    class_sizes: list[int] = field(default_factory=list)  # each class's training pixels, or boxes
 
     @property
     def imitates(self) -> bool:
@@ -104,6 +108,8 @@ class DataInfo:
         if self.as_is:
             return min(max(2**22 // math.prod(self.shape), 2), 128)
         *frames, _, height, width = self.shape
+        if self.task in SPATIAL:  # their networks keep many large maps
+            return min(max(2 ** round(math.log2(_SPATIAL_PIXELS / (height * width))), 4), 64)
         images = 128 if height * width <= 64 * 64 else 32
         return max(4, images // self.preprocess["video"]["segments"]) if frames else images
 
@@ -114,11 +120,16 @@ class DataInfo:
     def save(self, folder: Path) -> None:
         later = self.in_place or self.task != "classification"
         version = _VALUES_FORMAT if self.as_is else _LATER_FORMAT if later else FORMAT
-        write_json(folder / "data.json", asdict(self), version)
+        content = asdict(self)
+        if self.task in SPATIAL:
+            version = _SPATIAL_FORMAT
+        else:  # as these formats were defined
+            del content["class_sizes"], content["augmentation"]["scales"]
+        write_json(folder / "data.json", content, version)
 
     @classmethod
     def load(cls, folder: Path) -> "DataInfo":
-        content = read_json(folder / "data.json", _VALUES_FORMAT)
+        content = read_json(folder / "data.json", _SPATIAL_FORMAT)
         content["shape"] = tuple(content["shape"])
         content["augmentation"] = Augmentation(**content["augmentation"])
         content["balance"] = Balance(**content.get("balance", {}))

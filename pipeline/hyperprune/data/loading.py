@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from hyperprune.data.info import UNLABELLED, Augmentation, DataInfo, labels_path
+from hyperprune.data.jitter import jittered
+from hyperprune.data.layers import LAYERS, Fetch
 from hyperprune.data.prepared import Prepared
 from hyperprune.data.rows import RowFile
 from hyperprune.data.stores import Cached, Joined, Store, Streamed, to_device
@@ -31,6 +33,7 @@ class _Held(NamedTuple):
     store: Store
     labels: np.ndarray
     sizes: np.ndarray  # each row's height and width, as its augmentation needs them
+    layer: Fetch | None = None  # of its masks or boxes
 
 
 class _Rows:
@@ -48,23 +51,28 @@ class _Rows:
     ) -> None:
         self._prepared, self.folder, self.info, self.replica = prepared, prepared.folder, info, replica
         self._rows, self._client = rows, client
+        self._layer = LAYERS.get(info.task)
         self._among: dict[str, np.ndarray] = {}  # the training rows of streams that do not draw from all
         self._opened: dict[tuple[str, str], _Held] = {}
 
     def feed(self, batch_size: int, seed: int, stream: str = "train", start: int = 0) -> Iterator[Batch]:
         """This process's share of endless, full, augmented batches, from batch number `start`."""
-        store, labels, sizes = self._pool()
+        held = self._pool()
         if self._client is not None:
             stream = f"{stream}/client{self._client}"
         among = self._among.get(stream)
-        order = shuffled(len(labels if among is None else among), batch_size, seed, stream, start)
+        order = shuffled(len(held.labels if among is None else among), batch_size, seed, stream, start)
         if among is not None:
             order = map(among.take, order)
-        wanted, ahead = itertools.tee(map(self._share, order))
-        for number, indices, images in zip(itertools.count(start), wanted, store.fetch(ahead)):
-            draws = batch_draws(seed, stream, number, (batch_size, *self._draws))
-            inputs = self._augmented(images, self._share(draws), sizes[indices])
-            yield Batch(inputs, self._targets(labels[indices]), batch_size)
+        wanted, ahead, labelled = itertools.tee(map(self._share, order), 3)
+        fetched = zip(wanted, held.store.fetch(ahead), self._targets(held, labelled), strict=True)
+        for number, (indices, images, labels) in enumerate(fetched, start):
+            draws = self._share(batch_draws(seed, stream, number, (batch_size, *self._draws)))
+            inputs = self._augmented(images, draws, held.sizes[indices])
+            if self._layer and labels is not None and len(inputs):
+                how, fill = self.info.augmentation, self.info.mean
+                inputs, labels = jittered(inputs, labels, draws, how, self._layer, fill)
+            yield Batch(inputs, labels, batch_size)
 
     def batches(self, split: str, batch_size: int) -> Iterator[Batch]:
         """Each example once over all processes, which take whole batches in turn."""
@@ -76,13 +84,15 @@ class _Rows:
     def _plain(self, split: str, wanted: list[np.ndarray]) -> Iterator[Batch]:
         if not wanted:
             return
-        store, labels, _ = self._open(split)
-        for indices, images in zip(wanted, store.fetch(wanted), strict=True):
-            inputs = plain(images, self.info.preprocess, self.info.shape)
-            yield Batch(inputs, self._targets(labels[indices]), len(indices))
+        held = self._open(split)
+        for images, labels in zip(held.store.fetch(wanted), self._targets(held, wanted), strict=True):
+            yield Batch(plain(images, self.info.preprocess, self.info.shape), labels, len(images))
 
-    def _targets(self, labels: np.ndarray) -> Tensor | None:
-        return None if self.info.imitates else to_device(labels, self.replica.device)
+    def _targets(self, held: _Held, batches: Iterable[np.ndarray]) -> Iterator[Tensor | None]:
+        if held.layer:
+            return held.layer(batches)
+        device = self.replica.device
+        return (None if self.info.imitates else to_device(held.labels[rows], device) for rows in batches)
 
     def _pool(self) -> _Held:
         """What `feed` draws from."""
@@ -96,6 +106,8 @@ class _Rows:
         info, device = self.info, self.replica.device
         if not len(images):
             return torch.empty(0, *info.shape, device=device)
+        if self._layer:  # they are augmented together with it
+            return plain(images, info.preprocess, info.shape)
         drawn, own = to_device(draws, device), to_device(sizes, device)
         return augmented(images, drawn, info.augmentation, info.preprocess, info.shape, own)
 
@@ -110,8 +122,19 @@ class _Rows:
             first = self._rows[split].start if split in self._rows else 0
             total = sum(self.info.counts.values()) + (split == UNLABELLED) * len(labels)
             store = self._store(file.part(first, len(labels)), total)
-            self._opened[split, form] = _Held(store, labels, sizes[first : first + len(labels)])
+            layer = self._open_layer(split, isinstance(store, Cached))
+            self._opened[split, form] = _Held(store, labels, sizes[first : first + len(labels)], layer)
         return self._opened[split, form]
+
+    def _open_layer(self, split: str, cached: bool) -> Fetch | None:
+        if not self._layer:
+            return None
+        device = self.replica.device
+
+        def hold(file: RowFile) -> Store:
+            return Cached(file, device) if cached else Streamed(file, device, self.info.workers)
+
+        return self._layer.opened(self.folder, split, self._rows[split], self.info.shape[1:], device, hold)
 
     def _labels(self, split: str) -> np.ndarray:
         if split == UNLABELLED:
@@ -141,7 +164,7 @@ class _TwoViews(_Rows):
         if not self.info.unlabelled:
             return train
         extra = self._open(UNLABELLED, "stretched")
-        labels, sizes = (np.concatenate(pair) for pair in zip(train[1:], extra[1:], strict=True))
+        labels, sizes = (np.concatenate(pair) for pair in zip(train[1:3], extra[1:3], strict=True))
         return _Held(Joined(train.store, len(train.labels), extra.store), labels, sizes)
 
     def _augmented(self, images: Tensor, draws: np.ndarray, sizes: np.ndarray) -> Tensor:

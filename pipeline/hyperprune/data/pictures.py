@@ -121,7 +121,7 @@ def _survey(place: str, paths: Paths, survey: Path) -> None:
     try:  # all headers come first, so that an image over the limit is refused at once
         for _ in in_order(header, len(paths)):
             pass
-        for seen in _shown(
+        for seen in shown_pass(
             in_order(lambda row: surveyed_file(paths[row]), len(paths)), len(paths), "reading"
         ):
             found[done] = seen
@@ -144,7 +144,7 @@ def _problem(path: str) -> str | None:
 def _refuse(place: str, paths: Paths, sound: int, first: BrokenImageError) -> NoReturn:
     """One image is broken, so try all after the `sound` ones, and the user can mend them in one go."""
     rest = len(paths) - sound
-    tried = _shown(in_order(lambda number: _problem(paths[sound + number]), rest), rest, "checking")
+    tried = shown_pass(in_order(lambda number: _problem(paths[sound + number]), rest), rest, "checking")
     problems = list(filter(None, tried)) or [first.summary]
     raise InputError(
         f"{place}: {len(problems):,} of {len(paths):,} images cannot be used:\n"
@@ -152,7 +152,7 @@ def _refuse(place: str, paths: Paths, sound: int, first: BrokenImageError) -> No
     ) from None
 
 
-def _shown(items: Iterator[T], total: int, doing: str) -> Iterator[T]:
+def shown_pass(items: Iterator[T], total: int, doing: str) -> Iterator[T]:
     """A bar on a terminal, and for a long wait a line that a job's log shows too."""
     start = time.monotonic()
     for number, item in enumerate(

@@ -25,10 +25,12 @@ from hyperprune.data.info import (
     labels_path,
 )
 from hyperprune.data.labels import number_classes
+from hyperprune.data.layers import LAYERS
 from hyperprune.data.loading import Data
 from hyperprune.data.naming import head_order
 from hyperprune.data.reading import class_lines, split_line
 from hyperprune.data.sources import read_source
+from hyperprune.data.spatial import Spatial
 from hyperprune.data.splits import Labels, Part, limited, make_splits
 from hyperprune.data.storing import store_pictures
 from hyperprune.data.targets import TARGETS
@@ -59,7 +61,15 @@ def prepare_data(
     with TemporaryDirectory(dir=folder) as scratch:
         config = expecting(config, intake)
         source = read_source(config, Path(scratch), partition, labels_optional, output, task)
-        if targets := TARGETS[task](config) if task in TARGETS else None:
+        targets = TARGETS[task](config) if task in TARGETS else None
+        spatial = Spatial(LAYERS[task], source, config) if task in LAYERS else None
+        if spatial:
+            source = settled(source, len(spatial.classes), config, intake)
+            clients, parts = spatial.divided(partition)
+            order, amounts = head_order(intake.labels, spatial.classes), spatial.amounts
+            classes, labels = [spatial.classes[k] for k in order], {s: amounts[s][:, order] for s in amounts}
+            clients = [replace(each, labels=[each.labels[k] for k in order]) for each in clients]
+        elif targets:
             source = settled(source, source.splits["train"].labels.shape[1], config, intake)
             classes, labels, whole = targets.divided(source, intake.labels)
             clients, parts = Division([], {split: [whole[split]] for split in SPLITS})
@@ -77,6 +87,8 @@ def prepare_data(
         if targets:
             units, balance = targets.units(classes, values["train"]), Balance()
             said = targets.lines(classes, values)
+        elif spatial:
+            units, balance, said = None, Balance(), spatial.lines(classes, values)
         elif source.labelled:
             units, balance = None, Balance.of(values["train"], len(classes), config.balance)
             said = class_lines(classes, values) + balance.lines(classes)
@@ -87,6 +99,7 @@ def prepare_data(
             stored = store_values(source, parts, config, folder)
         else:
             stored = store_pictures(source, parts, config, folder, intake, output)
+        class_sizes = spatial.store(parts, order, stored.shape[1:], folder) if spatial else []
     info = DataInfo(
         classes,
         stored.shape,
@@ -101,6 +114,7 @@ def prepare_data(
         stored.unlabelled,
         source.labelled,
         [name for name in SPLITS[1:] if any(origin == "train" and len(rows) for origin, rows in parts[name])],
+        class_sizes=class_sizes,
     )
     reading = [
         *source.reading,

@@ -77,6 +77,8 @@ def preprocessing_line(preprocess: dict[str, Any], how: Augmentation, shape: Sha
 def augmentation_words(how: Augmentation) -> str:
     changes = [f"random crops of {how.min_area:.0%} or more"] if how.min_area is not None else []
     changes += [f"shifts of up to {how.padding} px"] * bool(how.padding)
+    if how.scales:
+        changes.append(f"scale jitter of {how.scales[0]:g} to {how.scales[1]:g} with shifts")
     return ", ".join([*changes, "flips" if how.flip else "no flips"])
 
 

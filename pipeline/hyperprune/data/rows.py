@@ -43,8 +43,10 @@ class RowFile:
     def part(self, first: int, count: int) -> "RowFile":
         return RowFile(self.path, (count, *self.shape[1:]), self.first + first, self.dtype)
 
-    def check(self) -> None:
-        if not self.path.is_file() or self.path.stat().st_size != math.prod(self.shape) * self.dtype.itemsize:
+    def check(self, whole: bool = True) -> None:
+        """Unless this is the `whole` file, further rows may follow."""
+        end = (self.first + len(self)) * math.prod(self.shape[1:]) * self.dtype.itemsize
+        if not self.path.is_file() or (size := self.path.stat().st_size) < end or (whole and size > end):
             raise self._damaged()
 
     def _damaged(self) -> InputError:

@@ -1,25 +1,33 @@
 """Picking the reader for `data.source`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from hyperprune.config.data import DataConfig
+from hyperprune.config.data import GENERATED_SHAPES, DataConfig
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.paths import split_function
 from hyperprune.data.examples import Collection
 from hyperprune.data.info import SURVEY
 from hyperprune.data.labels import checked_labels
+from hyperprune.data.masks import read_masks
 from hyperprune.data.named import NAMED
 from hyperprune.data.npz import read_npz
 from hyperprune.data.pictures import read_listing
+from hyperprune.data.shapes import shapes
 from hyperprune.data.targets import TARGETS
 from hyperprune.data.usersets import read_function
 from hyperprune.datasets.listing import list_source, no_clients
 from hyperprune.datasets.table import TABLE_SUFFIXES, list_table
 from hyperprune.datasets.targets import list_targets
 from hyperprune.errors import InputError
+
+# Each takes the settings, the partition, the file for the survey of its pictures, and `output`.
+SPATIAL_READERS: dict[str, Callable[[DataConfig, PartitionConfig | None, Path, Path | None], Collection]] = {
+    "segmentation": read_masks,
+}
 
 
 def read_source(
@@ -54,9 +62,13 @@ def _read(
 ) -> Collection:
     checked = TARGETS[task](config).checked if task in TARGETS else checked_labels
     name, path, survey = config.source, Path(config.source), scratch.parent / SURVEY
-    unlisted = name in NAMED or split_function(name) or path.suffix.lower() == ".npz"
+    unlisted = name in (*NAMED, GENERATED_SHAPES) or split_function(name) or path.suffix.lower() == ".npz"
     if unlisted and partition and partition.partition == "own":
         raise no_clients(name)
+    if name == GENERATED_SHAPES:
+        return shapes(task)
+    if task in SPATIAL_READERS:
+        return SPATIAL_READERS[task](config, partition, survey, output)
     if name in NAMED:
         return replace(NAMED[name](Path(config.root), scratch), fixed=True)
     if split_function(name):

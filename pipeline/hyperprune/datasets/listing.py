@@ -47,6 +47,7 @@ class Listing:
     labelled: bool = True
     names: list[str] = field(default_factory=list)  # where each example has several labels
     flags: bool = False  # whether those are 0 or 1
+    sidecars: Paths = field(default_factory=Paths)  # the files that hold the pictures' masks or boxes
 
     def paths(self) -> Paths:
         """Of all splits, in the order of the splits' names."""

@@ -1,7 +1,7 @@
 """Telling when the files that a setting names have changed."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from hyperprune.config.paths import HF, MODEL_FILES, file_named, hf_folder
 from hyperprune.config.video import FilesConfig
 from hyperprune.datasets.folders import contents
 from hyperprune.datasets.listing import Listing, list_source, list_unlabelled
+from hyperprune.datasets.masks import list_masks
 from hyperprune.datasets.table import TABLE_SUFFIXES, list_table
 from hyperprune.datasets.targets import list_targets
 from hyperprune.datasets.video_listing import VideoListing, twin
@@ -19,6 +20,9 @@ from hyperprune.errors import InputError
 from hyperprune.files import digest
 from hyperprune.plan.contents import of_files
 
+_LISTERS: dict[str, Callable[[Path, Columns, PartitionConfig | None], Listing]] = {
+    "segmentation": list_masks,
+}
 _memories: list[dict[str, str]] = []
 
 
@@ -74,6 +78,10 @@ def _of_named(
 
 
 def _of_data(path: Path, partition: PartitionConfig | None, columns: Columns) -> str:
+    if columns.task in _LISTERS:
+        listing = _LISTERS[columns.task](path, columns, partition)
+        pictures = _of_listing(listing, path if path.is_dir() else path.parent)
+        return digest([listing.names, pictures, of_files(listing.sidecars)])
     if path.is_dir():
         return _of_listing(list_source(path, partition, True, columns), path)
     if path.suffix.lower() in TABLE_SUFFIXES and columns.task in BY_COLUMN:

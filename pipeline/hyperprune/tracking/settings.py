@@ -104,8 +104,10 @@ def _data(config: Values, data: Values, card: Values) -> Values:
         "alpha": preprocess.get("alpha"),
         "mean": [round(each, 4) for each in (card or data)["mean"]],
         "std": [round(each, 4) for each in (card or data)["std"]],
-        "augment": ["crop"] * bool(how["padding"] or how["min_area"]) + ["flip"] * how["flip"],
+        "augment": ["crop"] * bool(how["padding"] or how["min_area"] or how.get("scales"))
+        + ["flip"] * how["flip"],
         "padding": how["padding"],
+        "scale_range": how.get("scales"),
         "centre_crop": round(preprocess["crop"][0] / framing["resize"][0], 3) if framing else None,
     }
     bytes_each = {"float32": 4, "float16": 2, "int16": 2, "uint16": 2}.get(
