@@ -30,6 +30,7 @@ class Columns(NamedTuple):
     decimal: str | None = None
     missing: str | None = None
     task: str = "classification"
+    box_format: str | None = None
 
 
 UNNAMED = Columns()
@@ -67,6 +68,15 @@ class DataConfig:
     ignore_index: int | str | None = setting(
         None, "In masks: a value that marks unlabelled pixels, as 255 does, or `none` if 255 is a class."
     )
+    box_format: str | None = setting(
+        None, "Which [boxes](boxes.md) to read, where a folder has several.", choices=("voc", "coco", "yolo")
+    )
+    box_frame: str | None = setting(
+        None,
+        "Whether pictures that EXIF turns were labelled `upright` or as `stored`, if that leaves doubt.",
+        choices=("upright", "stored"),
+    )
+    clip_boxes: bool = setting(False, "Cut boxes at their picture's edge, however far they reach over it.")
     split_column: str | None = setting(
         None, "In a table: the header, or the number from 1, of the splits, or `none` to use no column."
     )
@@ -224,4 +234,5 @@ class DataConfig:
             self.tag_separator,
             self.decimal,
             self.missing_labels,
+            box_format=self.box_format,
         )

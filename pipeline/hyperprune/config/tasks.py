@@ -42,6 +42,9 @@ def _check_settings(config: Config) -> None:
     smoothed = (*classes, "multilabel", "segmentation")
     settings = {
         "data.tag_separator": (data.tag_separator, ("multilabel",)),
+        "data.box_format": (data.box_format, ("detection",)),
+        "data.box_frame": (data.box_frame, ("detection",)),
+        "data.clip_boxes": (data.clip_boxes, ("detection",)),
         "data.decimal": (data.decimal, ("regression",)),
         "data.missing_labels": (data.missing_labels, BY_COLUMN),
         "data.balance": (data.balance, classes),

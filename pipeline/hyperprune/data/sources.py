@@ -9,6 +9,7 @@ import numpy as np
 from hyperprune.config.data import GENERATED_SHAPES, DataConfig
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.paths import split_function
+from hyperprune.data.boxes import read_boxes
 from hyperprune.data.examples import Collection
 from hyperprune.data.info import SURVEY
 from hyperprune.data.labels import checked_labels
@@ -27,6 +28,7 @@ from hyperprune.errors import InputError
 # Each takes the settings, the partition, the file for the survey of its pictures, and `output`.
 SPATIAL_READERS: dict[str, Callable[[DataConfig, PartitionConfig | None, Path, Path | None], Collection]] = {
     "segmentation": read_masks,
+    "detection": read_boxes,
 }
 
 

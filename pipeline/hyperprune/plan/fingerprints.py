@@ -9,6 +9,8 @@ from hyperprune.config.data import BY_COLUMN, UNNAMED, Columns
 from hyperprune.config.federated import PartitionConfig
 from hyperprune.config.paths import HF, MODEL_FILES, file_named, hf_folder
 from hyperprune.config.video import FilesConfig
+from hyperprune.datasets.boxes import find_boxes
+from hyperprune.datasets.entries import Paths
 from hyperprune.datasets.folders import contents
 from hyperprune.datasets.listing import Listing, list_source, list_unlabelled
 from hyperprune.datasets.masks import list_masks
@@ -78,6 +80,9 @@ def _of_named(
 
 
 def _of_data(path: Path, partition: PartitionConfig | None, columns: Columns) -> str:
+    if columns.task == "detection":
+        files, base = Paths(find_boxes(path, columns).files()), path if path.is_dir() else path.parent
+        return digest([[file.removeprefix(f"{base}/") for file in files], of_files(files)])
     if columns.task in _LISTERS:
         listing = _LISTERS[columns.task](path, columns, partition)
         pictures = _of_listing(listing, path if path.is_dir() else path.parent)
