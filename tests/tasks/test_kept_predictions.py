@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.nn.functional import one_hot
 
+from hyperprune.models.detection.raw import Detections
 from hyperprune.objectives.boxes_kept import KeepsBoxes
 from hyperprune.objectives.gallery import Gallery
 from hyperprune.objectives.masks_kept import KeepsMasks
@@ -77,7 +78,7 @@ def test_detections_are_in_each_pictures_own_pixels_and_pycocotools_reads_them(t
     task = KeepsBoxes()
     task.info = _info(2)
     listed = Listed(["x/1.jpg", "y/1.jpg"], np.array([[200, 80], [30, 30]]), *ids)
-    task.save(tmp_path, listed, task.predictions((boxes, scores, classes), labels.float()))
+    task.save(tmp_path, listed, task.predictions(Detections(boxes, scores, classes), labels.float()))
 
     assert _sheet(tmp_path) == [["x/1.jpg", "50.0", "2", "1", "1", "1"], ["y/1.jpg", "", "0", "0", "0", "0"]]
     first, *others = json.loads((tmp_path / "detections.json").read_text())

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import textwrap
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hyperprune.cli.clean import clean
 from hyperprune.cli.examples import examples
 from hyperprune.cli.run import run
 from hyperprune.config.paths import recipes
+from hyperprune.plan.jobs import CONFIDENT
 from hyperprune.processes import plain_errors
 
 _AS_WRITTEN = argparse.RawDescriptionHelpFormatter
@@ -20,6 +22,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1")
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -55,7 +64,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     profile.add_argument("--output", type=Path, default=Path("latency.json"), help="default: latency.json")
     inspect.add_argument("--exclude", metavar="GLOB", action="append", default=[], help="as search.exclude")
 
-    predict = command("predict", "Print the label of each image, video or array.")
+    predict = command("predict", "Print the label of each image, video or array, or write its mask or boxes.")
     predict.add_argument(
         "model", metavar="MODEL_DIR", type=Path, help="a model folder, or an ONNX file in one"
     )
@@ -65,10 +74,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     predict.add_argument(
         "--top",
         type=_positive,
-        help="labels for each image (default: 1, or with multilabel all that are over 0.5)",
+        help="labels for each image (default: 1, or with multilabel all that are over 0.5), or boxes at most",
     )
     predict.add_argument(
-        "--output", type=Path, default=Path("predictions"), help="for outputs that are no labels"
+        "--threshold", type=_share, help=f"the least score of a detector's box (default: {CONFIDENT})"
+    )
+    predict.add_argument(
+        "--output",
+        type=Path,
+        default=Path("predictions"),
+        help="the folder for masks, boxes and other outputs that are no labels (default: predictions)",
     )
 
     ui = command("ui", "Compare a run's variants in MLflow, on this machine only.")
@@ -106,7 +121,7 @@ def main() -> int:
         if name == "predict":
             from hyperprune.cli.predict import predict
 
-            return predict(args.model, args.files, args.top, args.output)
+            return predict(args.model, args.files, args.top, args.threshold, args.output)
         from hyperprune.cli.ui import ui
 
         return ui(args.config, args.port)

@@ -22,7 +22,14 @@ _EXAMPLES = {
     ),
     "inspect": (("What can be cut from a ResNet-18", "inspect torchvision:resnet18 --input 3x224x224"),),
     "profile": (("On the device that will serve", "profile results/demo/seed0/dense/pretrain"),),
-    "predict": (_PREDICT, ("The three likeliest classes", "predict results/demo/best photo.jpg --top 3")),
+    "predict": (
+        _PREDICT,
+        ("The three likeliest classes", "predict results/demo/best photo.jpg --top 3"),
+        (
+            "A detector's boxes, and the pictures with them drawn",
+            "predict results/cells/best photos --threshold 0.3 --output found",
+        ),
+    ),
     "ui": (("Compare the variants of a run", "ui results/demo"),),
     "clean": (("In all runs", "clean results"),),
 }

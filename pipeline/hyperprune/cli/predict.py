@@ -1,4 +1,4 @@
-"""`hyperprune predict`: one line for each image, video or array, with what the model makes of it."""
+"""`hyperprune predict`: what the model makes of each image, video or array."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hyperprune.data.images import images_in, load_input
+from hyperprune.cli.destination import without_predictions
+from hyperprune.config.data import SPATIAL
+from hyperprune.data.images import BrokenImageError, images_in, load_input
 from hyperprune.data.npy import arrays_in, examples_in
 from hyperprune.errors import InputError, gist
 from hyperprune.models.model import Card
+from hyperprune.plan.jobs import CONFIDENT
 from hyperprune.runtimes.onnx_file import INPUT, session
 from hyperprune.stages.shipping import shipped
 from hyperprune.store.cards import damaged, is_shape, read_card
@@ -23,9 +26,10 @@ from hyperprune.structure.calls import tensors_in
 from hyperprune.workflow.machine import within_quota
 
 Reader = Callable[[Path], Iterable[tuple[str, Tensor]]]  # a file's examples, each with its place there
+Answer = Callable[[Path, Path, list[Tensor]], list[list[str]]]  # from a file, its name and outputs: lines
 
 
-def predict(target: Path, files: list[Path], top: int | None, output: Path) -> int:
+def predict(target: Path, files: list[Path], top: int | None, threshold: float | None, output: Path) -> int:
     """`target` is a model folder, or an ONNX file in one.
 
     A file that cannot be read is named, and the others are still answered. Outputs that are no labels are
@@ -34,25 +38,44 @@ def predict(target: Path, files: list[Path], top: int | None, output: Path) -> i
     named = target.suffix == ".onnx" and not target.is_dir()
     folder, onnx = (target.parent, target) if named else (target, shipped(target))
     card, status = read_card(folder), 0
+    if threshold is not None and not card.detects:
+        raise InputError(f"--threshold: is for detectors, and {folder} holds none. Leave it out.")
+    if top and card.task == "segmentation":
+        raise InputError(f"--top: {folder} holds a segmenter, which gives a pixel one class. Leave it out.")
     kind, find, read = _reader(folder, card)
     model = _model(folder, onnx, card)
-    answer = _Arrays(card, output) if card.outputs else partial(_labels, folder, card, top)
     if onnx and onnx != target and onnx.name != ONNX:
         print(f"Running {onnx}. For float32, name {folder / ONNX}.", file=sys.stderr)
+    found: list[tuple[Path, Path]] = []  # each file, and its path within what was given
     for given in files:
-        paths = find(given) if given.is_dir() else [given]
-        if not paths:
+        if not (paths := without_predictions(find(given), given) if given.is_dir() else [given]):
             print(f"error: {given}: holds no {kind}. Check the path.", file=sys.stderr)
             status = 2
-        for path in paths:
-            name = path.relative_to(given) if path != given else Path(path.name)
-            try:
-                for row, outputs in _outputs(folder, card, model, read, path):
-                    print(f"{path}{row}", *answer(Path(f"{name}{row}"), outputs), sep="\t")
-            except _FileError as error:
-                print(f"error: {error}", file=sys.stderr)
-                status = 2
+        found += [(path, path.relative_to(given) if path != given else Path(path.name)) for path in paths]
+    answer = _answer(folder, card, dict(found), top, threshold, output)
+    for path, name in found:
+        try:
+            for row, outputs in _outputs(folder, card, model, read, path):
+                for line in answer(path, Path(f"{name}{row}"), outputs):
+                    print(f"{path}{row}", *line, sep="\t")
+        except (_FileError, BrokenImageError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            status = 2
     return status
+
+
+def _answer(
+    folder: Path, card: Card, names: dict[Path, Path], top: int | None, threshold: float | None, output: Path
+) -> Answer:
+    if card.task in SPATIAL:
+        from hyperprune.cli.spatial import Boxes, Masks
+
+        least = CONFIDENT if threshold is None else threshold
+        return Boxes(card, names, output, least, top) if card.detects else Masks(folder, card, names, output)
+    if card.outputs:
+        arrays = _Arrays(card, output)
+        return lambda _, name, outputs: [arrays(name, outputs)]
+    return lambda _, name, outputs: [_labels(folder, card, top, outputs)]
 
 
 class _FileError(InputError):
@@ -83,7 +106,7 @@ def _outputs(
     )
 
 
-def _labels(folder: Path, card: Card, top: int | None, name: Path, outputs: list[Tensor]) -> list[str]:
+def _labels(folder: Path, card: Card, top: int | None, outputs: list[Tensor]) -> list[str]:
     (logits,) = outputs
     require_logits(folder, card, len(logits))
     if card.task == "regression":
@@ -140,11 +163,14 @@ def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], An
             f"{folder}: is a supernet, which has yet to choose its layers. Give a `retrain` folder."
         )
     if onnx is None:
-        return torch.no_grad()(load_model(folder))
+        network = torch.no_grad()(load_model(folder))
+        return (lambda images: network(images).detections()) if card.detects else network
     try:
         runtime = session(onnx, within_quota(torch.get_num_threads()))
     except Exception as error:
         raise InputError(f"{onnx}: cannot be read ({gist(error)}). Copy it again.") from None
     if (shape := runtime.get_inputs()[0].shape[1:]) != card.input_shape:
         raise damaged(folder, f"`input_shape` is not that of {onnx.name}, {shape}")
+    if card.detects:  # its file answers for one picture
+        return lambda image: [torch.from_numpy(y)[None] for y in runtime.run(None, {INPUT: image.numpy()})]
     return lambda images: [*map(torch.from_numpy, runtime.run(None, {INPUT: images.numpy()}))]

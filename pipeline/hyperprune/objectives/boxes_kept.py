@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hyperprune.data import DataInfo
 from hyperprune.files import write_text
+from hyperprune.models.detection.raw import Detections, Raw
 from hyperprune.objectives.gallery import Scene
 from hyperprune.objectives.predictions import Listed, save_sheet
 from hyperprune.plan.jobs import CONFIDENT
@@ -23,15 +24,15 @@ class KeepsBoxes:
 
     info: DataInfo
 
-    def predictions(self, outputs: Any, labels: Tensor) -> list[Any]:
-        boxes, scores, classes = outputs if isinstance(outputs, tuple) else outputs.detections()
+    def predictions(self, outputs: Raw | Detections, labels: Tensor) -> list[Any]:
+        boxes, scores, classes = outputs.detections()
         found = torch.cat([boxes.float(), classes[..., None].float(), scores[..., None].float()], 2)
         height, width = self.info.shape[1:]
         sides = np.array([width, height, width, height, 1, 1], np.float64)
         pairs = zip(labels.cpu().numpy(), found.cpu().numpy(), strict=True)
         return [tuple(rows[rows[:, 4] >= 0] / sides for rows in pair) for pair in pairs]
 
-    def scenes(self, outputs: Any, labels: Tensor) -> Iterator[Scene]:
+    def scenes(self, outputs: Raw | Detections, labels: Tensor) -> Iterator[Scene]:
         for truth, found in self.predictions(outputs, labels):
             yield Scene(len(set(truth[:, 4])), truth, found[found[:, 5] >= CONFIDENT])
 

@@ -140,7 +140,7 @@ class _Judge:
         """What else to know, when no pruned network is within the tolerance."""
         metric, examples = self.results.metric, self.reference.rows[0].get("val_examples")
         text = ""
-        if examples and metric.percent and 100 / examples > self.tolerance / 2:
+        if examples and metric.percent and not metric.is_spatial and 100 / examples > self.tolerance / 2:
             text += f" One of the {examples:,} validation examples is worth {100 / examples:.1f} points."
         if self.int8 and self.is_within(self.int8):
             text += f" INT8 alone is within the tolerance, at {self.speedup(self.int8):.2f}x."

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hyperprune.report.class_scores import with_each_seed
 from hyperprune.report.results import Confusion, Entry, Results
 
 _LISTED = 8
@@ -26,6 +27,8 @@ class Loss:
 def given_up(results: Results, entry: Entry) -> list[str]:
     """Where classes count the same, those that it has all but lost on validation, which a mean can hide."""
     dense = results.dense_of(entry)
+    if lost := [each.name for each in with_each_seed(results, entry) if each.keeps_at_most(_SHARE)]:
+        return list(dict.fromkeys(lost))
     if dense is None or results.metric.name != "mean_class":
         return []
     before = {row["seed"]: row.get("val_class_hits", {}) for row in dense.rows}

@@ -20,7 +20,7 @@ _ALIKE = 1.1  # devices whose costs lie within this ratio are shown by their mea
 
 def groups(results: Results) -> dict[str, dict[str, str]]:
     """The headings by figure, under the heading that they share."""
-    metric, by_class = results.metrics[0], {"by_class": "By class"} if results.beside else {}
+    metric, by_class = results.metrics[0], {"by_class": "By class"} if _has_by_class(results) else {}
     whole = {"whole": "Whole"} if results.has(f"whole_{metric.key}") else {}
     scores = {"mean": "Mean", "worst": "Worst", "pooled": "Pooled", **by_class, **whole}
     costs = {"macs": "MACs", "params": "Params", "latency": "Latency ms"}
@@ -32,6 +32,10 @@ def groups(results: Results) -> dict[str, dict[str, str]]:
         "Shared net": {"shared": capital(metric.label), "shared_macs": "MACs"},
         "Communication": {"sent": "Sent", "time": "Time"},
     }
+
+
+def _has_by_class(results: Results) -> bool:
+    return any(each.name == "mean_class" for each in results.beside)
 
 
 def body(results: Results) -> list[list[Cell]]:
@@ -67,14 +71,14 @@ def _cells(results: Results, entry: Entry) -> dict[str, Cell]:
 
 def caption(results: Results) -> str:
     """What the figures are."""
-    count = len(results.clients)
-    by_class = ", and by class is the mean of that over the classes" if results.beside else ""
+    count, examples = len(results.clients), results.rows[0][1]["examples"]
+    by_class = ", and by class is the mean of that over the classes" if _has_by_class(results) else ""
     whole = "Whole is the devices' mean when each is scored on the whole test split. "
     return (
         f"{count:,} client{'s' * (count > 1)}, each with its own network and test share; "
         f"{table.over_seeds(results)}. Pooled is over all their examples{by_class}. "
         f"{whole * ('whole' in _headings(results))}"
-        f"The shared network is scored on all {results.rows[0][1]['examples']:,} test examples. "
+        f"The shared network is scored on all {examples:,} test {results.metric.examples}. "
         "Devices' costs are their mean, or their "
         f"range where they differ by over {_ALIKE - 1:.0%}. Communication covers every stage of a variant."
         + _TIMES

@@ -36,7 +36,7 @@ def label_mix(results: Results) -> Axes:
     shares = 100 * counts / np.maximum(counts.sum(0), 1)
     # Among many classes every share is small, and one large one would bleach the rest.
     top = math.ceil(np.percentile(shares[shares > 0], 99, method="higher"))
-    title = "Label mix: each class's share of a client's training examples (%)"
+    title = f"Label mix: each class's share of a client's training {results.metric.counted} (%)"
     rows = [shorten(str(name), 30) for name in results.classes]
     return _heat_map(title, rows, _clients(results), shares, shares, "Oranges", (0, top), _TALLEST)
 

@@ -4,6 +4,11 @@ import math
 from dataclasses import dataclass
 
 _BY_COLUMN = ("map", "r2")
+# By task: the best constant answer, one class's score, and what a class has so many of.
+_SPATIAL = {
+    "segmentation": ("giving every pixel the same class", "IoU", "pixels"),
+    "detection": ("finding nothing", "AP", "boxes"),
+}
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,24 @@ class Metric:
     label: str
     higher_is_better: bool = True
     percent: bool = True
+    task: str = ""  # the run's
+
+    @property
+    def is_spatial(self) -> bool:
+        return self.task in _SPATIAL
+
+    @property
+    def of_class(self) -> str:
+        return _SPATIAL[self.task][1]
+
+    @property
+    def counted(self) -> str:
+        return _SPATIAL[self.task][2] if self.is_spatial else "examples"
+
+    @property
+    def examples(self) -> str:
+        """What a split has so many of."""
+        return "pictures" if self.is_spatial else "examples"
 
     @property
     def noun(self) -> str:
@@ -21,15 +44,19 @@ class Metric:
     @property
     def guess(self) -> str:
         """The best constant answer."""
+        if self.is_spatial:
+            return _SPATIAL[self.task][0]
         return "a constant answer" if self.name in _BY_COLUMN else "always guessing the commonest class"
 
     def kind(self, count: int) -> str:
         """What so many of the data's `classes` are called."""
-        return ("label", "labels")[count > 1] if self.name in _BY_COLUMN else ("class", "classes")[count > 1]
+        by_column = self.name in _BY_COLUMN and not self.is_spatial
+        return ("label", "labels")[count > 1] if by_column else ("class", "classes")[count > 1]
 
     def heading(self, before: str = "") -> str:
         """Of a column."""
-        return capital(f"{before} {self.label.removesuffix(' accuracy')}{' %' * self.percent}")
+        label = self.label if self.is_spatial else self.label.removesuffix(" accuracy")
+        return capital(f"{before} {label}{' %' * self.percent}")
 
     def axis(self, before: str = "") -> str:
         return capital(f"{before} {self.label}{' (%)' * self.percent}")

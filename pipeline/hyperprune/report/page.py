@@ -7,9 +7,12 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from hyperprune.plan.jobs import CONFIDENT
 from hyperprune.report import federated_table, settings, table, time_spent
 from hyperprune.report.choice import Choice
+from hyperprune.report.class_scores import by_class
 from hyperprune.report.classes import losses
+from hyperprune.report.gallery import strips
 from hyperprune.report.metric import capital
 from hyperprune.report.plots import Plot
 from hyperprune.report.recommendation import recommend
@@ -82,7 +85,12 @@ def _before_and_after(results: Results, choice: Choice | None) -> dict[str, Any]
     profiled = [entry for entry in compared if seed in entry.profiles]
     profiles = [entry.profiles[seed] for entry in profiled]
     *before, after = [entry.confusions.get(seed) for entry in compared] or [None]
+    columns = list(dict.fromkeys([*compared, *results.entries]))
     return {
+        "class_columns": columns,
+        "class_lines": {split: by_class(results, columns, split) for split in ("test", "val")},
+        "strips": strips(compared, seed),
+        "confident": CONFIDENT,
         "profiled": profiled,
         "times": {"part": time_spent.by_part(profiles), "kind of operator": time_spent.by_operator(profiles)}
         if profiles

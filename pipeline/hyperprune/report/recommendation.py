@@ -12,11 +12,15 @@ from hyperprune.config.paths import split_function
 from hyperprune.files import read_json, write_json
 from hyperprune.plan.jobs import BEST, HUGGINGFACE, REPORT
 from hyperprune.report.choice import Choice
+from hyperprune.report.class_scores import changes
 from hyperprune.report.metric import Metric, capital
 from hyperprune.report.results import Entry, Results, Row, Spread
 from hyperprune.report.table import WIDTH, printable
 
 _NAME, _FORMAT = "recommendation.json", 1
+# By task: what the sample code calls the result, and how it has that from ONNX Runtime and from PyTorch.
+_RESULTS = {"segmentation": ("masks", "[0].argmax(1)"), "detection": ("boxes, scores, labels", "")}
+_DECODED = {"segmentation": ".argmax(1)", "detection": ".detections()"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Recommendation:
     input_shape: list[int]
     takes: str  # "pictures", "videos" or "arrays"
     own_code: bool  # whether the user's function builds the network
+    task: str = ""
     run: str = ""  # the run folder, where paths are not relative to it
 
     @property
@@ -47,16 +52,18 @@ class Recommendation:
     def python(self) -> str:
         scale = "in the training data's own units" if self.takes == "arrays" else "from 0 to 1"
         shape, about = (1, *self.input_shape), f"# {self.takes}, {scale}"
+        result, taken = _RESULTS.get(self.task, ("outputs", "[0]"))
         if not self.name.endswith(".onnx"):
             build = ", build=your_function" * self.own_code
             model = f"model = hyperprune.load({_literal(str(self.folder))}{build})"
-            return f"import hyperprune, torch\n{model}\noutputs = model(torch.zeros{shape})  {about}"
+            call = f"model(torch.zeros{shape}){_DECODED.get(self.task, '')}"
+            return f"import hyperprune, torch\n{model}\n{result} = {call}  {about}"
         return (
             'import os; os.environ["ORT_DISABLE_TELEMETRY"] = "1"\n'
             "import numpy as np, onnxruntime\n"
             f"session = onnxruntime.InferenceSession({_literal(self.file)})\n"
             f"inputs = np.zeros({shape}, np.float32)  {about}\n"
-            'outputs = session.run(None, {"input": inputs})[0]'
+            f'{result} = session.run(None, {{"input": inputs}}){taken}'
         )
 
     def as_text(self) -> str:
@@ -97,6 +104,7 @@ def recommend(results: Results, choice: Choice) -> Recommendation:
             f"each has its own, in {BEST}/{devices[0]}/ to {devices[-1]}/; these figures are over all"
         )
     facts |= _figures(results.metric, row, dense, entry.misses_goal(row))
+    facts |= _hardest_hit(results, entry, row["seed"])
     if gains := [g for each in entry.devices.values() if (g := each.rows[seed].get("predicted_speedup"))]:
         facts["Predicted"] = (
             f"{min(gains):.2f}x to {max(gains):.2f}x by the devices' own tables; the above is measured here"
@@ -121,7 +129,17 @@ def recommend(results: Results, choice: Choice) -> Recommendation:
         card["input_shape"],
         _takes(card),
         bool(split_function(card.get("name", ""))),
+        results.metric.task,
     )
+
+
+def _hardest_hit(results: Results, entry: Entry, seed: int) -> dict[str, str]:
+    """The classes that have halved, or else the one that loses most."""
+    found, metric = changes(results, entry, "val", seed), results.metric
+    worst = [each for each in found if each.halved] or [each for each in found[:1] if each.loss >= 0.1]
+    named = [f"{each.name}, from {each.figures} ({each.count:,} {metric.counted})" for each in worst[:3]]
+    more = f"; and {len(worst) - 3} more" * (len(worst) > 3)
+    return {"Hardest hit": f"validation {metric.of_class} of {'; '.join(named)}{more}"} if worst else {}
 
 
 def _takes(card: Row) -> str:
@@ -157,7 +175,7 @@ def _speedup(row: Row, dense: Row) -> float | None:
 def _figures(metric: Metric, row: Row, dense: Row, missed: bool) -> dict[str, str]:
     facts = {}
     if row["score"] is not None:
-        text = f"{metric.shown(row['score'])} on {row['examples']:,} test examples"
+        text = f"{metric.shown(row['score'])} on {row['examples']:,} test {metric.examples}"
         if row.get("score_low") is not None:
             low, high = (metric.shown(row[end]) for end in ("score_low", "score_high"))
             text += f" (95% confidence interval {low} to {high})"

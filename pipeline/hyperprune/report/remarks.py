@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hyperprune.report.class_scores import changes, never_found
 from hyperprune.report.classes import given_up
 from hyperprune.report.results import Entry, Results, Row
 
@@ -25,6 +26,7 @@ def remarks(results: Results) -> list[str]:
         for entry in results.entries
         if (classes := given_up(results, entry))
     ]
+    found += [remark for entry in results.entries for remark in _weak_classes(results, entry)]
     if results.seen:
         found.append(
             f"The given weights may have been trained on the {_splits(results.seen)}, as they score no "
@@ -37,6 +39,18 @@ def remarks(results: Results) -> list[str]:
     for entry in results.entries:
         found += _missed(entry) + (_levers(entry) if results.has_levers and not results.clients else [])
     return found
+
+
+def _weak_classes(results: Results, entry: Entry) -> list[str]:
+    """Those that the mean hides, and that are not yet named as given up."""
+    if entry.is_dense and (unfound := never_found(results, entry)):
+        return [f"{entry.label} itself hardly ever finds {_listed(unfound)} on validation."]
+    lost = given_up(results, entry)
+    halved = [each for each in changes(results, entry, "val") if each.halved and each.name not in lost]
+    if not halved:
+        return []
+    named = _listed([f"{each.name} ({each.figures})" for each in halved])
+    return [f"{entry.label} loses half or more of the validation {results.metric.of_class} of {named}."]
 
 
 def _missed(entry: Entry) -> list[str]:

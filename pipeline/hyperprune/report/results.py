@@ -59,6 +59,7 @@ class Entry:
     kept: dict[str, list[int]] = field(default_factory=dict)  # by channel group
     confusions: dict[int, Confusion] = field(default_factory=dict)  # by seed, like the next
     profiles: dict[int, Profile] = field(default_factory=dict)
+    evaluations: dict[int, Path] = field(default_factory=dict)  # by seed: the folder of its predictions
     curves: dict[tuple[str, str], list[Curve]] = field(default_factory=dict)  # by stage and metric
     devices: dict[str, "Entry"] = field(default_factory=dict)  # the clients' own networks, by member
     searches: list[Search] = field(default_factory=list)  # only an architecture search has them
@@ -216,7 +217,7 @@ def read_results(run: Path, plan: Plan) -> Results:
             results.unquantised = True
             continue
         structure = _structure(run, plan, variant)
-        results.metrics = [Metric(**each) for each in metrics_of(rows)]
+        results.metrics = [Metric(**each, task=plan.config.get("task", "")) for each in metrics_of(rows)]
         for measured in rows:
             row = (
                 identity | {name: _finite(value) for name, value in measured.items()} | file_of(run, measured)
@@ -269,7 +270,7 @@ def read_results(run: Path, plan: Plan) -> Results:
     seen = {split for _, row in results.rows for split in row.get("seen_splits", ())}
     results.seen = sorted(seen - {"val"} if plan.config["report"].get("unseen_validation") else seen)
     if plan.config.get("federated"):
-        data = read_json(run / evaluation.prepared / "data" / "data.json", 3)
+        data = read_json(run / evaluation.prepared / "data" / "data.json", 4)
         results.classes = data["classes"]
         results.clients = [
             Client(member_name(index), client["name"], client["counts"], client["labels"])
@@ -280,6 +281,7 @@ def read_results(run: Path, plan: Plan) -> Results:
 
 def _read_details(folder: Path, seed: int, entry: Entry, results: Results) -> None:
     """What an evaluation keeps of one network beside its row. Those of earlier releases kept less."""
+    entry.evaluations[seed] = folder
     if (folder / CONFUSION).exists():
         content = read_json(folder / CONFUSION, 1)
         cells = (map(int, cell.split()) for cell in content["cells"])

@@ -14,6 +14,7 @@ from hyperprune.report.remarks import remarks
 from hyperprune.report.results import Results
 
 FORMAT = 1
+_BY_CLASS = ("class_scores", "class_counts", "val_class_scores", "val_class_counts")  # no cell can hold these
 
 
 def _columns(results: Results) -> list[str]:
@@ -54,6 +55,8 @@ def write_summary(
     sheet = io.StringIO()
     csv.writer(sheet).writerows([columns, *(map(_cell, row.items()) for row in rows)])
     write_text(run / "summary.csv", sheet.getvalue())
+    for row, (_, whole) in zip(rows, results.rows, strict=True):
+        row |= {name: whole[name] for name in _BY_CLASS if name in whole}
     content: dict[str, Any] = {"rows": rows, "choice": None, "best": None, "tracking_uri": store}
     content |= {"choice": _stored(choice), "best": _best(choice)} if choice else {}
     content |= {"untested_classes": results.lacking("test"), "remarks": remarks(results)}

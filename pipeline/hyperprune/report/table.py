@@ -79,7 +79,7 @@ def caption(results: Results) -> str:
             "parameters). There is no dense network, so no speed-up."
         )
     label, examples = capital(results.metrics[0].label), results.rows[0][1]["examples"]
-    return f"{label} on {examples:,} test examples; {over_seeds(results)}.{against}"
+    return f"{label} on {examples:,} test {results.metric.examples}; {over_seeds(results)}.{against}"
 
 
 def over_seeds(results: Results) -> str:

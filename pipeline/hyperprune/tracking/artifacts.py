@@ -63,26 +63,20 @@ def store_once(of_run: Path, of_model: Path) -> None:
 def save_model(file: Path | None, target: Path, logged: LoggedModel | None = None) -> None:
     """MLflow's ONNX flavour holds no pickle. Naming the requirements spares inferring them."""
     import mlflow.onnx
-    import numpy as np
     import onnx
-    from mlflow.models import Model, ModelSignature
-    from mlflow.types import Schema, TensorSpec
+    from mlflow.models import Model
 
     model = Model(run_id=logged.source_run_id, model_id=logged.model_id) if logged else Model()
     if file is None:
         model.save(target / "MLmodel")  # of no flavour, as MLflow writes for a model that it does not hold
         return
     about = json.loads(file.with_name("model.json").read_bytes())
-    graph, floats = onnx.load(file, load_external_data=False), np.dtype("float32")
-    outputs = about.get("outputs") or {graph.graph.output[0].name: [len(about["classes"])]}
+    graph = onnx.load(file, load_external_data=False)
     mlflow.onnx.save_model(
         graph,
         target,
         mlflow_model=model,
-        signature=ModelSignature(
-            Schema([TensorSpec(floats, (-1, *about["input_shape"]), "input")]),
-            Schema([TensorSpec(floats, (-1, *shape), name) for name, shape in outputs.items()]),
-        ),
+        signature=_signature(about, graph.graph.output[0].name),
         pip_requirements=[f"{name}=={version(name)}" for name in ("onnx", "onnxruntime")],
         onnx_execution_providers=["CPUExecutionProvider"],
         metadata={"classes": about["classes"]},
@@ -92,3 +86,22 @@ def save_model(file: Path | None, target: Path, logged: LoggedModel | None = Non
         shutil.copyfile(weights, target / weights.name)
         model.model_size_bytes = (model.model_size_bytes or 0) + weights.stat().st_size
         model.save(target / "MLmodel")
+
+
+def _signature(card: dict[str, Any], output: str) -> Any:
+    """`output` is the name of the file's first. A detector takes one picture at a time."""
+    import numpy as np
+    from mlflow.models import ModelSignature
+    from mlflow.types import Schema, TensorSpec
+
+    def spec(name: str, *shape: int, kind: str = "float32") -> TensorSpec:
+        return TensorSpec(np.dtype(kind), shape, name)
+
+    shape, task = card["input_shape"], card.get("task")
+    if task == "detection":
+        found = [spec("boxes", -1, 4), spec("scores", -1), spec("labels", -1, kind="int64")]
+        return ModelSignature(Schema([spec("input", 1, *shape)]), Schema([*found]))
+    outputs = card.get("outputs") or {output: [len(card["classes"]), *shape[1:] * (task == "segmentation")]}
+    return ModelSignature(
+        Schema([spec("input", -1, *shape)]), Schema([spec(name, -1, *each) for name, each in outputs.items()])
+    )
