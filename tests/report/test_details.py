@@ -60,7 +60,7 @@ def test_time_is_credited_to_the_users_modules_in_any_file(tmp_path, how):
 def test_a_file_that_cannot_be_profiled_is_no_failure(tmp_path):
     (tmp_path / "model.onnx").write_bytes(b"no graph")
     model = Model(Lopsided(), Card("lopsided", {}, [], [3, 8, 8], [0] * 3, [1] * 3, {}))
-    save_profile(model, tmp_path, LatencyConfig(), 1.0, tmp_path)
+    save_profile(model.example(), tmp_path, LatencyConfig(), 1.0, tmp_path)
     assert not (tmp_path / "profile.json").exists()
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hyperprune.config.schema import LatencyConfig
+from hyperprune.runtimes.boxes import finds_boxes
 from hyperprune.runtimes.clock import undisturbed
 from hyperprune.runtimes.nodes import WEIGHTED, has_subgraphs, layer_name, read_model
 from hyperprune.runtimes.onnx_file import INPUT, session
@@ -37,7 +38,7 @@ def breakdown(
         _name_products(model, read_model(float_file))
     order = [BEFORE_LAYERS, *(layer_name(node) for node in model.graph.node if _is_layer(node))]
     owners = _mark(model)
-    kernels = _kernels(model, file.parent, example[:1].repeat(config.batch_size, 0), config.threads)
+    kernels = _kernels(model, file.parent, example, config)
     layers, operators = dict.fromkeys(order, 0.0), defaultdict[str, float](float)
     owner, total = BEFORE_LAYERS, sum(kernels.values())
     for (name, operator), taken in kernels.items():
@@ -92,11 +93,12 @@ def _mark(model: "ModelProto") -> list[str]:
 
 
 def _kernels(
-    model: "ModelProto", folder: Path, batch: np.ndarray, threads: int
+    model: "ModelProto", folder: Path, example: np.ndarray, config: LatencyConfig
 ) -> dict[tuple[str, str], float]:
     """The microseconds of each, by its name and operator, in the order in which they run."""
     with TemporaryDirectory() as scratch:
-        runtime = session(model.SerializeToString(), threads, Path(scratch, "profile"), folder)
+        runtime = session(model.SerializeToString(), config.threads, Path(scratch, "profile"), folder)
+        batch = example[:1].repeat(1 if finds_boxes(runtime) else config.batch_size, 0)
         end = time.perf_counter() + _SECONDS
         for done in range(1, _MOST_RUNS + 1):
             runtime.run(None, {INPUT: batch})

@@ -3,7 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 
 Call = Callable[[], object]
 _QUANTILE = 0.1  # other programs only ever add time, so the quick calls are the true ones
@@ -11,6 +14,16 @@ _PRECISION = 0.02
 _PATIENCE = 5  # times the seconds asked for
 _LONG_MS = 1.0  # asking the scheduler cools the caches by some 0.01 ms, and shorter calls have no need of it
 _SCHEDULER = Path("/proc/thread-self/schedstat")  # Linux: nanoseconds on a core, then waiting for one
+
+
+@dataclass(frozen=True)
+class Varying:
+    """The same call on several inputs, where its time depends on them. It takes the mean of their times."""
+
+    calls: Sequence[Call]
+
+    def __call__(self) -> object:
+        return self.calls[0]()
 
 
 class Stopwatch:
@@ -50,15 +63,18 @@ def in_turns(calls: Sequence[Call], threads: int, seconds: float, rounds: int) -
     They take turns, so that a change in the machine's speed meets all alike. Each turn times the later of
     two calls, since the first finds the caches full of the other network.
     """
-    watches, start = [Stopwatch(call, threads) for call in calls], time.perf_counter()
+    inputs = (call.calls if isinstance(call, Varying) else [call] for call in calls)
+    watches = [[Stopwatch(call, threads) for call in each] for each in inputs]
+    done, rounds, start = 0, max(rounds, *map(len, watches)), time.perf_counter()
     for stretch in range(1, _PATIENCE + 1):
-        while len(watches[0].times) < rounds or time.perf_counter() < start + stretch * seconds:
-            for watch in watches:
+        while done < rounds or time.perf_counter() < start + stretch * seconds:
+            for watch in (each[done % len(each)] for each in watches):
                 watch.call()
                 watch.read()
-        if all(_settled(watch.times) for watch in watches):
+            done += 1
+        if all(_settled(watch.times) for watch in chain(*watches)):
             break
-    return [undisturbed(watch.times) for watch in watches]
+    return [fmean(undisturbed(watch.times) for watch in each) for each in watches]
 
 
 def undisturbed(times: Sequence[float]) -> float:

@@ -1,22 +1,45 @@
 """Timing networks against each other."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.models.model import Model
-from hyperprune.runtimes.clock import Call, in_turns
-from hyperprune.runtimes.onnx_file import call_to_onnx, feed_of, runner, to_onnx
+from hyperprune.protocols import Batch
+from hyperprune.runtimes.boxes import detects
+from hyperprune.runtimes.clock import Call, Varying, in_turns
+from hyperprune.runtimes.onnx_file import (
+    INPUT,
+    call_to_onnx,
+    decoding_runner,
+    feed_of,
+    runner,
+    session,
+    to_onnx,
+    undecoded_to_onnx,
+)
 from hyperprune.runtimes.quantisation import Quantisation, quantise
 from hyperprune.store.onnx_data import Onnx, size_of
 from hyperprune.structure import calls
 from hyperprune.structure.copying import duplicate
 
 _SLACK = 64  # bytes; the exporter's numbering of tensors may change with the weights
+_PICTURES = 4  # that a detector is timed on
+_HEADROOM = 1.5  # on the dense detector's time for decoding, as a pruned one may find more boxes
+
+
+def telling_inputs(model: Model, batches: Callable[[], Iterable[Batch]]) -> Tensor:
+    """What its file is checked and timed on: real pictures for a detector, whose suppression costs what it
+    finds. Other networks do the same work on any input, so no data is read for them.
+    """
+    if not detects(model):
+        return model.example()
+    pictures = next(iter(batches())).inputs
+    return pictures[:: max(1, len(pictures) // _PICTURES)][:_PICTURES].contiguous()
 
 
 def timed_call(
@@ -26,12 +49,24 @@ def timed_call(
     call = calls.Call.of(model, example)
     if config.runtime == "onnxruntime":
         return runner(onnx or _exported(model, example, checked=False), feed_of(model, call), config)
+    plain = _as_loaded(model)
+    if detects(model):
+        batches = _each_repeated(call.tensors[0], config.batch_size)
+        return Varying([partial(lambda x: plain(x).detections(), x) for x in batches])
     batch = call.resized(1).resized(config.batch_size).map(lambda x: x.cpu().contiguous())
-    # In the layout that `hyperprune.load` gives, which is the one that the user will run.
+    return lambda: batch.on(plain)
+
+
+def _as_loaded(model: nn.Module) -> nn.Module:
+    """In the layout that `hyperprune.load` gives, which is the one that the user will run."""
     plain = duplicate(model).cpu().eval()
     for parameter in plain.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-    return lambda: batch.on(plain)
+    return plain
+
+
+def _each_repeated(pictures: Tensor, count: int) -> list[Tensor]:
+    return [x.cpu().repeat(count, 1, 1, 1).contiguous() for x in pictures]
 
 
 def _exported(model: nn.Module, example: Tensor | calls.Call, checked: bool) -> Onnx:
@@ -94,6 +129,44 @@ class Bench:
         return quantise(file, None, int8) if int8 else file
 
 
-def bench_for(model: Model, config: LatencyConfig) -> Bench:
+class _DetectorBench(Bench):
+    """Until it is retrained, a cut detector finds other boxes than it will in the end, or none at all.
+
+    So it is timed up to its raw outputs, and the decoding of what the dense one finds is added.
+    """
+
+    _example: Tensor
+
+    def beside_dense(self, net: nn.Module, seconds: float, int8: Quantisation | None = None) -> list[float]:
+        timed = [self._undecoded(self._wrap(net), int8), self._decoding, self._dense_call]
+        ms, decoding, dense = interleaved(timed, self.config.threads, seconds)
+        return [ms + _HEADROOM * self.config.batch_size * decoding, dense]
+
+    def _undecoded(self, model: nn.Module, int8: Quantisation | None) -> Call:
+        batches = _each_repeated(self._example, self.config.batch_size)
+        if self.config.runtime != "onnxruntime":
+            plain = _as_loaded(model)
+            return Varying([partial(plain, batch) for batch in batches])
+        file = undecoded_to_onnx(model, batches[0][:1])
+        runtime = session(quantise(file, None, int8) if int8 else file, self.config.threads)
+
+        def run(batch: Tensor) -> object:
+            return [runtime.run(None, {INPUT: x}) for x in batch.numpy()[:, None]]
+
+        return Varying([partial(run, batch) for batch in batches])
+
+    @cached_property
+    def _decoding(self) -> Call:
+        """Of one picture."""
+        dense = _as_loaded(self._wrap(self._dense))
+        with torch.no_grad():
+            raws = [dense(x) for x in _each_repeated(self._example, 1)]
+        if self.config.runtime != "onnxruntime":
+            return Varying([raw.detections for raw in raws])
+        return decoding_runner(raws, self.config.threads)
+
+
+def bench_for(model: Model, config: LatencyConfig, inputs: Tensor | None = None) -> Bench:
     """Times networks as they are deployed, with their normalisation."""
-    return Bench(model.net, model.example(), config, lambda net: Model(net, model.card))
+    bench, inputs = _DetectorBench if detects(model) else Bench, model.example() if inputs is None else inputs
+    return bench(model.net, inputs, config, lambda net: Model(net, model.card))

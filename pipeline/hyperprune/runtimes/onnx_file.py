@@ -14,10 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError, gist
+from hyperprune.models.detection.raw import Detecting, Detections, Raw
 from hyperprune.models.model import Model
+from hyperprune.protocols import Forward
+from hyperprune.runtimes.boxes import Found, detects, finds_boxes, require_same
+from hyperprune.runtimes.clock import Varying
 from hyperprune.runtimes.probes import lengths, paddings, require_all_courses
 from hyperprune.store import onnx_data
 from hyperprune.store.onnx_data import ONNX, Onnx, Spilled, packed
@@ -40,6 +45,7 @@ class _Ports(NamedTuple):
 
 
 _CLASSIFIER = _Ports()
+_DETECTOR = _Ports(outputs=Found._fields, free={name: {0: "detections"} for name in Found._fields})
 
 
 def session(onnx: Onnx, threads: int = 1, profile: Path | None = None, weights: Path | None = None) -> Any:
@@ -73,12 +79,38 @@ def optimise(onnx: bytes, path: Path, portable: bool) -> None:
 
 
 def runner(onnx: Onnx, feed: Mapping[str, np.ndarray], config: LatencyConfig) -> Callable[[], object]:
-    """One call of the file, to be timed, on a batch of examples like `feed`'s first."""
+    """One call of the file, to be timed, on a batch of examples like `feed`'s first.
+
+    A detector is timed on each of the pictures, and its batch is so many runs in a row.
+    """
     runtime, batch = session(onnx, config.threads), {}
+    if finds_boxes(runtime):
+        rows = (x[None].repeat(config.batch_size, 0) for x in feed[INPUT])
+        return Varying([partial(detect, runtime, pictures) for pictures in rows])
     for port in runtime.get_inputs():
         x = feed[port.name]
         batch[port.name] = x[:1].repeat(config.batch_size, 0) if is_batched(port) else x
     return lambda: runtime.run(None, batch)
+
+
+def forward_in(runtime: Any, batch_size: int | None = None) -> Forward:
+    """A file of one input, as a function of a batch. A detector's gives `Detections`."""
+
+    def forward(inputs: Tensor) -> Any:
+        batch = inputs.cpu().contiguous()
+        if finds_boxes(runtime):
+            found = detect(runtime, batch.numpy())
+            return Detections.of([[torch.from_numpy(y).to(inputs.device) for y in each] for each in found])
+        parts = batch.split(batch_size or len(batch))
+        columns = zip(*(runtime.run(None, {INPUT: part.numpy()}) for part in parts), strict=True)
+        outputs = [torch.from_numpy(np.concatenate(each)).to(inputs.device) for each in columns]
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    return forward
+
+
+def detect(runtime: Any, pictures: np.ndarray) -> list[Found]:
+    return [Found(*runtime.run(None, {INPUT: picture[None]})) for picture in pictures]
 
 
 def is_batched(port: Any) -> bool:
@@ -114,13 +146,49 @@ def feeds_for(
 
 @one_replica()
 def to_onnx(model: nn.Module, example: Tensor, checked: bool = True) -> Onnx:
-    """For a model of one input, which returns logits or what its card says."""
+    """For a model of one input, which returns logits, boxes, or what its card says."""
+    if detects(model):
+        return _detector_to_onnx(model, example.cpu().contiguous(), checked)
     if isinstance(model, Model) and model.card.outputs:
         return call_to_onnx(model, Call([example]))
     x, name = example.cpu().contiguous(), model.card.output if isinstance(model, Model) else OUTPUT
     ports = _Ports(outputs=(name,), free={INPUT: {0: "batch"}, name: {0: "batch"}})
     trials = [Call([x[:1]]), Call([torch.cat([x[:2], x.min() + x.max() - x[:1]])])] if checked else []
     return _export(duplicate(model).cpu().eval(), [x[:1].repeat_interleave(2, 0)], trials, ports)
+
+
+def _detector_to_onnx(model: nn.Module, pictures: Tensor, checked: bool) -> Onnx:
+    """With decoding and suppression. It is traced on one picture, and checked on a blank one too."""
+    trials = [Call([x[None]]) for x in (*pictures, torch.zeros_like(pictures[0])) if checked]
+    return _export(Detecting(duplicate(model).cpu()).eval(), [pictures[:1]], trials, _DETECTOR)
+
+
+@one_replica()
+def undecoded_to_onnx(model: nn.Module, picture: Tensor) -> Onnx:
+    """The first part of a detector's file, for timing: from a batch of one picture to its raw outputs."""
+    flat = _Flat(duplicate(model).cpu(), Call([picture])).eval()
+    return _export(flat, [picture], [], _Ports(outputs=(), free={}))
+
+
+def decoding_runner(raws: Sequence[Raw], threads: int) -> Varying:
+    """The second part, on these outputs for single pictures."""
+    tensors = [[x for x in tree_leaves(raw) if isinstance(x, Tensor)] for raw in raws]
+    names = [f"{INPUT}_{i}" for i in range(len(tensors[0]))]
+    runtime = session(_export(_Decoding(raws[0]), tensors[0], [], _DETECTOR._replace(inputs=names)), threads)
+    read = {port.name: names.index(port.name) for port in runtime.get_inputs()}
+    feeds = ({name: each[i].contiguous().numpy() for name, i in read.items()} for each in tensors)
+    return Varying([partial(runtime.run, None, feed) for feed in feeds])
+
+
+class _Decoding(nn.Module):
+    def __init__(self, like: Raw) -> None:
+        super().__init__()
+        self.like = like
+
+    def forward(self, *tensors: Tensor) -> Detections:
+        given = iter(tensors)
+        raw: Raw = tree_map_only(Tensor, lambda _: next(given), self.like)
+        return raw.found(0)
 
 
 @one_replica()
@@ -271,6 +339,11 @@ def _by_export(model: nn.Module, *example: Tensor, ports: _Ports = _CLASSIFIER) 
 @torch.no_grad()
 def _check(onnx: Onnx, model: nn.Module, trials: list[Call], ports: _Ports) -> None:
     runtime = session(onnx)
+    if ports is _DETECTOR:
+        pictures = torch.cat([each.tensors[0] for each in trials])
+        wanted = [Found(*(y.numpy() for y in tensors_in(model(x[None])))) for x in pictures]
+        require_same(detect(runtime, pictures.numpy()), wanted, max(pictures.shape[2:]))
+        return
     read = {each.name for each in runtime.get_inputs()}  # an unused one is left out
     for inputs in (each.tensors for each in trials):
         feed = {name: x.numpy() for name, x in zip(ports.inputs, inputs, strict=True) if name in read}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
+from hyperprune.runtimes.boxes import finds_boxes
 from hyperprune.runtimes.onnx_file import is_batched, session
 from hyperprune.runtimes.quantisation import Feed
 
@@ -53,8 +54,8 @@ def histograms(model: ModelProto, names: Sequence[str], feeds: Sequence[Feed]) -
 
 
 def singly(runtime: Any, feeds: Sequence[Feed]) -> Iterator[Feed]:
-    """The inputs that the file reads, one example at a time where its batch is free."""
-    free = {port.name: is_batched(port) for port in runtime.get_inputs()}
+    """The inputs that the file reads, one example at a time where its batch is free, or is one picture."""
+    free = {port.name: is_batched(port) or finds_boxes(runtime) for port in runtime.get_inputs()}
     for feed in feeds:
         for i in range(next((len(feed[name]) for name in free if free[name]), 1)):
             yield {

@@ -8,6 +8,8 @@ from functools import reduce
 from itertools import pairwise
 from pathlib import Path
 
+from torch import Tensor
+
 from hyperprune.config.levers import INT8
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import gist
@@ -19,6 +21,7 @@ from hyperprune.runtimes.clock import Call
 from hyperprune.runtimes.measure import timed_call
 from hyperprune.stages.context import Context
 from hyperprune.stages.shipping import shipped
+from hyperprune.stages.timing import inputs_for
 from hyperprune.store.onnx_data import ONNX
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import duplicate
@@ -36,12 +39,12 @@ def optional(what: str) -> Iterator[None]:
         log.warning("%s could not be measured (%s), so the report goes without.", what, gist(error))
 
 
-def save_profile(model: Model, folder: Path, config: LatencyConfig, ms: float, output: Path) -> None:
+def save_profile(inputs: Tensor, folder: Path, config: LatencyConfig, ms: float, output: Path) -> None:
     """Of the file that `folder` ships, in milliseconds that add up to `ms`."""
     if config.runtime != "onnxruntime" or not (file := shipped(folder)):
         return
     with optional("Where the time goes"):
-        shares = breakdown(file, folder / ONNX, model.example(1).cpu().numpy(), config)
+        shares = breakdown(file, folder / ONNX, inputs.cpu().contiguous().numpy(), config)
         times = {by: {name: share * ms for name, share in each.items()} for by, each in shares.items()}
         write_json(output / PROFILE, times, FORMAT)
 
@@ -61,5 +64,5 @@ def in_between(context: Context, config: LatencyConfig, levers: list[str]) -> li
             model, file = final, context.input("model") / ONNX
         else:
             model, file = Model(cuts[lever].apply(duplicate(dense.net)), dense.card), None
-        calls.append(timed_call(model, model.example(), config, file))
+        calls.append(timed_call(model, inputs_for(context, model), config, file))
     return calls

@@ -22,7 +22,7 @@ from hyperprune.stages.context import Context
 from hyperprune.stages.exposure import seen_splits
 from hyperprune.stages.predictions import predict_pictures
 from hyperprune.stages.shipping import described, forward_of, shipped
-from hyperprune.stages.timing import Baseline
+from hyperprune.stages.timing import Baseline, inputs_for
 from hyperprune.store.members import Member, read_members
 from hyperprune.structure import count_cost
 
@@ -174,7 +174,7 @@ def _costs(context: Context, latency: LatencyConfig, members: list[Member]) -> d
         }
         for member in members:
             if member.client is None and digest(member.cut) == key:
-                save_profile(model, folder, latency, ms, _output(context, member))
+                save_profile(inputs_for(context, model), folder, latency, ms, _output(context, member))
     return costs
 
 

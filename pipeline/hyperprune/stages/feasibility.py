@@ -8,17 +8,19 @@ from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
+from torch import Tensor
+
 from hyperprune.config.budget import Budget, short
 from hyperprune.config.federated import BUDGETS, SHARED, assigned, device_budgets, require_inside
 from hyperprune.config.fields import SettingError
-from hyperprune.data import DataInfo
+from hyperprune.data import Data, DataInfo
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import read_json
 from hyperprune.models.heads import rows_for
 from hyperprune.models.model import Card, Model
 from hyperprune.plan.jobs import FORMAT, RECORD, Job
 from hyperprune.plan.settings import Clients, PrepareChannels
-from hyperprune.runtimes.measure import Bench, bench_for
+from hyperprune.runtimes.measure import Bench, bench_for, telling_inputs
 from hyperprune.runtimes.profile import table_for
 from hyperprune.runtimes.quantisation import Quantisation
 from hyperprune.runtimes.table import TABLE, Table
@@ -34,6 +36,7 @@ from hyperprune.store.folder import read_card
 from hyperprune.structure import ChannelSpace
 
 log = logging.getLogger("hyperprune")
+_PICTURES = 16
 
 
 def unchanged(job: Job, *names: str) -> bool:
@@ -43,6 +46,11 @@ def unchanged(job: Job, *names: str) -> bool:
     earlier = read_json(Path(job.prepared, RECORD), FORMAT)
     same = all(earlier["settings"].get(name) == job.values.get(name) for name in names)
     return same and earlier.get("origin") == job.origin
+
+
+def prepared_inputs(job: Job, model: Model) -> Tensor:
+    """What the network's file is checked and timed on, from the data that this `prepare` has stored."""
+    return telling_inputs(model, lambda: Data(job.staged / "data").batches("train", _PICTURES))
 
 
 def _latency_table(space: ChannelSpace, bench: Bench, job: Job, int8: bool) -> Table:
@@ -76,7 +84,7 @@ def check_budgets(model: Model, job: Job, settings: PrepareChannels) -> None:
         f" and {len(space.groups) - branches} prunable groups" if "width" in allowed else "",
         f", and {branches} removable blocks" if branches else "",
     )
-    bench = bench_for(model, config)
+    bench = bench_for(model, config, prepared_inputs(job, model))
     int8 = _quantisable(bench, model) if "int8" in allowed else None
     timed = [key for key, budget in budgets.items() if budget.timed and None in own_tables[key].values()]
     in_int8 = int8 is not None and any("int8" in settings.levers[key] for key in timed)

@@ -21,6 +21,7 @@ from hyperprune.plan.settings import Search
 from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.stages.checks import nonfinite
 from hyperprune.stages.context import Context
+from hyperprune.stages.timing import inputs_for
 from hyperprune.store.folder import apply_cuts, save_model
 from hyperprune.store.huggingface import save_transformers
 from hyperprune.store.members import Member, save_members
@@ -79,7 +80,7 @@ def deliver(
             _recalibrate(context, own, member.client)
             problems.append(nonfinite(context, own, f"the network of {member.name}", member.client))
             if not any(problems):
-                save_folder(own, context.output / member.name, onnx)
+                save_folder(context, own, context.output / member.name, onnx)
     if context.data.info.clients and context.settings.recalibrate:
         _average_statistics(context, model)
     models = {"": model, **(ready or {})}
@@ -88,7 +89,7 @@ def deliver(
         raise HyperpruneError(problem)
     if context.leads:
         for name, each in models.items():
-            save_folder(each, context.output / name, onnx)
+            save_folder(context, each, context.output / name, onnx)
         if len(members) > 1:
             save_members(members, context.output)
 
@@ -120,7 +121,7 @@ def _average_statistics(context: Context, model: Model) -> None:
         buffer.copy_(value)
 
 
-def save_folder(model: Model, folder: Path, onnx: bool) -> None:
+def save_folder(context: Context, model: Model, folder: Path, onnx: bool) -> None:
     """With `onnx`, also the files that open without this package."""
     save_model(model, folder)
     if not onnx:
@@ -128,7 +129,7 @@ def save_folder(model: Model, folder: Path, onnx: bool) -> None:
     if "hf" in model.card.options:
         save_transformers(model, folder / HUGGINGFACE)
     try:
-        content = to_onnx(model, model.example())
+        content = to_onnx(model, inputs_for(context, model))
     except HyperpruneError as error:  # no reason to lose the training
         log.warning("%s The folder has no %s; time it with latency.runtime=pytorch.", error, ONNX)
         return

@@ -34,7 +34,7 @@ from hyperprune.plan.jobs import FORMAT, Job
 from hyperprune.plan.settings import Prepare
 from hyperprune.runtimes.onnx_file import to_onnx
 from hyperprune.stages.context import LOADED
-from hyperprune.stages.feasibility import check_clients, check_ensemble, unchanged
+from hyperprune.stages.feasibility import check_clients, check_ensemble, prepared_inputs, unchanged
 from hyperprune.stages.pace import record_pace
 from hyperprune.stages.tryout import try_parts
 from hyperprune.store.cards import save_card
@@ -81,13 +81,13 @@ def read(
 def check_weights(job: Job, settings: Prepare, start: Start, keeps_head: bool) -> None:
     trains = settings.pretrains and not (keeps_head and settings.model.finetune is False)
     check_conventions(start.model, start.source, job.staged / "data", keeps_head, trains)
-    check_export(settings, start.model)
+    check_export(job, settings, start.model)
 
 
-def check_export(settings: Prepare, model: Model) -> None:
+def check_export(job: Job, settings: Prepare, model: Model) -> None:
     if settings.latency.runtime == "onnxruntime":
         try:
-            to_onnx(model, model.example())
+            to_onnx(model, prepared_inputs(job, model))
         except HyperpruneError as error:
             raise InputError(f"latency.runtime: {error}\nSet it to pytorch to go without.") from None
 

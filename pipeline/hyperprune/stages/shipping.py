@@ -2,14 +2,12 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from hyperprune.config.budget import Budget
 from hyperprune.errors import HyperpruneError
 from hyperprune.protocols import Forward
-from hyperprune.runtimes.onnx_file import INPUT, session
+from hyperprune.runtimes.onnx_file import forward_in, session
 from hyperprune.store.onnx_data import INT8_ONNX, ONNX, size_of
 
 
@@ -30,15 +28,7 @@ def described(folder: Path) -> dict[str, str | int | None]:
 
 def forward_of(file: Path, batch_size: int) -> Forward:
     """An INT8 file runs on `batch_size` examples at a time, as it may take its ranges from each batch."""
-    runtime = session(file, torch.get_num_threads())
-
-    def forward(inputs: Tensor) -> Tensor | list[Tensor]:
-        parts = inputs.cpu().contiguous().split(batch_size if file.name == INT8_ONNX else len(inputs))
-        columns = zip(*(runtime.run(None, {INPUT: part.numpy()}) for part in parts), strict=True)
-        outputs = [torch.from_numpy(np.concatenate(each)).to(inputs.device) for each in columns]
-        return outputs if len(outputs) > 1 else outputs[0]
-
-    return forward
+    return forward_in(session(file, torch.get_num_threads()), batch_size if file.name == INT8_ONNX else None)
 
 
 def require_size(folder: Path, budget: Budget) -> None:

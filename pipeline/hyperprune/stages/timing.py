@@ -4,18 +4,27 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from torch import Tensor
+
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.files import read_json
+from hyperprune.models.model import Model
 from hyperprune.plan.jobs import FORMAT
 from hyperprune.runtimes.clock import Call
-from hyperprune.runtimes.measure import interleaved, timed_call
+from hyperprune.runtimes.measure import interleaved, telling_inputs, timed_call
 from hyperprune.stages.context import Context
 from hyperprune.stages.shipping import shipped
 
 
+def inputs_for(context: Context, model: Model) -> Tensor:
+    """What the first process checks and times the network's file on. They are never of the test split."""
+    split = "val" if context.data.info.counts["val"] else "train"
+    return telling_inputs(model, lambda: context.batches(split))
+
+
 def call_of(context: Context, folder: Path, config: LatencyConfig) -> Call:
     model, file = context.load(folder), shipped(folder)
-    return timed_call(model, model.example(), config, file)
+    return timed_call(model, inputs_for(context, model), config, file)
 
 
 class Baseline:

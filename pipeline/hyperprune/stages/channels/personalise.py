@@ -53,7 +53,7 @@ def personalise(context: Context, settings: Personalise) -> None:
         if _gains(context, _scores(context, tuned, "fine_tuned"), scores):
             networks = tuned
     for client in context.hosted:
-        save_folder(networks(client), context.output / member_name(client), onnx=True)
+        save_folder(context, networks(client), context.output / member_name(client), onnx=True)
     for name in (CARD, WEIGHTS, ONNX, ONNX_DATA, MEMBERS) if context.leads else ():
         if (file := context.input("model") / name).exists():
             shutil.copyfile(file, context.output / name)

@@ -40,6 +40,7 @@ from hyperprune.stages.context import Context
 from hyperprune.stages.epochs import save_epoch
 from hyperprune.stages.members import budgets_in, cut_devices, deliver
 from hyperprune.stages.tables import device_tables
+from hyperprune.stages.timing import inputs_for
 from hyperprune.store.folder import WEIGHTS, save_weights
 from hyperprune.store.members import Member
 from hyperprune.store.scores import save_scores
@@ -57,6 +58,7 @@ def search(context: Context, settings: Search) -> None:
     space, example = space_of(dense, settings.exclude, settings.levers), example_of(dense)
     model = Model(space.model, dense.card)
     budget, devices = budgets_in(settings, info)
+    latency = settings.latency
     outer = None if devices and not settings.shared_budget else budget
     tables = device_tables(context.job, settings.tables, info)
     usual = [outer, *(each for each, table in zip(devices, tables, strict=True) if table is None)]
@@ -64,7 +66,7 @@ def search(context: Context, settings: Search) -> None:
         outer,
         devices,
         Table.load(context.prepared / TABLE) if any(each and each.timed for each in usual) else None,
-        bench_for(dense, settings.latency) if settings.latency and context.leads else None,
+        bench_for(dense, latency, inputs_for(context, dense)) if latency and context.leads else None,
         Levers.of(space, example, "resolution" in settings.levers, _quantised(context)),
         example,
         tables,

@@ -37,7 +37,7 @@ def prepare(job: Job, settings: PrepareNas) -> None:
         start, build = read(job, settings, {}), builder(settings.model.name)
         start = start._replace(model=own_supernet(start.model))
         with mixing(even(start.model)):
-            check_export(settings, start.model)
+            check_export(job, settings, start.model)
     check_weights(job, settings, start, keeps_head=True)
     card = in_space(start.model.card, space=settings.space)
     costs = Costs(card, build)
