@@ -10,6 +10,8 @@ from hyperprune.models.model import Model
 
 _TIE, _NEAR = 1e-5, 1e-3  # scores that rounding may reorder; scores, and shares of a picture, that agree
 _AGREEING = 0.75  # of the boxes: a tie or a threshold that falls the other way changes a few
+_DOUBTFUL = 0.25  # the most that is taken for a detector's threshold
+_LEAST_WEIGHT = 0.01  # of a picture, so that a detector that is sure of nothing has nothing to lose
 
 
 class Found(NamedTuple):
@@ -46,17 +48,19 @@ def require_same(found: Sequence[Found], expected: Sequence[Found], side: int) -
 def disagreement(found: Sequence[Found], expected: Sequence[Found]) -> float:
     """From 0 to 1: the mean over the boxes of both sides of how far the other side's most similar one is.
 
-    Similarity is IoU times the ratio of the scores, within a class. Boxes count by the square of their
-    score, since the doubtful ones come and go, and do little to mAP.
+    Similarity is IoU times the ratio of the scores, within a class. A box counts by the square of its
+    score's lead over the lowest, since the doubtful ones come and go, and do little to mAP.
     """
-    lost = total = 0.0
+    floor = min(each.scores.min(initial=_DOUBTFUL) for each in (*found, *expected))
+    lost, total = 0.0, _LEAST_WEIGHT * len(found)
     for ours, theirs in zip(found, expected, strict=True):
         ratio = np.minimum.outer(ours.scores, theirs.scores) / np.maximum.outer(ours.scores, theirs.scores)
         similar = _overlaps(ours.boxes, theirs.boxes) * ratio * (ours.labels[:, None] == theirs.labels)
         for axis, side in ((1, ours), (0, theirs)):
-            lost += float(side.scores**2 @ (1 - np.nan_to_num(similar).max(axis, initial=0)))
-            total += float(side.scores @ side.scores)
-    return lost / total if total else 0.0
+            weights = (side.scores - floor) ** 2
+            lost += float(weights @ (1 - np.nan_to_num(similar).max(axis, initial=0)))
+            total += float(weights.sum())
+    return lost / total
 
 
 def _overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -95,6 +95,10 @@ def attribute(node: NodeProto, name: str, default: Any) -> Any:
     return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
+def become(node: NodeProto, op: str, inputs: Sequence[str], **attributes: Any) -> None:
+    node.CopyFrom(helper.make_node(op, list(inputs), list(node.output), node.name, **attributes))
+
+
 def simplified(file: bytes) -> ModelProto:
     """With constants and norms folded.
 

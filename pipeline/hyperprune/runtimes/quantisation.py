@@ -1,11 +1,13 @@
 """INT8 files: making one, and choosing how. What does the work is imported late, as ONNX is slow to load."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from hyperprune.config.data import SPATIAL
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError, gist
 from hyperprune.files import read_json, write_json
@@ -13,6 +15,7 @@ from hyperprune.store.onnx_data import Onnx, is_whole, parts_of
 
 Feed = Mapping[str, np.ndarray]  # a batch, by the names of a file's inputs
 QUANTISATION = "quantisation.json"
+_LEAST, _PIXELS = 64, 2**21  # pictures with masks or boxes, and their pixels in all
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ class Quantised:
             raise InputError(
                 f"{path}: is no record of a quantisation ({gist(error)}). Make it again."
             ) from None
+
+
+def examples_for(task: str, shape: Sequence[int], usual: int) -> int:
+    """To calibrate and tune on. A picture that is judged at each place tells more than one with one label."""
+    return min(usual, max(_LEAST, _PIXELS // math.prod(shape[1:]))) if task in SPATIAL else usual
 
 
 def quantise(onnx: Onnx, feeds: Sequence[Feed] | None, how: Quantisation) -> bytes:

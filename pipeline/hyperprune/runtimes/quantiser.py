@@ -18,6 +18,7 @@ from hyperprune.errors import HyperpruneError, gist
 from hyperprune.runtimes import rewrites, weights
 from hyperprune.runtimes.graphs import MOVES, Graph, attribute, serialised, simplified
 from hyperprune.runtimes.nodes import layer_name
+from hyperprune.runtimes.pixels import gather_pixels, pixel_sources
 from hyperprune.runtimes.quantisation import Feed, Quantisation
 from hyperprune.runtimes.ranges import Histogram, histograms
 
@@ -67,6 +68,9 @@ class Quantiser:
                     weights.round_kernels(Graph(model), self._graph, 64 if how.reduce_range else 127)
                 rewrites.pad_in_integers(Graph(model))
                 rewrites.widen_stems(Graph(model))
+                rewrites.widen_heads(Graph(model))
+                gather_pixels(Graph(model), self._pixel_sources)
+                rewrites.measure_integers(Graph(model))
             if dynamic:
                 model = _dynamic(model, dynamic, how)
             rewrites.shield_float_layers(Graph(model))
@@ -99,6 +103,10 @@ class Quantiser:
             low, high = self._histograms[name].range(how.percentile)
             low = max(low, _floor(self._graph, name))
         return np.array(low, np.float32), np.array(high, np.float32)
+
+    @cached_property
+    def _pixel_sources(self) -> dict[str, list[np.ndarray]]:
+        return pixel_sources(self._graph)
 
     @cached_property
     def _histograms(self) -> dict[str, Histogram]:

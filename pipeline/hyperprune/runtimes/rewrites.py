@@ -1,15 +1,12 @@
 """Changes to a graph that keep what it computes, and make its INT8 form quicker."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
-from onnx import NodeProto, helper
 
-from hyperprune.runtimes.graphs import MOVES, Graph, attribute
+from hyperprune.runtimes.graphs import MOVES, Graph, attribute, become
 from hyperprune.runtimes.nodes import WEIGHTED
 
 _INPUTS = 4  # the quick kernels take input channels in multiples of this
+_OUTPUTS = 16  # and give output channels in multiples of this
 
 
 def pool_in_integers(graph: Graph) -> None:
@@ -18,7 +15,7 @@ def pool_in_integers(graph: Graph) -> None:
         if node.op_type == "AveragePool" and {*attribute(node, "kernel_shape", [])} == {1}:
             if not any(attribute(node, "pads", [])) and not attribute(node, "ceil_mode", 0):
                 strides = attribute(node, "strides", None)
-                _become(
+                become(
                     node,
                     "MaxPool",
                     node.input,
@@ -31,10 +28,10 @@ def pool_in_integers(graph: Graph) -> None:
             if sorted(axis % rank for axis in axes) != list(range(2, rank)):
                 continue
             if attribute(node, "keepdims", 1):
-                _become(node, "GlobalAveragePool", node.input[:1])
+                become(node, "GlobalAveragePool", node.input[:1])
             else:
                 pooled = graph.insert(node, "GlobalAveragePool", node.input[:1], f"{node.name}/pooled")
-                _become(node, "Flatten", [pooled])
+                become(node, "Flatten", [pooled])
 
 
 def normalise_once(graph: Graph) -> None:
@@ -58,7 +55,7 @@ def normalise_once(graph: Graph) -> None:
             attributes = {each.name: attribute(resize, each.name, None) for each in resize.attribute}
             source = graph.insert(resize, "Resize", resize.input, f"{resize.name}/first", **attributes)
             last = resize
-        _become(last, "BatchNormalization", [source, *constants], epsilon=0.0)
+        become(last, "BatchNormalization", [source, *constants], epsilon=0.0)
 
 
 def pad_in_integers(graph: Graph) -> None:
@@ -91,6 +88,40 @@ def widen_stems(graph: Graph) -> None:
             node.input[0] = graph.insert(node, x.op_type, [wider, *x.input[1:]], f"{node.name}/input")
 
 
+def widen_heads(graph: Graph) -> None:
+    """Give a last convolution, of a few classes at each place, the further outputs that make it quick."""
+    hidden: set[str] = set()  # the tensors that a layer follows
+    for node in reversed(graph.nodes):
+        if node.op_type in WEIGHTED or not hidden.isdisjoint(node.output):
+            hidden.update(node.input)
+        if node.op_type != "Conv" or node.output[0] in hidden or attribute(node, "group", 1) > 1:
+            continue
+        sources = [graph.dequantiser(name) for name in node.input[1:]]
+        rounded = graph.only_reader(node.output[0], "QuantizeLinear")
+        if not rounded or not all(each and each.input[0] in graph.constants for each in sources):
+            continue
+        outputs, inputs, *kernel = graph.constants[graph.producer[node.input[1]].input[0]].dims
+        if outputs % _OUTPUTS == 0 or inputs % _INPUTS or {*kernel} == {1}:
+            continue
+        for i, source in enumerate(filter(None, sources), 1):  # the last channel is repeated
+            rows = np.arange(outputs + -outputs % _OUTPUTS).clip(max=outputs - 1)
+            wide = [
+                graph.constant(f"{name}/wider", each[rows]) if (each := graph.array(name)).ndim else name
+                for name in source.input
+            ]
+            node.input[i] = graph.insert(node, source.op_type, wide, f"{node.name}/wider{i}", axis=0)
+        bounds = [graph.constant(f"{node.name}/bound{n}", np.array([n])) for n in (0, outputs, 1)]
+        whole = graph.insert(rounded, rounded.op_type, rounded.input, f"{node.name}/whole")
+        become(rounded, "Slice", [whole, *bounds])
+
+
+def measure_integers(graph: Graph) -> None:
+    """A whole tensor would be converted to float32, only for its shape to be read."""
+    for node in graph.nodes:
+        if node.op_type == "Shape" and (source := graph.dequantiser(node.input[0])):
+            node.input[0] = source.input[0]
+
+
 def shield_float_layers(graph: Graph) -> None:
     """On loading, the runtime would itself quantise a layer that lies between integers, and crudely."""
     for node in graph.nodes:
@@ -100,7 +131,3 @@ def shield_float_layers(graph: Graph) -> None:
                 source = graph.producer.get(source.input[0])
             if source is not None and source.op_type == "DequantizeLinear":
                 node.input[0] = graph.insert(node, "Sum", [node.input[0]], f"{node.name}/float")
-
-
-def _become(node: NodeProto, op: str, inputs: Sequence[str], **attributes: Any) -> None:
-    node.CopyFrom(helper.make_node(op, list(inputs), list(node.output), node.name, **attributes))

@@ -5,15 +5,12 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any
-
-import numpy as np
 
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError
-from hyperprune.models.model import VALUES
 from hyperprune.runtimes.clock import in_turns
 from hyperprune.runtimes.graphs import integer_operators
+from hyperprune.runtimes.judges import judge_for
 from hyperprune.runtimes.nodes import WEIGHTED
 from hyperprune.runtimes.onnx_file import runner, session
 from hyperprune.runtimes.quantisation import Feed, Quantisation, Quantised
@@ -24,12 +21,9 @@ log = logging.getLogger("hyperprune")
 TOLERANCE = 0.1  # of the outputs' spread; it costs a ResNet-56 0.3 points of top-1
 _NOTED, _RUINED = 0.15, 0.35  # errors
 _PERCENTILES = (100.0, 99.999, 99.99)
-_HELD_OUT, _FEW = 64, 8  # examples that judge a file, and that rank the layers
-_COMPARED = 2**14  # numbers of each output for one example, since masks are large
+_HELD_OUT = 64  # examples that judge a file
 _GAIN = 1.03  # a smaller one may be the clock's noise
 _SECONDS, _ROUNDS = 0.1, 8
-
-Outputs = list[list[np.ndarray]]  # by example, then by output, and flat
 
 
 class Tuner:
@@ -39,8 +33,7 @@ class Tuner:
             examples = list(singly(runtime, feeds))
             every = max(4, len(examples) // _HELD_OUT)  # spread out, as the feeds may be sorted by class
             self._held_out = examples[::every]
-            self._expected = _outputs(runtime, self._held_out)
-            self._values = [port.name for port in runtime.get_outputs()] == [VALUES]
+            self._judge = judge_for(runtime, self._held_out)
             self._latency, self._float = latency, runner(file, examples[0], latency)
         self._quantiser = Quantiser(file, [x for i, x in enumerate(examples) if i % every] or examples)
         self.file, self.error = lru_cache(3)(self._quantiser), cache(self._error)
@@ -136,39 +129,13 @@ class Tuner:
 
         def harm(layer: str) -> float:
             alone = replace(how, float_layers=tuple(each for each in layers if each != layer), packed=False)
-            return self._error(alone, _FEW) ** 2 / (work[layer] + usual)
+            return self._error(alone, quickly=True) ** 2 / (work[layer] + usual)
 
         return sorted((layer for layer in layers if layer not in how.float_layers), key=harm, reverse=True)
 
     def _without(self, how: Quantisation, layers: Sequence[str]) -> Quantisation:
         return replace(how, float_layers=tuple(sorted({*how.float_layers, *layers})))
 
-    def _error(self, how: Quantisation, most: int | None = None) -> float:
-        every = max(1, len(self._held_out) // most) if most else 1
+    def _error(self, how: Quantisation, quickly: bool = False) -> float:
         with refusing():
-            found = _outputs(session(self.file(how)), self._held_out[::every])
-        if self._values:  # each has its own unit, and a mean that is no part of its spread
-            ours, theirs = (np.array(each, np.float64)[:, 0] for each in (found, self._expected))
-            spread = np.where(theirs.std(0) > 0, theirs.std(0), np.inf)
-            return float(np.sqrt(np.mean(np.square((np.nan_to_num(ours) - theirs[::every]) / spread))))
-        return _error_of(found, self._expected[::every])
-
-
-def _outputs(runtime: Any, examples: Sequence[Feed]) -> Outputs:
-    return [[y.ravel()[:: y.size // _COMPARED | 1].copy() for y in runtime.run(None, x)] for x in examples]
-
-
-def _error_of(found: Outputs, expected: Outputs) -> float:
-    """The root mean square of the difference over the standard deviation, for the worst output."""
-    errors = [0.0]
-    for ours, theirs in zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True):
-        # A detector may find more or fewer objects.
-        pairs = [(a[: b.size], b[: a.size]) for a, b in zip(ours, theirs, strict=True)]
-        a, b = (np.concatenate(side) for side in zip(*pairs, strict=True))
-        a, b = a[np.isfinite(b)], b[np.isfinite(b)]  # minus infinity may mask some logits
-        if b.size and b.dtype.kind != "f":
-            errors.append(float(np.mean(a != b)))
-        elif b.size:
-            gap = np.sqrt(np.mean(np.square(np.nan_to_num(a).astype(np.float64) - b)))
-            errors.append(float(gap / (b.std() or np.abs(b).max() or 1)))
-    return max(errors)
+            return self._judge.error(session(self.file(how)), quickly)

@@ -11,7 +11,7 @@ from hyperprune.plan.jobs import HUGGINGFACE
 from hyperprune.plan.settings import Quantise
 from hyperprune.runtimes.measure import interleaved
 from hyperprune.runtimes.onnx_file import INPUT
-from hyperprune.runtimes.quantisation import QUANTISATION, Feed, Quantised, tune
+from hyperprune.runtimes.quantisation import QUANTISATION, Feed, Quantised, examples_for, tune
 from hyperprune.stages.context import Context
 from hyperprune.stages.shipping import require_size
 from hyperprune.stages.timing import call_of
@@ -61,8 +61,9 @@ def _add_file(context: Context, settings: Quantise, **limits: Any) -> None:
 
 def _calibration(context: Context) -> list[Feed]:
     """Random training examples, as evaluation would see them."""
-    most = _CLIPS if "video" in context.data.info.preprocess else min(_EXAMPLES, 8 * context.inference_batch)
-    count = -(-min(most, context.data.info.counts["train"]) // _BATCH)
+    info = context.data.info
+    usual = _CLIPS if "video" in info.preprocess else min(_EXAMPLES, 8 * context.inference_batch)
+    count = -(-min(examples_for(info.task, info.shape, usual), info.counts["train"]) // _BATCH)
     batches = islice(context.data.unaugmented().feed(_BATCH, context.seed), count)
     return [{INPUT: batch.inputs.contiguous().numpy()} for batch in batches]
 
