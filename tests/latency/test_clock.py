@@ -71,6 +71,12 @@ def test_elapsed_time_alone_withstands_bursts(monkeypatch, threads, tells):
     assert interleaved(calls, threads) == pytest.approx([3, 5], rel=0.02)
 
 
+def test_a_call_on_several_inputs_takes_their_mean_and_not_the_quickest(monkeypatch):
+    machine = Machine(monkeypatch, lambda now: 3)
+    calls = [clock.Varying(machine.calls(2, 4, 6, 12)), *machine.calls(5)]
+    assert interleaved(calls, 1) == pytest.approx([6, 5], rel=0.02)
+
+
 def test_a_machine_that_stays_slow_keeps_the_ratio(monkeypatch):
     short, long = interleaved(Machine(monkeypatch, lambda now: 2, lambda now: 1.7).calls(1, 10), 1)
     assert long / short == pytest.approx(10, rel=0.02)

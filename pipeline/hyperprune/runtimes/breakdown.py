@@ -13,7 +13,7 @@ import numpy as np
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.runtimes.boxes import finds_boxes
 from hyperprune.runtimes.clock import undisturbed
-from hyperprune.runtimes.nodes import WEIGHTED, has_subgraphs, layer_name, read_model
+from hyperprune.runtimes.nodes import WEIGHTED, has_subgraphs, layer_name, name_calls_alike, read_model
 from hyperprune.runtimes.onnx_file import INPUT, session
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ def breakdown(
     model = read_model(file)
     if file != float_file:
         _name_products(model, read_model(float_file))
+    else:
+        name_calls_alike(model.graph)
     order = [BEFORE_LAYERS, *(layer_name(node) for node in model.graph.node if _is_layer(node))]
     owners = _mark(model)
     kernels = _kernels(model, file.parent, example, config)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from hyperprune.runtimes.nodes import WEIGHTED, has_subgraphs
+from hyperprune.runtimes.nodes import WEIGHTED, has_subgraphs, name_calls_alike
 from hyperprune.runtimes.onnx_file import optimise
 
 MOVES = (
@@ -108,6 +108,7 @@ def simplified(file: bytes) -> ModelProto:
     with TemporaryDirectory() as scratch:
         optimise(file, path := Path(scratch, "model.onnx"), portable=True)
         model = onnx.load(path)
+    name_calls_alike(model.graph)
     names: set[str] = set()
     for i, node in enumerate(model.graph.node):  # the quantiser tells them apart by name
         node.name += f"_{i}" * (not node.name or node.name in names)

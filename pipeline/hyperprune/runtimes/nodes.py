@@ -37,5 +37,14 @@ def layer_name(node: "NodeProto") -> str:
     return ".".join(path) or node.op_type
 
 
+def name_calls_alike(graph: "GraphProto") -> None:
+    """The exporter numbers a module's later calls, as of a head on each level. Its weight gives them away."""
+    constants, first = {tensor.name for tensor in graph.initializer}, dict[str, str]()
+    for i, node in enumerate(graph.node):
+        if node.op_type == "Conv" and node.input[1] in constants:
+            name = first.setdefault(node.input[1], node.name)
+            node.name = name if name == node.name else f"{name}_{i}"
+
+
 def has_subgraphs(graph: "GraphProto") -> bool:
     return any(each.HasField("g") for node in graph.node for each in node.attribute)

@@ -174,7 +174,9 @@ def decoding_runner(raws: Sequence[Raw], threads: int) -> Varying:
     """The second part, on these outputs for single pictures."""
     tensors = [[x for x in tree_leaves(raw) if isinstance(x, Tensor)] for raw in raws]
     names = [f"{INPUT}_{i}" for i in range(len(tensors[0]))]
-    runtime = session(_export(_Decoding(raws[0]), tensors[0], [], _DETECTOR._replace(inputs=names)), threads)
+    runtime = session(
+        _export(_Decoding(raws[0]), tensors[0], [], _Ports(names, [*Found._fields], _DETECTOR.free)), threads
+    )
     read = {port.name: names.index(port.name) for port in runtime.get_inputs()}
     feeds = ({name: each[i].contiguous().numpy() for name, i in read.items()} for each in tensors)
     return Varying([partial(runtime.run, None, feed) for feed in feeds])
