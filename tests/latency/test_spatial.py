@@ -38,8 +38,8 @@ class Detector(nn.Module):
         super().__init__()
         self.levels = nn.ModuleList([nn.Conv2d(3, 16, 4, 4, bias=False), nn.Conv2d(16, 16, 2, 2, bias=False)])
         self.head = nn.Conv2d(16, 7, 3, padding=1)
-        nn.init.normal_(self.head.weight, std=0.4)
-        self.head.bias.data = torch.tensor([-2.0, -2, 2, 2, 2, 2, 1])
+        nn.init.normal_(self.head.weight, 0.1, 0.4)
+        self.head.bias.data = torch.tensor([-2.0, -2, 1, 1, 1, 1, 1])
         self.coding = Points(Selection(0.4, 0.6), (0, 1), (4, 8))
 
     def forward(self, x):
@@ -131,9 +131,7 @@ def test_a_detector_is_timed_with_suppression_on_each_real_picture(detector, run
 
 
 @pytest.mark.parametrize(("runtime", "int8"), [("onnxruntime", Quantisation()), ("pytorch", None)])
-def test_a_cut_detector_that_finds_nothing_pays_for_the_dense_ones_boxes(
-    detector, monkeypatch, runtime, int8
-):
+def test_a_cut_that_finds_nothing_pays_for_the_dense_ones_boxes(detector, monkeypatch, runtime, int8):
     def by_boxes(timed, *_):
         network, decoding, dense = ([call() for call in each.calls] for each in timed)
         assert len(network) == len(dense) == 4
@@ -168,7 +166,7 @@ def test_a_segmenter_stays_in_integers_up_to_its_last_resize(monkeypatch):
     onnx.checker.check_model(file, full_check=True)
     assert [node.output for node in graph.node if node.op_type == "Resize"] == [["logits"]]
     assert integer_operators(file) == {"QLinearConcat": 1, "QLinearConv": 4}
-    assert [16, 16, 3, 3] in [tensor.dims for tensor in graph.initializer[-3:]]
+    assert [tensor.dims for tensor in graph.initializer].count([16, 16, 3, 3]) == 2  # the head's too
     logits = forward_in(session(file))(PICTURES)
     torch.testing.assert_close(logits, model(PICTURES), atol=0.01, rtol=0)
 

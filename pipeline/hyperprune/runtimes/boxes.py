@@ -28,7 +28,7 @@ def detects(model: nn.Module) -> bool:
 
 def finds_boxes(runtime: Any) -> bool:
     """Whether a session is a detector's, which takes one picture at a time."""
-    ports = runtime.get_outputs()
+    ports = runtime.get_outputs()[: len(Found._fields)]  # calibration adds others
     return tuple(port.name for port in ports) == Found._fields and len(ports[0].shape) == 2
 
 
