@@ -48,7 +48,7 @@ class PersonalConfig:
     epochs: int | None = setting(
         None, "Of fine-tuning each device on its client's data. Default: 1, or 0 without validation.", least=0
     )
-    batch_size: int = setting(32, "Of one client, in that fine-tuning.", least=1)
+    batch_size: int = setting(32, "Of one client, in that fine-tuning. Segmentation has 8.", least=1)
     lr: float | None = setting(
         None, "Its peak rate, with AdamW. Default: 0.2% of the weights' size.", above=0
     )

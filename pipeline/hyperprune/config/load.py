@@ -21,7 +21,7 @@ from hyperprune.config.sweep import (
     typed,
     with_values,
 )
-from hyperprune.config.tasks import DEFAULTS
+from hyperprune.config.tasks import DEFAULTS, defaults_of
 from hyperprune.config.text import MAX_DEPTH, check_size, read_yaml
 from hyperprune.errors import InputError
 
@@ -63,7 +63,7 @@ def load_config(files: Sequence[str | Path] = (), overrides: Iterable[dict[str, 
     try:
         config = merge(Config, [layer.values for layer in layers])
         if config.task in DEFAULTS:
-            config = merge(Config, [DEFAULTS[config.task], *(layer.values for layer in layers)])
+            config = merge(Config, [*defaults_of(config), *(layer.values for layer in layers)])
         config.sweep = typed(_sweep_of(layers))
         _check(config)
         names = config.sweep.get("model.name", [config.model.name])

@@ -22,6 +22,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
+def defaults_of(config: Config) -> list[dict[str, Any]]:
+    """Those of its task. Any setting of `federated` would make a run federated."""
+    personal = {"federated": {"personalise": {"batch_size": 8}}}
+    return [DEFAULTS[config.task], *[personal] * bool(config.federated)]
+
+
 def check_task(config: Config) -> None:
     _check_settings(config)
     name = config.model.name

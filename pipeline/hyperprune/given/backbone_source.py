@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -21,11 +22,18 @@ from hyperprune.models.zoo import PretrainedConfig
 log = logging.getLogger("hyperprune")
 
 
+def gives_more_than(path: str, net: nn.Module, weights: Weights) -> bool:
+    """Whether `weights` are meant for more of `net` than its part at `path`. A few names match by chance."""
+    rest = [key for key in net.state_dict() if not key.startswith(f"{path}.")]
+    return any(10 * len(each.weights) > len(rest) for each in sets_in(weights, rest))
+
+
 class BackboneSource(ModelSource):
     def __init__(self, config: ModelConfig) -> None:
         self._backbone = config.backbone or BACKBONE
         in_timm(self._backbone)
         super().__init__(config)
+        self._from_folder = self.earlier is not None
         if self.earlier is None:
             self.pretrained = replace(self.pretrained, transform=None, classes=None)
             if config.weights is None:
@@ -45,14 +53,28 @@ class BackboneSource(ModelSource):
         elif theirs.partition(".")[0] != self._backbone.partition(".")[0]:
             raise InputError(f"model.backbone: {config.weights} is built on {theirs}. Remove the setting.")
 
+    @cached_property
+    def _stem(self) -> int | None:
+        return stem_channels(self._backbone, self.weights)
+
     @property
     def publisher(self) -> str:
         return self._backbone
 
+    @property
+    def from_file(self) -> bool:
+        return super().from_file and not self._from_folder
+
+    def _normalisation(
+        self, info: DataInfo, data: DataConfig, channels: int
+    ) -> tuple[list[float], list[float]]:
+        values = super()._normalisation(info, data, channels)
+        self.fed_as_known |= self._stem not in (None, channels)  # no training has fixed that of other bands
+        return values
+
     def fit(self, info: DataInfo, data: DataConfig) -> tuple[Model, Weights]:
         if self.earlier is None:
-            channels, stem = info.shape[0], stem_channels(self._backbone, self.weights)
-            channels = 3 if (channels, stem) == (1, 3) else channels  # grey pictures are repeated
+            channels = 3 if (info.shape[0], self._stem) == (1, 3) else info.shape[0]  # grey is repeated
             self.options = backbone_options(self._backbone, channels, info.shape[1:])
             if len(self.pretrained.mean or ()) != channels:
                 self.pretrained = PretrainedConfig((0, 0))
@@ -60,8 +82,7 @@ class BackboneSource(ModelSource):
 
     def _matched(self, net: nn.Module, wider: Callable[[], nn.Module]) -> Weights:
         path, backbone = backbone_in(net)
-        rest = [key for key in net.state_dict() if not key.startswith(f"{path}.")]
-        if any(2 * len(each.weights) > len(rest) for each in sets_in(self.weights, rest)):
+        if gives_more_than(path, net, self.weights):
             return super()._matched(net, wider)
         found = backbone.weights_among(self.weights, str(self.config.weights), self.config.weights_key)
         weights: dict[str, Any] = {f"{path}.{key}": value for key, value in found.items()}

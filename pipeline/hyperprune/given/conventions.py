@@ -16,12 +16,14 @@ from hyperprune.errors import InputError
 from hyperprune.given.answers import check_answers
 from hyperprune.given.model_source import ModelSource
 from hyperprune.given.sample import FEW, SURE, Feeding, Sample, classes_setting, drawn, listed
+from hyperprune.given.segmenter import check_masks
 from hyperprune.models.feeding import is_colour, usual_normalisations
 from hyperprune.models.model import Model
 from hyperprune.models.widths import head_of
 
 log = logging.getLogger("hyperprune")
 _LEAST, _MOST, _VALUES = 64, 512, 2**24  # a sample has this many examples, and within those, values
+_PIXELS, _FEWEST = 2**20, 4  # of a sample with masks or boxes; pictures
 _PROBE_GAIN = 0.1  # as a share of the examples; training makes up for less
 # Of `Sample.surprise`, which is log 2 at best: the most that suits, and more than other pictures would add.
 _SUITS, _CLEAR = 0.9, 0.4
@@ -65,13 +67,15 @@ def check_conventions(
     default = Feeding(origin.fed_by, card.mean, card.std, card.bgr, card.options.get("transform_input"))
     judged = origin.trained and (info.labelled or info.imitates) and "space" not in card.options
     rivals, scored = _rivals(default, origin, info) if judged else [], info.task == "classification"
-    answers = judged and reads_head and not info.imitates and info.task not in SPATIAL
+    answers = judged and reads_head and not info.imitates and not card.detects
     unnamed = answers and origin.config.head == "auto" and not origin.named
     # With data.mean and data.std the user vouches for a file's weights, and training mends others' head.
     doubted = not origin.fed_as_known if origin.from_file else unnamed and not trains
     doubted &= origin.config.head == "auto"
     most = min(max(_VALUES // math.prod(info.shape), _LEAST), _MOST) if rivals or unnamed else FEW
-    sample = Sample(model, *drawn(folder, info, FEW if info.task in SPATIAL else most))
+    if info.task in SPATIAL:  # each picture holds many labels, and costs far more
+        most = min(max(_PIXELS // math.prod(info.shape[1:]), _FEWEST), FEW)
+    sample = Sample(model, *drawn(folder, info, most))
     if not (logits := sample.logits(default)).isfinite().all():
         raise InputError(
             f"{origin.place}: the network's outputs on the data are not finite. Its weights are damaged, or "
@@ -79,7 +83,8 @@ def check_conventions(
         )
     evidence = ""
     if sample.labels.ndim > 1 and answers and (rivals or unnamed):
-        evidence = check_answers(sample, info, [default, *rivals], origin.place, unnamed, doubted)
+        check = check_masks if info.task == "segmentation" else check_answers
+        evidence = check(sample, info, [default, *rivals], origin.place, unnamed, doubted)
     elif not scored:
         evidence = _check_statistics(sample, default, rivals, origin.place)
     elif reads_head and (rivals or unnamed):

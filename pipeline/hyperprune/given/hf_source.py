@@ -29,8 +29,10 @@ log = logging.getLogger("hyperprune")
 
 
 class HfSource(ModelSource):
-    def __init__(self, config: ModelConfig, data: DataConfig, classifies: bool = True) -> None:
-        """Unless it `classifies`, the model keeps whatever head it has."""
+    def __init__(
+        self, config: ModelConfig, data: DataConfig, classifies: bool = True, task: str | None = None
+    ) -> None:
+        """Unless it `classifies`, be it pictures or a `task`'s pixels, the model keeps the head it has."""
         self._own = config.weights in (None, "pretrained")
         ours = not self._own and is_model_folder(Path(str(config.weights)))
         super().__init__(config if ours else replace(config, weights=None))
@@ -39,7 +41,7 @@ class HfSource(ModelSource):
         self._framing: Framing | None = None
         self._headed = False  # whether the head is the one that the config's labels are of
         if self.earlier is None:
-            self._read(Pretrained(config.name, classifies), data)
+            self._read(Pretrained(config.name, classifies, task), data)
         elif "hf" not in self.options:
             raise InputError(
                 f"{self.place}: is a folder of {self.earlier.name}, not of a transformers model. "

@@ -204,7 +204,7 @@ class ModelSource:
             build = partial(build_network, config.name, count, options)
             return around(lambda: copy_of(build()) if copied else build(), count, options)
 
-        self._axes = axes = cache(lambda: class_axes(dense, len(classes)))
+        self._axes = axes = cache(lambda: self._head_axes(dense, len(classes)))
 
         def cuts(count: int) -> Cuts:
             if not (earlier and earlier.cuts):
@@ -249,6 +249,9 @@ class ModelSource:
         if split_function(config.name):
             check_values(net.state_dict(), net, self.place)
         return net, weights, cuts(len(classes))
+
+    def _head_axes(self, dense: Callable[[int], nn.Module], count: int) -> Axes:
+        return class_axes(dense, count)
 
     def _rows(self, classes: list[str]) -> list[int] | None:
         """Where the given head has the data's classes, if it has them all, and in other places."""
@@ -329,7 +332,7 @@ class ModelSource:
         mean, std = data.mean or self.pretrained.mean or mean, data.std or self.pretrained.std or std
         published = (
             "the model folder's"
-            if self.earlier
+            if self.earlier or not (self.from_file or self.config.weights == "pretrained")
             else f"that of {short_name(self.publisher)}'s published weights"
         )
         unset = published if self.pretrained.mean else unset

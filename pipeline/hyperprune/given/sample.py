@@ -3,7 +3,7 @@
 import json
 import math
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -79,14 +79,19 @@ class Sample:
     def __init__(self, model: Model, inputs: Tensor, labels: Tensor) -> None:
         self.model, self.inputs, self.labels = model.eval(), inputs, labels
 
-    @torch.no_grad()
     def logits(self, feeding: Feeding, most: int | None = None) -> Tensor:
+        size = min(max(2, 2**20 // self.inputs[0].numel()), 64)
+        return torch.cat([_flat(each) for each in self.outputs(feeding, size, most)])
+
+    @torch.no_grad()
+    def outputs(self, feeding: Feeding, size: int, most: int | None = None) -> Iterator[Any]:
+        """For `size` examples at a time."""
         net = self.model.net
         card = replace(self.model.card, mean=feeding.mean, std=feeding.std, bgr=feeding.bgr)
-        fed, size = Model(net, card), max(2, 2**20 // self.inputs[0].numel())
+        fed = Model(net, card)
         _set_transform(net, feeding.transform_input)
         try:
-            return torch.cat([_flat(fed(part)) for part in self.inputs[:most].split(min(size, 64))])
+            yield from map(fed, self.inputs[:most].split(size))
         finally:
             _set_transform(net, card.options.get("transform_input"))
 

@@ -9,8 +9,10 @@ from hyperprune.config.paths import HF
 from hyperprune.config.video import NetworkConfig
 from hyperprune.given.backbone_source import BackboneSource
 from hyperprune.given.fcos_source import FcosSource
+from hyperprune.given.hf_segmenter import HfSegmenter
 from hyperprune.given.hf_source import HfSource
 from hyperprune.given.model_source import ModelSource
+from hyperprune.given.segmenter_source import SegmenterSource, UnetSource
 from hyperprune.plan.settings import Prepare
 
 
@@ -21,6 +23,10 @@ def source_for(settings: Prepare, searched: dict[str, Any] | None) -> ModelSourc
         from hyperprune.given.video_source import VideoModelSource
 
         return VideoModelSource(model, restore(NetworkConfig, asdict(video)), video.flow_weights)
+    if settings.task == "segmentation":
+        if model.name.startswith(HF):
+            return HfSegmenter(model, settings.data)
+        return UnetSource(model) if model.name in ON_BACKBONE else SegmenterSource(model)
     if model.name.startswith(HF):
         return HfSource(model, settings.data, settings.task != "imitation")
     if model.name == "fcos":

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hyperprune.config.data import MAX_SIDE
+from hyperprune.config.model import BACKBONE
 from hyperprune.errors import InputError, gist, suggest
 from hyperprune.models.checkpoints import Weights
 from hyperprune.models.fitting import Fitter
@@ -43,7 +44,7 @@ class Backbone(nn.Module):
 
     def __init__(self, options: Mapping[str, Any], wanted: Collection[int] = STRIDES) -> None:
         super().__init__()
-        self.name = options["backbone"]
+        self.name = options.get("backbone", BACKBONE)
         self._arguments: dict[str, Any] = {"features_only": True, "in_chans": options["channels"]}
         if "size" in options:
             self._arguments["img_size"] = tuple(min(int(side), MAX_SIDE) for side in options["size"])

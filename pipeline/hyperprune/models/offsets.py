@@ -1,4 +1,4 @@
-"""Adding a constant to each of a classifier's logits, so that its saved files do so too."""
+"""Adding a constant to each class's logits, so that its saved files do so too."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ def add_to_logits(model: Model, offsets: Tensor) -> None:
     images = model.example()
     trial = torch.linspace(-1, 1, len(offsets), device=images.device)
     with in_mode(model, False):
-        wanted = (model(images) + trial).log_softmax(1)
+        wanted = (model(images).movedim(1, -1) + trial).movedim(-1, 1).log_softmax(1)
         for bias in reversed([each for each in model.parameters() if each.shape == offsets.shape]):
             given = bias.clone()
             bias.add_(trial)

@@ -20,6 +20,7 @@ from hyperprune.models.builtin import BUILT_IN, NORMS
 from hyperprune.models.detection.fcos import Fcos
 from hyperprune.models.hf import network as hf
 from hyperprune.models.hf.pretrained import Pretrained
+from hyperprune.models.segmentation import torchvision as segmenters
 from hyperprune.models.segmentation.unet import Unet
 from hyperprune.models.supernets import build_searchable
 from hyperprune.plan.usercode import blame, load_function
@@ -30,6 +31,7 @@ IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 TRANSFORMING = {"torchvision:googlenet": "aux1.", "torchvision:inception_v3": "AuxLogits."}
 _VIT = "torchvision:vit_"  # each is built for one size, by default the usual one
 _USUAL = 224, 224
+LOGITS = "logits"  # among the options: the head's outputs, where one stands for two classes
 # Those of `config.model.ON_BACKBONE`. Each is given the classes and the options, and holds one `Backbone`.
 BACKBONE_NETWORKS: dict[str, Callable[[int, dict[str, Any]], nn.Module]] = {
     "unet": Unet,
@@ -117,6 +119,22 @@ class _Torchvision:
         return models, _among(name, [*models.list_models(models), *filter(is_three_d, models.list_models())])
 
 
+class _TorchvisionSegmenter:
+    def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
+        return segmenters.build(name, classes)
+
+    def config(self, name: str) -> PretrainedConfig:
+        own = segmenters.published(name).transforms()
+        return PretrainedConfig(_USUAL, [*own.mean], [*own.std])
+
+    def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
+        from torchvision.models import get_model
+
+        classes = [each.strip("_") for each in segmenters.published(name).meta["categories"]]
+        weights = _fetched(name, lambda: get_model(name.partition(":")[2], weights="DEFAULT"))
+        return weights, replace(self.config(name), classes=classes)
+
+
 class _Timm:
     def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
         timm, model = self._look_up(name)
@@ -148,7 +166,7 @@ class _Timm:
 
 class _HuggingFace:
     def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
-        return hf.build(options["hf"]["config"], classes)
+        return hf.build(options["hf"]["config"], classes, options.get("task"))
 
     def config(self, name: str) -> PretrainedConfig:
         return self._config(Pretrained(name, classifies=False))
@@ -172,6 +190,8 @@ PROVIDERS: dict[str, Provider] = {
 
 
 def provider_of(name: str) -> Provider:
+    if segmenters.is_segmenter(name):
+        return _TorchvisionSegmenter()
     prefix = "FILE.py:" if split_function(name) else name[: name.find(":") + 1]
     if prefix not in PROVIDERS or not (prefix or name in (*BUILT_IN, *ON_BACKBONE, *SPACE_NAMES)):
         raise InputError(
@@ -182,7 +202,7 @@ def provider_of(name: str) -> Provider:
 
 def build_network(name: str, classes: int, options: dict[str, Any]) -> nn.Module:
     """A network with fresh weights, drawn from torch's global generator."""
-    return provider_of(name).build(name, classes, options)
+    return provider_of(name).build(name, options.get(LOGITS, classes), options)
 
 
 def builder(name: str) -> Build:

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hyperprune.objectives.segmentation import UNLABELLED
 from hyperprune.protocols import Batch, Forward
 
 STRENGTHS = tuple(tenth / 10 for tenth in range(11))
 _SHARPNESS = tuple(2 ** (step / 4) for step in range(-6, 7))
+_GRID = 32  # pixels along a picture's longer side, about
 
 
 def log_ratios(labels: Sequence[Sequence[int]], weights: Sequence[float]) -> Tensor:
@@ -39,16 +41,25 @@ def _concentration(counts: Tensor) -> float:
     return max(most / excess - 1, classes) if min(excess, most) > 0 else math.inf
 
 
+def _rows(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """A segmenter's are those of the labelled pixels on a grid."""
+    if logits.ndim == 2:
+        return logits, labels
+    step = max(1, max(labels.shape[1:]) // _GRID)
+    logits, labels = logits[..., ::step, ::step].movedim(1, -1), labels[..., ::step, ::step]
+    return logits[labels != UNLABELLED], labels[labels != UNLABELLED]
+
+
 @torch.no_grad()
 def losses(forward: Forward, batches: Iterable[Batch], ratios: Tensor) -> Tensor:
     """The summed cross-entropy under each of `STRENGTHS` of the correction, at several temperatures."""
     sums = torch.zeros(len(STRENGTHS), len(_SHARPNESS), dtype=torch.float64)
     for batch in batches:
-        logits = forward(batch.inputs).float()
+        logits, classes = _rows(forward(batch.inputs).float(), batch.labels)
         factors = logits.new_tensor(_SHARPNESS)
         for row, strength in zip(sums, STRENGTHS, strict=True):
             scaled = (logits + strength * ratios.to(logits.device))[..., None] * factors
-            labels = batch.labels[:, None].expand(-1, len(factors))
+            labels = classes[:, None].expand(-1, len(factors))
             row += F.cross_entropy(scaled, labels, reduction="none").sum(0).cpu()
     return sums
 

@@ -39,6 +39,7 @@ class TaskKind(ABC):
     features: ClassVar[float] = FEATURES  # the default weight of the teacher's last feature map
     one_head: ClassVar[bool] = True  # whether all outputs come from that map, so that a search may follow it
     defaults: ClassVar[Mapping[str, Any]] = {}  # of the training settings
+    new_rate: ClassVar[float] = 1  # in `pretrain`, the factor on the rate of layers that come without weights
 
     @property
     def maps(self) -> FindMaps:

@@ -62,7 +62,10 @@ class Teacher(nn.Module):
             _move_to(device, self.runtime, folder)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._logits(images)[:, self.rows]
+        logits = self._logits(images)[:, self.rows]
+        if logits.ndim == 4 and logits.shape[2:] != images.shape[2:]:  # a segmenter's
+            logits = F.interpolate(logits.float(), images.shape[2:], mode="bilinear", antialias=True)
+        return logits
 
     def try_on(self, student: Model) -> None:
         """Only pictures are resized for it."""

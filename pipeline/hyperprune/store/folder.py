@@ -15,7 +15,7 @@ from hyperprune.files import write_json
 from hyperprune.models.assembly import adapted, around
 from hyperprune.models.model import Card, Model, load_state
 from hyperprune.models.units import InUnits
-from hyperprune.models.zoo import Build, build_network, call_builder
+from hyperprune.models.zoo import LOGITS, Build, build_network, call_builder
 from hyperprune.store.cards import CARD, card_content, damaged, read_card, save_card
 from hyperprune.store.onnx_data import INT8_ONNX, ONNX, ONNX_DATA, Onnx, contents, write_onnx
 from hyperprune.store.pretrained import ENTRY, dense_network, entry_for
@@ -104,7 +104,9 @@ def fresh_network(card: Card, build: Build | None = None) -> nn.Module:
     """The dense network of `card`, with new weights."""
     classes = len(card.classes)
     if build is not None:  # a copy, as the function may return one network each time
-        return around(lambda: copy_of(call_builder(build, classes)), classes, card.options)
+        return around(
+            lambda: copy_of(call_builder(build, card.options.get(LOGITS, classes))), classes, card.options
+        )
     if split_function(card.name):
         raise InputError(
             f"This model is of your own class ({card.name}), and opening a folder never runs code that it "

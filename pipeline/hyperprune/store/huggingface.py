@@ -66,6 +66,14 @@ def _quietly() -> Iterator[None]:
 def _processors(card: Card) -> Iterator[dict[str, Any] | None]:
     """The model's own, which a timm model has in its config; then one for a run that set its own sizes."""
     yield card.options["hf"].get("processor")
+    if card.task == "segmentation":
+        yield {
+            "image_processor_type": "SegformerImageProcessor",
+            "size": dict(zip(("height", "width"), card.input_shape[1:], strict=True)),
+            "image_mean": card.mean,
+            "image_std": card.std,
+        }
+        return
     framing = Framing.of(card.preprocess)
     resize, crop = (dict(zip(("height", "width"), x, strict=True)) for x in (framing.resize, framing.crop))
     yield {
@@ -84,6 +92,9 @@ def _feeds_as(folder: Path, card: Card) -> bool:
     with suppress(OSError, ValueError, TypeError, LookupError):
         processor = library().AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         feed, ours = follow(processor, len(card.mean)), Framing.of(card.preprocess)
+        if card.task == "segmentation":  # whatever size the pictures are stored at
+            size = card.input_shape[1], card.input_shape[2]
+            ours = Framing(size, size, "squash", "bilinear")
         framed = feed.framing is not None and feed.framing[:4] == ours[:4]
         # It reads the outputs of a detector and the like, for which no other processor could stand in.
         framed |= bool(card.outputs) and any(name.startswith("post_process_") for name in dir(processor))

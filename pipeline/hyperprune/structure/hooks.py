@@ -9,6 +9,10 @@ from torch import nn
 
 from hyperprune.structure.calls import Call
 
+# The key of a forward hook that only puts a model's outputs into the form that a task takes. Torch numbers
+# its own hooks from 0, and edits theirs down from -1.
+READOUT = -1000
+
 
 @contextmanager
 def watching(

@@ -23,6 +23,8 @@ class Offset:
             logits = x.is_floating_point() and x.shape[1:] == (len(self.values),)
             return x + x.new_tensor(self.values) if logits else x
 
+        if isinstance(outputs, Tensor) and outputs.ndim == 4:  # a segmenter's
+            return outputs + outputs.new_tensor(self.values).view(-1, 1, 1)
         return map_tensors(moved, outputs)
 
     def misfits(self, modules: Mapping[str, nn.Module]) -> list[str]:

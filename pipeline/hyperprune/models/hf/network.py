@@ -107,22 +107,23 @@ def takes_pictures(kind: Any) -> bool:
     return getattr(kind, "main_input_name", None) in ("pixel_values", "inputs")
 
 
-def classifier_class(config: Any) -> Any:
+def classifier_class(config: Any, task: str | None = None) -> Any:
     """Of those for this kind of config, the one that it names, or else the first. None if there is none."""
-    found = library().MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), None)
+    kind = "SEMANTIC_SEGMENTATION" if task == "segmentation" else "IMAGE_CLASSIFICATION"
+    found = getattr(library(), f"MODEL_FOR_{kind}_MAPPING").get(type(config), None)
     classes = found if isinstance(found, tuple | list) else [found]
     return named_class(config) if named_class(config) in classes else classes[0]
 
 
-def build(settings: Mapping[str, Any], classes: int) -> nn.Module:
-    """An image classifier with fresh weights or, for no `classes`, the class that the config names."""
+def build(settings: Mapping[str, Any], classes: int, task: str | None = None) -> nn.Module:
+    """A classifier or segmenter with fresh weights or, for no `classes`, the class that the config names."""
     if classes and classes != len(labels_of(settings)):
         settings = labelled(settings, [f"LABEL_{index}" for index in range(classes)])
     try:
         config = config_of(settings)
         options = {POOLER: False} if settings.get(POOLER) is False and not classes else {}
         with offline():
-            return (classifier_class(config) if classes else named_class(config))(config, **options)
+            return (classifier_class(config, task) if classes else named_class(config))(config, **options)
     except HyperpruneError:
         raise
     except ImportError as error:

@@ -38,11 +38,14 @@ _SAVE = "Save it again with save_pretrained."
 
 
 class Pretrained:
-    """`name` is `hf:/FOLDER` or `hf:HUB_NAME`. Unless it `classifies`, it keeps whatever head it has."""
+    """`name` is `hf:/FOLDER` or `hf:HUB_NAME`. Unless it `classifies`, it keeps whatever head it has.
 
-    def __init__(self, name: str, classifies: bool = True) -> None:
+    For the `task` of segmentation, it classifies each pixel.
+    """
+
+    def __init__(self, name: str, classifies: bool = True, task: str | None = None) -> None:
         self.place, self._source, self._folder = f"model.name: {name}", name.removeprefix(HF), hf_folder(name)
-        self._transformers, self._classifies = library(), classifies
+        self._transformers, self._classifies, self._task = library(), classifies, task
         if self._file("adapter_config.json"):
             raise InputError(
                 f"{self.place}: holds a PEFT adapter. Merge it into its model with merge_and_unload(), and "
@@ -112,7 +115,7 @@ class Pretrained:
                 raise ValueError(f"`id2label` does not number its labels from 0 to {len(names) - 1}")
             labels = [str(names[index]) for index in range(len(names))]
             if self._classifies:
-                self._class, labels = classifier_class(config), labels or ["LABEL_0"]
+                self._class, labels = classifier_class(config, self._task), labels or ["LABEL_0"]
             elif kind == "timm_wrapper" and labels and not config.architectures:  # as timm saves it
                 self._class = classifier_class(config)
             else:
@@ -121,6 +124,8 @@ class Pretrained:
         if self._class is None or not takes_pictures(self._class):
             wanted = "image classifier" if self._classifies else "model of pictures"
             other = "For another head on pictures, set task=imitation. " * self._classifies
+            if self._task == "segmentation":
+                wanted, other = "semantic segmenter", f"Use a SegFormer, or model.name=unet. {other}"
             if "vision_config" in settings and not self._classifies:
                 other = "Save its part for pictures alone, with a class like CLIPVisionModelWithProjection. "
             raise InputError(
@@ -141,7 +146,7 @@ class Pretrained:
     def network(self, classes: int) -> nn.Module:
         """With fresh weights."""
         with self._reading("its config.json builds no network", "Correct the file."):
-            return build(self.settings, classes)
+            return build(self.settings, classes, self._task)
 
     def load(self, given: Weights | None = None) -> tuple[Weights, bool]:
         """Its own weights or those `given`, in float32 under the network's keys, and whether none lacks."""

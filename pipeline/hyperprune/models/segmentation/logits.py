@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperprune.structure.calls import tensors_in
+from hyperprune.structure.hooks import READOUT
 from hyperprune.structure.resize import shrink_of
 
-_HOOK = -2  # its key: the hook is there once, and torch's own numbers, which start from 0, never replace it
 _NAMES = "out", "logits"
 
 
 def main_output(outputs: Any) -> Any:
     """Under "out" or "logits", or else the first. The others are auxiliary."""
     if isinstance(outputs, Mapping) and outputs:
-        return main_output(outputs[next((name for name in _NAMES if name in outputs), next(iter(outputs)))])
+        return main_output(outputs[min(outputs, key=lambda name: (name not in _NAMES, "aux" in str(name)))])
     return main_output(outputs[0]) if isinstance(outputs, tuple | list) and outputs else outputs
 
 
@@ -28,6 +28,8 @@ class PerPixel:
 
     def __call__(self, net: nn.Module, args: Any, kwargs: Any, outputs: Any) -> Any:
         logits = main_output(outputs)
+        if isinstance(logits, Tensor) and logits.ndim == 3 and self.classes == 2:  # one logit, squeezed
+            logits = logits[:, None]
         if not isinstance(logits, Tensor) or logits.ndim != 4:
             return logits  # `prepare` says what is wrong
         size = tuple(next(tensors_in((args, kwargs))).shape[-2:])
@@ -42,5 +44,5 @@ class PerPixel:
 
 
 def per_pixel(net: nn.Module, classes: int, options: Mapping[str, Any]) -> nn.Module:
-    net._forward_hooks[_HOOK], net._forward_hooks_with_kwargs[_HOOK] = PerPixel(classes), True
+    net._forward_hooks[READOUT], net._forward_hooks_with_kwargs[READOUT] = PerPixel(classes), True
     return net

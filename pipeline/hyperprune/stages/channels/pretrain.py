@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from hyperprune.models.rates import favour_new
 from hyperprune.objectives.training import Train, steps_of
 from hyperprune.plan.settings import Pretrain
 from hyperprune.stages.context import Context
@@ -21,6 +22,7 @@ def pretrain(context: Context, settings: Pretrain) -> None:
     config = context.training(settings.train, model if context.weights_given else None)
     if config.epochs:
         steps = steps_of(config, context.data.info.counts, given=is_trained(context, model, weights))
+        favour_new(model, weights, context.task.new_rate)
         task = Train(model, context.objective(config), config, steps.total)
         fit(context, settings, task, context.data, steps, model)
     elif is_headless(context, settings, model, weights):

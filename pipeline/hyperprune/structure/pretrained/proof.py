@@ -15,6 +15,7 @@ from hyperprune.accelerators import no_tf32
 from hyperprune.errors import gist
 from hyperprune.structure.calls import Call, parameters_of, tensors_in
 from hyperprune.structure.copying import duplicate
+from hyperprune.structure.hooks import READOUT
 from hyperprune.structure.pretrained.building import apart, built, config_from
 from hyperprune.structure.pretrained.describing import Description, Undescribed, describe
 from hyperprune.structure.recording import fixed_randomness, record
@@ -66,6 +67,7 @@ def unread(net: Any) -> set[str]:
 def _stirred(net: Any) -> Any:
     """A copy without constant weights, since a branch that is scaled by zero would prove nothing."""
     own, generator = duplicate(net, share_weights=True).eval(), torch.Generator().manual_seed(0)
+    own._forward_hooks.pop(READOUT, None)  # no part of the model that is handed back
     for weight in own.parameters():
         if weight.ndim == 1 and weight.is_floating_point():
             weight.data = weight.data + 0.1 * torch.randn(weight.shape, generator=generator).to(weight)
