@@ -52,6 +52,6 @@ class HfSegmenter(HfSource, SegmenterSource):
             raise InputError(
                 f"{self.place}: was trained with reduce_labels, so its output k stands for the mask value "
                 f"k + 1, and 0 was unlabelled. It has {len(known)} outputs, and the data {len(classes)} "
-                "classes.\nIf the masks are numbered like that, set data.ignore_index=0. If they are numbered "
-                "as its outputs are, set model.head=keep. For other classes, set model.head=new."
+                "classes.\nIf the masks are numbered like that, set data.ignore_index=0. If they are "
+                "numbered as its outputs are, set model.head=keep. Otherwise, set model.head=new."
             )
