@@ -1,5 +1,6 @@
 """The `data` section."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,7 +66,7 @@ class DataConfig:
         "them as `zero`, or `keep` −1 as a value to predict.",
         choices=("drop", "zero", "keep"),
     )
-    ignore_index: int | str | None = setting(
+    ignore_index: str | None = setting(
         None, "In masks: a value that marks unlabelled pixels, as 255 does, or `none` if 255 is a class."
     )
     box_format: str | None = setting(
@@ -191,7 +192,7 @@ class DataConfig:
             raise SettingError("data.value_range", f"{span} is no range. Give [LOW,HIGH], as in [0,4095].")
         if (span := self.scale_range) is not None and not (len(span) == 2 and span[0] <= span[1]):
             raise SettingError("data.scale_range", f"{span} is no range. Give [LOW,HIGH], as in [0.5,2].")
-        if isinstance(self.ignore_index, str) and self.ignore_index != "none":
+        if self.ignore_index is not None and not re.fullmatch(r"none|-?[0-9]{1,10}", str(self.ignore_index)):
             raise SettingError(
                 "data.ignore_index", f"{self.ignore_index!r} is no value. Give a whole number, or none."
             )
@@ -212,6 +213,35 @@ class DataConfig:
         names = ("value_range", "image_size", "channels", "centre_crop", "alpha", "unlabelled")
         given = [name for name in names if getattr(self, name) is not None]
         return [f"data.{name}" for name in given + ["layout"] * (self.layout == "hwc")]
+
+    @property
+    def ignored(self) -> int | str | None:
+        """`ignore_index`, as a number if it is one."""
+        return self.ignore_index if self.ignore_index in (None, "none") else int(str(self.ignore_index))
+
+    def check_spatial(self, task: str) -> None:
+        """Refuse what only masks and boxes take without them, and what they cannot take with them."""
+        if self.ignore_index is not None and task != "segmentation":
+            raise SettingError("data.ignore_index", "is for masks. Remove it, or set task=segmentation.")
+        if task not in SPATIAL:
+            if self.scale_range:
+                raise SettingError("data.scale_range", "is for masks and boxes. Use data.min_area.")
+            return
+        jitter = "Remove it; data.scale_range sets how `crop` scales and shifts."
+        unused = {
+            "padding": jitter,
+            "min_area": jitter,
+            "centre_crop": "Remove it; pictures are seen whole.",
+            **dict.fromkeys(("path_column", "label_column", "split_column", "layout"), "Remove it."),
+        }
+        for name, fix in unused.items():
+            if getattr(self, name) != getattr(DataConfig(), name):
+                raise SettingError(f"data.{name}", f"does not apply to task={task}. {fix}")
+        if self.scale_range and self.augment is not None and "crop" not in self.augment:
+            raise SettingError("data.scale_range", "needs `crop` in data.augment. Add that, or remove this.")
+        for name in self.augment or ():
+            if name == "mixup" or (name == "cutmix" and task != "segmentation"):
+                raise SettingError("data.augment", f"{name} is not offered with task={task}. Remove it.")
 
     def check_picture_scale(self) -> None:
         for name, values, most in (("mean", self.mean, 1), ("std", self.std, 10)):

@@ -30,6 +30,7 @@ def defaults_of(config: Config) -> list[dict[str, Any]]:
 
 def check_task(config: Config) -> None:
     _check_settings(config)
+    config.data.check_spatial(config.task)
     name = config.model.name
     if ON_BACKBONE.get(name, config.task) != config.task:
         raise SettingError("model.name", f"{name} is not for {config.task}. Set task={ON_BACKBONE[name]}.")

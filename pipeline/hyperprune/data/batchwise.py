@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperprune.accelerators import seeded
+from hyperprune.data.jitter import flipped
+from hyperprune.data.layers import LAYERS, Layer
 from hyperprune.errors import InputError
 from hyperprune.files import seed_of
 from hyperprune.plan.parts import Part, kind_of, parameters_of
@@ -23,18 +25,22 @@ from hyperprune.protocols import Batch, Source
 KEY = "data.augment"
 Change = Callable[[Tensor, Any], tuple[Tensor, Any]]  # of inputs and their labels
 _MIXES = {"mixup": ("MixUp", 0.2), "cutmix": ("CutMix", 1.0)}  # with α as in torchvision's recipe
+_TRIALS = 24  # of a function that may move pictures only now and then
 _LABELS = ("labels", "label", "targets", "target", "y")
 
 
-def changes_for(names: Sequence[str], classes: int, key: str = KEY) -> list[Change]:
+def changes_for(
+    names: Sequence[str], classes: int, key: str = KEY, task: str = "classification"
+) -> list[Change]:
     """In the order of `names`, but for MixUp and CutMix, of which each batch gets one, at the end."""
+    layer = LAYERS.get(task)
     changes: list[Change] = [
-        partial(_vflip, key) if name == "vflip" else OwnChange(Part(key, name))
+        partial(_vflip, key, layer) if name == "vflip" else OwnChange(Part(key, name), layer, classes)
         for name in names
         if name not in _MIXES
     ]
     mixes = [name for name in _MIXES if name in names]
-    return changes + [partial(_mixed, key, mixes, classes)] * bool(mixes)
+    return changes + [_pasted if layer else partial(_mixed, key, mixes, classes)] * bool(mixes)
 
 
 def changed(changes: Sequence[Change], batch: Batch, seed: int) -> Batch:
@@ -73,12 +79,27 @@ def _require_pictures(key: str, name: str, inputs: Tensor) -> None:
         )
 
 
-def _vflip(key: str, inputs: Tensor, labels: Any) -> tuple[Tensor, Any]:
+def _vflip(key: str, layer: Layer | None, inputs: Tensor, labels: Any) -> tuple[Tensor, Any]:
     from torchvision.transforms.v2.functional import vertical_flip
 
     _require_pictures(key, "vflip", inputs)
     chosen = torch.rand(len(inputs), *[1] * (inputs.ndim - 1), device=inputs.device) < 0.5
+    if layer:
+        return flipped(inputs, labels, chosen, 0, layer)
     return torch.where(chosen, vertical_flip(inputs), inputs), labels
+
+
+def _pasted(inputs: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+    """CutMix: each example gets the same window of the one before it, with that one's mask."""
+    area, *centre = torch.rand(3).tolist()
+    window = [
+        slice(max(round(side * (middle - area**0.5 / 2)), 0), round(side * (middle + area**0.5 / 2)))
+        for middle, side in zip(centre, masks.shape[1:], strict=True)
+    ]
+    inputs, masks = inputs.clone(), masks.clone()
+    for each in (inputs, masks):
+        each[..., window[0], window[1]] = each[..., window[0], window[1]].roll(1, 0)
+    return inputs, masks
 
 
 def _mixed(key: str, names: Sequence[str], classes: int, inputs: Tensor, labels: Any) -> tuple[Tensor, Any]:
@@ -108,7 +129,8 @@ def _like(inputs: Tensor, values: Tensor) -> Tensor:
 class OwnChange:
     """`(images)` or `(images, labels)`, which returns the images, or the images and their labels."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, layer: Layer | None = None, classes: int = 0) -> None:
+        self._layer, self._classes = layer, classes
         self.part, second = part, parameters_of(part.instance)[1:2]
         self._labelled = any(each.default is each.empty or each.name in _LABELS for each in second)
 
@@ -117,8 +139,11 @@ class OwnChange:
         with part.running():
             if isinstance(function, torch.nn.Module):
                 function.to(inputs.device)
-            given = function(inputs, labels) if self._labelled else function(inputs)
-        paired = self._labelled and isinstance(given, tuple | list) and len(given) == 2
+            if wrapped := self._layer if _is_transform(function) else None:
+                given = wrapped.transformed(function, inputs, labels)
+            else:
+                given = function(inputs, labels) if self._labelled else function(inputs)
+        paired = (wrapped or self._labelled) and isinstance(given, tuple | list) and len(given) == 2
         images, own = map(_tensor, given) if paired else (_tensor(given), labels)
         if not isinstance(images, Tensor) or images.shape != inputs.shape:
             raise part.fault(
@@ -131,6 +156,43 @@ class OwnChange:
                 raise part.fault(f"returns {kind_of(own)} as labels. Return a row for each example.")
             own = own.to(labels.device)
         return _like(inputs, images), own
+
+    def check_layer(self, batch: Batch) -> None:
+        """Refuse a function that spoils masks or boxes, or that moves pictures without them."""
+        if not (layer := self._layer):
+            return
+        inputs, labels, total = batch
+        count, size = min(len(inputs), 2), (inputs.shape[2], inputs.shape[3])
+        noise = torch.rand(count, 1, *size, generator=torch.Generator().manual_seed(0)).to(inputs.device)
+        noise, marks = 0.1 + 0.35 * noise, layer.lopsided(count, size).to(inputs.device)
+        for seed in range(_TRIALS):
+            given = changed([self], Batch(inputs[:count].clone(), labels[:count].clone(), total), seed).labels
+            if fix := layer.fault(given, labels[:count], self._classes):
+                raise self.part.fault(f"returns {layer.noun} that cannot be learnt from. {fix}")
+            seen, own, _ = changed(
+                [self], Batch(noise.repeat(1, inputs.shape[1], 1, 1), marks.clone(), total), seed
+            )
+            if torch.equal(own, marks) and _has_moved(noise[:, 0], seen.mean(1)):
+                raise self.part.fault(
+                    f"moves the pictures and not their {layer.noun}. Take (images, labels) and return both "
+                    "moved, or use a transform of torchvision.transforms.v2."
+                )
+
+
+def _is_transform(function: Any) -> bool:
+    from torchvision.transforms import v2
+
+    return isinstance(function, v2.Transform)
+
+
+def _has_moved(before: Tensor, after: Tensor) -> bool:
+    """Whether any N×H×W noise matches itself far better with some shift than with none."""
+    # Only the sign of the detail counts, so that no erased patch outweighs the rest.
+    detail = after - F.avg_pool2d(after, 9, 1, 4, count_include_pad=False)
+    after = detail.sign() * (detail.abs() > 1e-4)
+    first, second = (torch.fft.rfft2(each - each.mean((1, 2), keepdim=True)) for each in (before, after))
+    matches = torch.fft.irfft2(first * second.conj(), before.shape[1:]).abs().flatten(1)
+    return bool(((2 * matches[:, 0] < matches.amax(1)) & (after.abs().mean((1, 2)) > 0.2)).any())
 
 
 def _tensor(value: Any) -> Any:

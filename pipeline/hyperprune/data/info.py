@@ -77,6 +77,8 @@ class DataInfo:
     units: dict[str, list[float]] | None = None  # of regression: each target's "mean" and "std" in training
     defaults: dict[str, Any] = field(default_factory=dict)  # of the training settings
     class_sizes: list[int] = field(default_factory=list)  # each class's training pixels, or boxes
+    most_objects: int = 0  # boxes in one training picture
+    native_size: list[int] = field(default_factory=list)  # the median height and width of the training files
 
     @property
     def imitates(self) -> bool:
@@ -123,8 +125,9 @@ class DataInfo:
         content = asdict(self)
         if self.task in SPATIAL:
             version = _SPATIAL_FORMAT
-        else:  # as these formats were defined
-            del content["class_sizes"], content["augmentation"]["scales"]
+        else:  # whose formats have none of these
+            del content["class_sizes"], content["most_objects"], content["native_size"]
+            del content["augmentation"]["scales"]
         write_json(folder / "data.json", content, version)
 
     @classmethod

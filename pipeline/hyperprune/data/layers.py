@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -75,6 +75,20 @@ class Layer(ABC):
     def flipped(self, labels: Tensor, axis: int, size: Size) -> Tensor:
         """Upside down for the `axis` 0, and mirrored for 1."""
 
+    @abstractmethod
+    def transformed(
+        self, transform: Callable[..., Any], inputs: Tensor, labels: Tensor
+    ) -> tuple[Any, Tensor]:
+        """By one of torchvision's `transforms.v2`, which moves what it knows to be masks or boxes."""
+
+    @abstractmethod
+    def lopsided(self, count: int, size: Size) -> Tensor:
+        """A batch of labels that any move changes."""
+
+    @abstractmethod
+    def fault(self, given: Tensor, labels: Tensor, classes: int) -> str | None:
+        """What to return instead, if a user's function has `given` no fit labels for these."""
+
 
 class Masks(Layer):
     """A batch is N×H×W classes, with `IGNORED` where there is none."""
@@ -118,6 +132,25 @@ class Masks(Layer):
 
     def flipped(self, labels: Tensor, axis: int, size: Size) -> Tensor:
         return labels.flip(1 + axis)
+
+    def transformed(
+        self, transform: Callable[..., Any], inputs: Tensor, labels: Tensor
+    ) -> tuple[Any, Tensor]:
+        from torchvision.tv_tensors import Mask
+
+        # Whatever it fills in lies below the raised values, and so becomes unlabelled.
+        inputs, raised = transform(inputs, Mask(labels + 256))
+        labels = raised.as_subclass(Tensor) - 256
+        return inputs, labels.masked_fill(labels < 0, IGNORED)
+
+    def lopsided(self, count: int, size: Size) -> Tensor:
+        return torch.randint(2, (count, *size), generator=torch.Generator().manual_seed(0))
+
+    def fault(self, given: Tensor, labels: Tensor, classes: int) -> str | None:
+        fit = given.shape == labels.shape and given.dtype == labels.dtype
+        if fit and (((given >= 0) & (given < classes)) | (given == IGNORED)).all():
+            return None
+        return f"Return int64 masks of N×H×W, with the classes 0 to {classes - 1}, and {IGNORED} for none."
 
 
 class Boxes(Layer):
@@ -173,6 +206,33 @@ class Boxes(Layer):
         columns, low, high = list(labels.unbind(2)), 1 - axis, 3 - axis
         columns[low], columns[high] = size[axis] - columns[high], size[axis] - columns[low]
         return torch.where(labels[..., 4:5] >= 0, torch.stack(columns, 2), labels)
+
+    def transformed(
+        self, transform: Callable[..., Any], inputs: Tensor, labels: Tensor
+    ) -> tuple[Any, Tensor]:
+        from torchvision.tv_tensors import BoundingBoxes
+
+        size = inputs.shape[2], inputs.shape[3]
+        given = BoundingBoxes(
+            labels[..., :4].flatten(0, 1), format="XYXY", canvas_size=size, clamping_mode=None
+        )
+        inputs, boxes = transform(inputs, given)
+        labels = torch.cat([boxes.as_subclass(Tensor).view(len(labels), -1, 4), labels[..., 4:]], 2)
+        return inputs, self.moved(labels, Move(labels.new_ones(1, 2), labels.new_zeros(1, 2)), size)
+
+    def lopsided(self, count: int, size: Size) -> Tensor:
+        height, width = size
+        return torch.tensor([0.1 * width, 0.2 * height, 0.5 * width, 0.7 * height, 0, 0]).repeat(count, 1, 1)
+
+    def fault(self, given: Tensor, labels: Tensor, classes: int) -> str | None:
+        if given.ndim == 3 and given.shape[1] and given.shape[2] == 6 and given.dtype == labels.dtype:
+            real = given[given[..., 4] >= 0]
+            if (real[:, 2:4] > real[:, :2]).all() and (real[:, 4] < classes).all():
+                return None
+        return (
+            "Return float32 of N×M×6: x1, y1, x2, y2 with some area between them, the class or −1 for no "
+            "box, and the crowd flag."
+        )
 
 
 LAYERS: dict[str, Layer] = {"segmentation": Masks(), "detection": Boxes()}

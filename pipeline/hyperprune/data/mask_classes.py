@@ -189,10 +189,10 @@ class Values:
         values = [value for value in self.every if value not in self.unlabelled]
         if self.legend:
             return self._listed(self.legend, values)
-        if values and values[0] < 0:
+        for odd in (value for value in values if value < 0 or (value == 65535 and self.ignore != "none")):
             raise InputError(
-                f"{self.first[values[0]]}: holds {values[0]}, which is no class. If it marks unlabelled "
-                f"pixels, set data.ignore_index={values[0]}."
+                f"{self.first[odd]}: holds {odd}, which is no class's index. If it marks unlabelled pixels, "
+                f"set data.ignore_index={odd}. Otherwise give it a class's value."
             )
         # Indices with a few gaps stay as they are, so that a prediction has its mask's value.
         if values and values[-1] < min(max(2 * len(values), 32), IGNORED):
@@ -204,6 +204,8 @@ class Values:
         if len(names) == 1 and values == [0, 1]:
             names = self._two_names()
         numbers = list(range(len(names)))
+        if ignore == "none" and values == [*numbers[:-1], IGNORED]:
+            numbers = values
         if isinstance(ignore, int) and 0 <= ignore < len(names):
             if names[ignore].lower().strip("_") in (*_VOID, _BINARY[0]):
                 names = names[:ignore] + names[ignore + 1 :]

@@ -32,7 +32,7 @@ def read_masks(
     keys = listing.legend.values if listing.legend else None
     if coloured := max(keys or [0]) >= COLOURED or by_colour(stocks.values()):
         stocks = {path: _as_shown(stock) for path, stock in stocks.items()}
-    meaning = Values(config.source, stocks, listing.legend, config.ignore_index).meaning()
+    meaning = Values(config.source, stocks, listing.legend, config.ignored).meaning()
     for name, split in source.splits.items():
         split.labels = np.zeros((len(listing.masks[name]), len(meaning.names)), np.int32)
         for amounts, path in zip(split.labels, listing.masks[name], strict=True):
@@ -43,6 +43,9 @@ def read_masks(
         _check_trained(source, listing, meaning)
     source.classes = meaning.names
     named = f"named by {listing.legend.path}" if listing.legend else f"without a {CLASSES} to name them"
+    named += ", by the colours that their palettes show" * (
+        coloured and any(each.colours is not None for each in stocks.values())
+    )
     source.reading.append(f"Masks, {named}: {meaning.said} (data.ignore_index).")
     return source
 

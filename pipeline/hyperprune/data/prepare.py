@@ -99,7 +99,7 @@ def prepare_data(
             stored = store_values(source, parts, config, folder)
         else:
             stored = store_pictures(source, parts, config, folder, intake, output)
-        class_sizes = spatial.store(parts, order, stored.shape[1:], folder) if spatial else []
+        laid = spatial.store(parts, order, stored.shape[1:], folder) if spatial else {}
     info = DataInfo(
         classes,
         stored.shape,
@@ -114,7 +114,7 @@ def prepare_data(
         stored.unlabelled,
         source.labelled,
         [name for name in SPLITS[1:] if any(origin == "train" and len(rows) for origin, rows in parts[name])],
-        class_sizes=class_sizes,
+        **laid,
     )
     reading = [
         *source.reading,

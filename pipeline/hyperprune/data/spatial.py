@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -96,8 +97,8 @@ class Spatial:
 
     def store(
         self, parts: dict[str, list[Part]], order: list[int], size: Sequence[int], folder: Path
-    ) -> list[int]:
-        """Write the labels at the input's `size`, with the classes in `order`. Returns their sizes."""
+    ) -> dict[str, Any]:
+        """Write the labels at `size`, with the classes in `order`. Returns fields of `DataInfo`."""
         numbers, sizes = np.argsort(order), np.zeros(len(order), np.int64)
 
         def fitted(split: Examples, rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -118,4 +119,11 @@ class Spatial:
 
         for name in SPLITS:
             self.layer.write(folder, name, counted(name))
-        return list(map(int, sizes))
+        train = [(self.source.splits[origin], rows) for origin, rows in parts["train"]]
+        own = np.concatenate([split.sizes[rows, :2] for split, rows in train])
+        most = max(int(split.labels[rows].sum(1).max()) for split, rows in train)
+        return {
+            "class_sizes": sizes.tolist(),
+            "most_objects": most if self.layer.unit == "boxes" else 0,
+            "native_size": np.median(own, axis=0).round().astype(int).tolist(),
+        }

@@ -17,6 +17,9 @@ _KEYED = [  # all lines must have the same form
     for key in (_GAP.join([_NUMBER] * 3), _NUMBER)
     for pattern in (rf"{key}{_GAP}{_NAME}", rf"{_NAME}{_GAP}{key}:*")
 ]
+_HEADER = re.compile(
+    r"((class(es)?|labels?|names?|ids?|index|values?|pixel|colou?r|r\W+g\W+b|rgb)[\W_]*){1,8}", re.IGNORECASE
+)
 
 
 class Legend(NamedTuple):
@@ -38,6 +41,10 @@ def read_legend(path: Path) -> Legend:
     stripped = ((number, " ".join(line.split()).rstrip(",; ")) for number, line in lines_of(read_text(path)))
     # labelme's first line stands for −1.
     lines = {number: line for number, line in stripped if line not in ("", "__ignore__") and line[0] != "#"}
+    if len(lines) > 1 and _HEADER.fullmatch(lines[min(lines)]):
+        del lines[min(lines)]
+    if len(lines) == 1 and not any(each.fullmatch(*lines.values()) for each in _KEYED):
+        _check_one_name(path, *lines.values())
     if not lines:
         raise InputError(f"{path}: names no class. Write a name on each line, or remove the file.")
     names, values = _keyed(path, list(lines.values())) or (list(lines.values()), None)
@@ -54,6 +61,11 @@ def read_legend(path: Path) -> Legend:
     return Legend(path, names, values)
 
 
+def _check_one_name(path: Path, line: str) -> None:
+    if "," in line or ";" in line:
+        raise InputError(f"{path}: has all its names on one line. Give each class a line.")
+
+
 def _keyed(path: Path, lines: list[str]) -> tuple[list[str], list[int]] | None:
     for pattern in _KEYED:
         rows = [match.groups() for match in map(pattern.fullmatch, lines) if match]
@@ -68,4 +80,10 @@ def _keyed(path: Path, lines: list[str]) -> tuple[list[str], list[int]] | None:
         if max(map(max, keys)) > 255:
             raise InputError(f"{path}: has a colour beyond 255. Write each as R G B, from 0 to 255.")
         return names, [value_of(*key) for key in keys]
+    counted = [line for line in lines if _KEYED[2].fullmatch(line)]
+    if len(lines) > len(counted) > max(len(lines) / 2, 1):
+        odd = next(line for line in lines if line not in counted)
+        raise InputError(
+            f"{path}: {odd!r} has no value before it, as most lines have. Add that, or remove it."
+        )
     return None

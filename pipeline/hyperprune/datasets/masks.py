@@ -100,24 +100,51 @@ def _places(
         leave = ", or leave this split out with data.split_folders" * bool(split)
         raise InputError(f"{folder}: has {images.name}/ and no masks/. Add the masks{leave}.")
     if images and masks:
-        parts = [f for f in contents(images)[0] if any(map(is_image, walk(f)))]
-        splits = {} if split else _splits(images, parts, named, notices)
-        if splits and named is None and (loose := [*filter(is_image, contents(images)[1])]):
-            raise InputError(f"{loose[0]}: lies beside the splits, and in none. Move it into one.")
-        for name, each in splits.items():
-            # The masks of all splits may lie together.
-            own = _named(contents(masks)[0], (each.name.lower(),)) or _same_split(masks, name) or masks
-            yield _Place(each, own, name, client)
-        if not splits:
-            yield _Place(images, masks, split, client)
-    elif splits := {} if split else _splits(folder, below, named, notices):
-        for name, each in splits.items():
-            yield from _places(each, name, client, named, notices)
-    else:
-        for each in below:
-            name = unicodedata.normalize("NFC", each.name)
-            wraps = len(below) == 1 and not (split or client) and not _named(contents(each)[0], _IMAGES)
-            yield from _places(each, split, None if wraps else client or name, named, notices)
+        yield from _within(_Place(images, masks, split, client), named, notices)
+        return
+    splits = {} if split else _splits(folder, below, named, notices)
+    for other in (each for each in inner if each not in below and _has_images(each)):
+        if named is None and splits and is_plain(other.name):
+            raise InputError(f"{other}: has no images/ beside masks/, as {splits['train']} has. Add those.")
+        notices.append(f"{other}: has no images/ beside masks/, so is left out.")
+    for name, each in splits.items():
+        yield from _places(each, name, client, named, notices)
+    for each in () if splits else below:
+        wraps = len(below) == 1 and not (split or client) and not _named(contents(each)[0], _IMAGES)
+        yield from _places(each, split, None if wraps else client or _name_of(each), named, notices)
+
+
+def _within(place: _Place, named: list[str] | None, notices: list[str]) -> Iterator[_Place]:
+    """`images/` may hold the splits, or clients that do. Other subfolders only sort the pictures."""
+    images, masks, split, client = place
+    folders, files = contents(images)
+    folders, loose = [*filter(_has_images, folders)], [*filter(is_image, files)]
+    splits = {} if split else _splits(images, folders, named, notices)
+    deeper = not (split or splits or client or named == []) and any(
+        inner.name in named if named else is_plain(inner.name)
+        for each in folders
+        for inner in contents(each)[0]
+    )
+    if loose and (deeper or (splits and named is None)):
+        raise InputError(f"{loose[0]}: lies beside the splits, and in none. Move it into one.")
+    for name, each in splits.items():
+        # The masks of all splits may lie together.
+        own = _named(contents(masks)[0], (each.name.lower(),)) or _same_split(masks, name) or masks
+        yield _Place(each, own, name, client)
+    for each in folders if deeper else ():
+        if not (masks / each.name).is_dir():
+            raise InputError(f"{masks}: has no {each.name}/, as {images} has. Arrange both alike.")
+        yield from _within(_Place(each, masks / each.name, None, _name_of(each)), named, notices)
+    if not (splits or deeper):
+        yield place
+
+
+def _has_images(folder: Path) -> bool:
+    return any(map(is_image, walk(folder)))
+
+
+def _name_of(folder: Path) -> str:
+    return unicodedata.normalize("NFC", folder.name)
 
 
 def _same_split(parent: Path, split: str) -> Path | None:
@@ -166,10 +193,7 @@ def _clients_inside(place: _Place, root: Path) -> list[_Place]:
             f"federated.partition: is own, and {root} names no clients. Give a folder for each client "
             "(site1/images/ beside site1/masks/), or use iid, dirichlet or shards."
         )
-    return [
-        _Place(each, place.masks / each.name, place.split, unicodedata.normalize("NFC", each.name))
-        for each in folders
-    ]
+    return [_Place(each, place.masks / each.name, place.split, _name_of(each)) for each in folders]
 
 
 def _fill(listing: MaskListing, places: list[_Place], own_clients: bool, root: Path) -> None:

@@ -40,6 +40,7 @@ class Tryout:
     classes: int
     augment: Sequence[str]
     space: Callable[[], ChannelSpace]
+    task: str = "classification"
 
     def run(self, parts: Mapping[str, str]) -> None:
         """`parts` are by the keys of their settings."""
@@ -56,7 +57,7 @@ class Tryout:
 
     @cached_property
     def _augmented(self) -> list[Batch]:
-        changes = changes_for(self.augment, self.classes)
+        changes = changes_for(self.augment, self.classes, task=self.task)
         for change in (each for each in changes if isinstance(each, OwnChange)):
             try_change(change, self.batch)
         return [changed(changes, deepcopy(self.batch), seed) for seed in range(2 * bool(changes))]
@@ -114,6 +115,7 @@ def try_change(change: OwnChange, batch: Batch) -> None:
     results = [changed([change], deepcopy(batch), seed) for seed in (*range(_DRAWS), *range(_DRAWS))]
     if _finite(batch) and not _finite(results):
         raise change.part.fault("returns NaN or infinity. Return finite values.")
+    change.check_layer(batch)
     if not _equal(results[:_DRAWS], results[_DRAWS:]):
         log.warning(
             "%s, %s. Draw from the global generator of torch, NumPy or Python.",

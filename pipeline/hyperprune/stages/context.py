@@ -116,7 +116,7 @@ class Context:
             fitting.sync_bn,
             checkpoint_seconds=self.plan.checkpoint_seconds,
         )
-        changes = changes_for(fitting.augment, len(self.data.info.classes))
+        changes = changes_for(fitting.augment, len(self.data.info.classes), task=self.data.info.task)
         if clients := self.data.info.clients:
             sizes = [client.counts["train"] for client in clients]
             federation = Federation(

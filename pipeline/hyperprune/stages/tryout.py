@@ -26,7 +26,9 @@ def try_parts(model: Model, job: Job, settings: Prepare) -> None:
     info, traced = data.info, cache(partial(space_of, model, getattr(settings, "exclude", ())))
     task = TASKS[info.task](info, duplicate(model).eval())
     batch, objective = next(data.feed(_EXAMPLES, 0)), task.objective(TrainConfig())
-    tryout = Tryout(model, objective, task.with_targets, batch, len(info.classes), settings.augment, traced)
+    tryout = Tryout(
+        model, objective, task.with_targets, batch, len(info.classes), settings.augment, traced, info.task
+    )
     tryout.run(settings.parts)
 
 
