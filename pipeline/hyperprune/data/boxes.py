@@ -49,7 +49,7 @@ def read_boxes(
     }
     listing = Listing(entries, found.notices, reading=found.reading)
     source = read_listing(listing, config.source, False, survey, output)
-    source.classes = found.classes
+    source.classes, source.class_ids = found.classes, found.class_ids
     placing = _Placing(found, config)
     boxes = {name: placing.boxes(found.splits[name], split.sizes) for name, split in source.splits.items()}
     placing.problems.check()
@@ -57,6 +57,8 @@ def read_boxes(
         if not any(map(len, boxes[name])):
             raise InputError(f"{config.source}: no box of its {name} split has an area. Check the labels.")
         attach_boxes(split, boxes[name], len(found.classes))
+        if found.class_ids:
+            split.ids = [picture.id for picture in found.splits[name] if picture.id is not None]
     source.reading += placing.lines([each for own in boxes.values() for each in own])
     return source
 

@@ -52,6 +52,7 @@ class Examples:
     array: Array | None = None  # if it is read as it is; it then has no `sizes` and nothing to `read`
     # A picture's mask or boxes, in its own upright pixels. `labels` is then N×K: its amount of each class.
     layer: Callable[[int], np.ndarray] | None = None
+    ids: list[int | str] | None = None  # each picture's, in a COCO file
 
     @classmethod
     def as_is(cls, place: str, labels: np.ndarray, looks: np.ndarray, array: Array) -> "Examples":
@@ -82,6 +83,7 @@ class Collection:
     fixed: bool = False  # a published set, to which no image is ever added
     listed: bool = False  # it is a folder or a table, so runs can share what is made of its files
     reading: list[str] = field(default_factory=list)  # for the user: what was understood, or left out
+    class_ids: dict[str, int | str] = field(default_factory=dict)  # by name, in a COCO file
 
     @property
     def as_is(self) -> bool:

@@ -94,7 +94,8 @@ def prepare_data(
             said = class_lines(classes, values) + balance.lines(classes)
         else:
             units, balance, said = None, Balance(), ["Labels: none."]
-        write_json(folder / NAMES, {"names": _names(source, parts["test"], Path(config.source))}, FORMAT)
+        names = _names(source, parts["test"], Path(config.source))
+        write_json(folder / NAMES, {"names": names, **_ids(source, parts["test"], classes)}, FORMAT)
         if source.as_is:
             stored = store_values(source, parts, config, folder)
         else:
@@ -173,3 +174,11 @@ def _names(source: Collection, parts: list[Part], given: Path) -> list[str]:
         files, place = source.splits[origin].files, Path(source.splits[origin].place).name
         names += [files[row].removeprefix(folder) if files else f"{place}[{row}]" for row in rows]
     return names
+
+
+def _ids(source: Collection, parts: list[Part], classes: list[str]) -> dict[str, list[int | str]]:
+    """Those of a COCO file, against which its owner will score the detections."""
+    images = [ids[row] for origin, rows in parts if (ids := source.splits[origin].ids) for row in rows]
+    return (
+        {"image_ids": images, "category_ids": [source.class_ids[name] for name in classes]} if images else {}
+    )

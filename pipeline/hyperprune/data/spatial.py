@@ -40,7 +40,7 @@ class Spatial:
         source, config, amounts = self.source, self.config, self.amounts
         # Two people's labels of one picture differ, so copies are never contradictory.
         given = usable(source, {name: np.zeros(len(own), np.int64) for name, own in amounts.items()}, [""])
-        rarest = np.argsort(np.count_nonzero(amounts["train"], axis=0), kind="stable")
+        rarest = np.lexsort((self.classes, np.count_nonzero(amounts["train"], axis=0)))
         strata = {
             name: np.where(own.any(1), rarest[(own[:, rarest] > 0).argmax(1)], len(rarest))
             for name, own in amounts.items()

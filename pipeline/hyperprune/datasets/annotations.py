@@ -43,6 +43,7 @@ class Annotations:
     unit: str  # what `Box.place` counts
     reading: str
     notices: list[str]
+    origin: str = "the training split"  # what lists the classes
     relative: bool = False  # corners are shares of the picture's width and height
     class_ids: dict[str, Id] = field(default_factory=dict)
 

@@ -44,9 +44,9 @@ def list_boxes(source: Path, columns: Columns) -> Annotations:
     for split, pictures in list(found.splits.items()):
         pictures.sort(key=lambda picture: (stem_of(picture.path), picture.path))
         if not any(picture.boxes for picture in pictures):
-            if split != "test":
+            if split == "train" or (split == "val" and pictures):
                 raise InputError(_no_boxes(source, split, pictures))
-            found.notices.append("The test split has no labels, so is left out.")
+            found.notices.append(f"The {split} split has no labels, so is left out.")
             del found.splits[split]
         elif split != "train" and trained == {picture.path for picture in pictures}:
             found.notices.append(f"The {split} split is the training split again, so is left out.")
@@ -105,7 +105,7 @@ def _classes(found: Annotations) -> list[str]:
     known = set(classes)
     shown = ", ".join(classes[:30]) + ", ..." * (len(classes) > 30)
     if found.classes:
-        fix = f"The classes are {shown}. Correct these names, or list them too."
+        fix = f"The classes of {found.origin} are {shown}. Correct these names, or list them too."
     else:
         fix = f"The training split has {shown}. Correct these names, or list all classes in a classes.txt."
     for pictures in found.splits.values():

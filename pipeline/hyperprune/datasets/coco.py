@@ -95,8 +95,7 @@ class Coco:
         used = {box.name for pictures in splits.values() for picture in pictures for box in picture.boxes}
         trained = [own for file, own in categories.items() if self._files[file] == "train"]
         classes = list(dict.fromkeys(name for own in trained for name in self._classes(own, used)))
-        scored = max(categories, key=lambda file: ("train", "val", "test").index(self._files[file]))
-        ids = {class_name(each["name"]): each["id"] for each in categories[scored]}
+        ids = self._ids(splits, categories, classes)
         reading = f"{self._root}: read as COCO JSON; {said(self._chosen, '.json')}"
         if self._alone:
             splits, chosen = self._by_folder(splits["train"])
@@ -170,6 +169,18 @@ class Coco:
                 names.append(name)
         return names
 
+    def _ids(
+        self,
+        splits: dict[str, list[Picture]],
+        categories: dict[str, list[dict[str, Any]]],
+        classes: list[str],
+    ) -> dict[str, Id]:
+        """The classes' ids in the test split's file, if that is one file and has them all."""
+        split = next((name for name in ("test", "val") if splits.get(name)), "train")
+        files = [file for file in categories if self._files[file] == split]
+        ids = {class_name(each["name"]): each["id"] for file in files for each in categories[file]}
+        return ids if len(files) == 1 and ids.keys() >= set(classes) else {}
+
     def _by_folder(self, pictures: list[Picture]) -> tuple[dict[str, list[Picture]], dict[Place, str]]:
         places = {
             folder: place_of(folder, self._root) for folder in by_folder([each.path for each in pictures])
@@ -203,7 +214,7 @@ def _only_images(file: str) -> list[dict[str, Any]]:
     if len(starts := list(_IMAGES.finditer(text))) == 1:
         with suppress(ValueError, RecursionError):
             return _list({"images": json.JSONDecoder().raw_decode(text, starts[0].end())[0]}, "images", file)
-    return _list(_parsed(file), "images", file)
+    return list(_by_id(_list(_parsed(file), "images", file), "images", file).values())
 
 
 def _slimmed(item: dict[str, Any]) -> dict[str, Any] | _Annotation:

@@ -15,6 +15,7 @@ from hyperprune.datasets.annotations import (
     Picture,
     Problems,
     class_name,
+    is_names_file,
     listed_classes,
     number,
     stated_size,
@@ -76,11 +77,12 @@ class Voc:
         used = {box.name for pictures in splits.values() for picture in pictures for box in picture.boxes}
         classes = [name for name in classes if name in used or name.lower() not in BACKGROUND]
         reading = f"{self._root}: read as Pascal VOC; {self._said}."
+        origin = next(iter(self._tree.names_files), "")
         if classes:
-            reading += f" The classes are those of {self._tree.names_files[0]}."
+            reading += f" The classes are those of {origin}."
         if self._difficult:
             reading += f" Boxes marked as difficult ({self._difficult:,}) count like any other."
-        return Annotations(splits, classes, "object", reading, self._notices)
+        return Annotations(splits, classes, "object", reading, self._notices, origin)
 
     def _paired(self) -> dict[str, list[str]]:
         """The pictures that each XML file may be for. Its own name counts before the one inside it."""
@@ -237,10 +239,10 @@ def _lists(tree: Tree) -> dict[Place, list[str]]:
     """The lists in ImageSets/Main, or else in ImageSets or at the top. cat_train.txt is part of train."""
     folders = by_folder(tree.ending(".txt"))
     homes = [folder for folder in folders if plain(Path(folder).as_posix()).endswith("imagesets/main")]
-    homes = homes or [folder for folder in folders if plain(Path(folder).name) in ("imagesets", "main")]
+    homes = homes or [folder for folder in folders if plain(Path(folder).name) == "imagesets"]
     lists: dict[Place, list[str]] = {}
     for folder in homes or [str(tree.root)]:
-        stems = {file: Path(file).stem for file in folders.get(folder, ())}
+        stems = {file: Path(file).stem for file in folders.get(folder, ()) if not is_names_file(file)}
         whole = {file: stem for file, stem in stems.items() if is_plain(stem) or stem.lower() == "trainval"}
         for file, stem in stems.items() if homes else whole.items():
             owner, _, split = stem.rpartition("_")
@@ -254,10 +256,9 @@ def _lists(tree: Tree) -> dict[Place, list[str]]:
 
 def _home(listing: Path) -> Path:
     """The folder of the set that a list belongs to."""
-    folder = listing.parent
-    while plain(folder.name) in ("main", "imagesets"):
-        folder = folder.parent
-    return folder
+    return next(
+        (each.parent for each in listing.parents[:2] if plain(each.name) == "imagesets"), listing.parent
+    )
 
 
 def _named_by(line: str, known: dict[str, list[str]]) -> list[str]:
