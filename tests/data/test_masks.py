@@ -186,6 +186,7 @@ def test_masks_of_0_and_1_beside_masks_of_0_and_255_are_refused(tmp_path, read):
         '# classes\nname\n"sky"\n"café door"\n"car"\n'.encode(),
         "__ignore__\nsky\ncafé door\ncar\n".encode(),
         "id,name\n0,sky\n1,café door\n2,car\n".encode(),
+        '"id";"name"\n"0.0";"sky"\n"1.0";"café door"\n"2.0";"car"\n'.encode(),
         "0: sky\n1: café door\n2: car\n".encode(),
         "sky\t0\ncafé door\t1\ncar\t2\n".encode(),
     ],

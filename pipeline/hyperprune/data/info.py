@@ -111,7 +111,7 @@ class DataInfo:
             return min(max(2**22 // math.prod(self.shape), 2), 128)
         *frames, _, height, width = self.shape
         if self.task in SPATIAL:  # their networks keep many large maps
-            return min(max(2 ** round(math.log2(_SPATIAL_PIXELS / (height * width))), 4), 64)
+            return min(max(2 ** round(math.log2(_SPATIAL_PIXELS / (height * width))), 4), 16)
         images = 128 if height * width <= 64 * 64 else 32
         return max(4, images // self.preprocess["video"]["segments"]) if frames else images
 

@@ -44,6 +44,7 @@ class Layer(ABC):
 
     noun: ClassVar[str]
     unit: ClassVar[str]  # in which a class's size is counted
+    depth: ClassVar[int]  # bytes that are stored for each pixel
 
     @abstractmethod
     def fitted(self, labels: np.ndarray, own: Size, size: Size, numbers: np.ndarray) -> np.ndarray:
@@ -93,7 +94,7 @@ class Layer(ABC):
 class Masks(Layer):
     """A batch is N×H×W classes, with `IGNORED` where there is none."""
 
-    noun, unit = "masks", "pixels"
+    noun, unit, depth = "masks", "pixels", 1
 
     def fitted(self, labels: np.ndarray, own: Size, size: Size, numbers: np.ndarray) -> np.ndarray:
         table = np.full(256, IGNORED, np.uint8)
@@ -156,7 +157,7 @@ class Masks(Layer):
 class Boxes(Layer):
     """A batch is N×M rows of x1, y1, x2, y2, class and crowd. Rows of the class −1 are padding, anywhere."""
 
-    noun, unit = "boxes", "boxes"
+    noun, unit, depth = "boxes", "boxes", 0
 
     def fitted(self, labels: np.ndarray, own: Size, size: Size, numbers: np.ndarray) -> np.ndarray:
         corners = labels[:, :4].astype(np.float64) * (size[::-1] * 2) / (own[::-1] * 2)

@@ -16,6 +16,7 @@ from hyperprune.data.info import SPLITS
 from hyperprune.data.layers import Layer
 from hyperprune.data.reading import WORDS, listed
 from hyperprune.data.splits import STREAMS, Labels, Part, limited, lots, make_splits
+from hyperprune.data.storing import check_room
 from hyperprune.data.threads import in_order
 from hyperprune.errors import InputError
 
@@ -117,6 +118,9 @@ class Spatial:
                         sizes[:] += self.layer.sizes(labels, len(order))
                     yield labels
 
+        count = sum(len(rows) for own in parts.values() for _, rows in own)
+        needed = count * size[0] * size[1] * self.layer.depth
+        check_room(folder, count, needed, "lower data.image_size or data.limit")
         for name in SPLITS:
             self.layer.write(folder, name, counted(name))
         train = [(self.source.splits[origin], rows) for origin, rows in parts["train"]]
@@ -124,6 +128,6 @@ class Spatial:
         most = max(int(split.labels[rows].sum(1).max()) for split, rows in train)
         return {
             "class_sizes": sizes.tolist(),
-            "most_objects": most if self.layer.unit == "boxes" else 0,
+            "most_objects": 0 if self.layer.depth else most,
             "native_size": np.median(own, axis=0).round().astype(int).tolist(),
         }

@@ -10,7 +10,7 @@ from hyperprune.errors import InputError
 
 CLASSES = "classes.txt"
 COLOURED = 2**40  # a colour is this plus its three bytes, which no grey value reaches
-_GAP, _NUMBER = r"(?:\s*[:,;=]\s*|\s+)", r"(\d{1,9})"
+_GAP, _NUMBER = r"(?:\s*[:,;=]\s*|\s+)", r"(\d{1,9})(?:\.0+)?"
 _NAME = r"(.*[^\W\d].*?)"
 _KEYED = [  # all lines must have the same form
     re.compile(pattern)
@@ -38,7 +38,8 @@ def shown(value: int) -> str:
 
 
 def read_legend(path: Path) -> Legend:
-    stripped = ((number, " ".join(line.split()).rstrip(",; ")) for number, line in lines_of(read_text(path)))
+    text = re.sub(r'["\0]', "", read_text(path))  # spreadsheets quote their cells
+    stripped = ((number, " ".join(line.split()).rstrip(",; ")) for number, line in lines_of(text))
     # labelme's first line stands for −1.
     lines = {number: line for number, line in stripped if line not in ("", "__ignore__") and line[0] != "#"}
     if len(lines) > 1 and _HEADER.fullmatch(lines[min(lines)]):
@@ -48,7 +49,7 @@ def read_legend(path: Path) -> Legend:
     if not lines:
         raise InputError(f"{path}: names no class. Write a name on each line, or remove the file.")
     names, values = _keyed(path, list(lines.values())) or (list(lines.values()), None)
-    names = [unicodedata.normalize("NFC", re.sub(r"""^(["'])(.+)\1$""", r"\2", name)) for name in names]
+    names = [unicodedata.normalize("NFC", re.sub(r"^'(.+)'$", r"\1", name)) for name in names]
     for items, kind in ((names, "name"), ([*map(shown, values or ())], "value")):
         first: dict[str, int] = {}
         for number, item in zip(lines, items, strict=False):
