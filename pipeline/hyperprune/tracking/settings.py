@@ -57,7 +57,7 @@ def _behind(plan: Plan, job: Job) -> Iterator[Job]:
 
 
 def _stored(path: Path) -> Values:
-    return read_json(path, 4) if path.exists() else {}
+    return read_json(path, 5) if path.exists() else {}
 
 
 def _noted(run: Path, job: Job) -> Values:
