@@ -59,7 +59,9 @@ def test_the_loss_is_cross_entropy_and_dice_over_labelled_pixels(smoothing):
     logits, masks = pictures()
     shares, true = logits.softmax(1).movedim(1, 3)[masks != 255], masks[masks != 255]
     dice = [2 * shares[true == k, k].sum() / (shares[:, k].sum() + (true == k).sum()) for k in range(3)]
-    entropy = F.cross_entropy(logits, masks, ignore_index=255, label_smoothing=smoothing)
+    each = F.cross_entropy(logits, masks, ignore_index=255, label_smoothing=smoothing, reduction="none")
+    weights = true.bincount()[true] ** -0.5
+    entropy = (each[masks != 255] * weights).sum() / weights.sum()
     found = Segmentation(smoothing).loss(lambda x: x, Batch.of(logits, masks))["loss"]
     torch.testing.assert_close(found, entropy + 1 - sum(dice) / 3)
 

@@ -56,17 +56,20 @@ class Segmentation:
     metric: Metric = MIOU
 
     def loss(self, forward: Forward, batch: Batch) -> Metrics:
-        """In the Dice loss, each class of the batch counts the same, however few pixels it has."""
+        """In the cross-entropy a class counts by the root of its pixels, and in the Dice loss all alike.
+
+        The Dice loss alone would not bring back a rare class that the network has given up.
+        """
         logs, labels = _pixels(forward(batch.inputs)).float().log_softmax(1), batch.labels.flatten()
         labelled = labels != UNLABELLED
         members = labels[:, None] == torch.arange(logs.shape[1], device=labels.device)
-        entropy = F.nll_loss(logs, labels, ignore_index=UNLABELLED, reduction="sum")
-        if self.smoothing:
-            entropy = entropy.lerp(-(logs.mean(1) * labelled).sum(), self.smoothing)
         shares, sizes = logs.exp() * labelled[:, None], members.sum(0)
+        smoothed = logs.lerp(logs.mean(1, keepdim=True), self.smoothing) if self.smoothing else logs
+        entropies = -(smoothed * members).sum(0) / sizes.clamp(min=1)
+        entropy = (entropies * sizes.sqrt()).sum() / sizes.sqrt().sum().clamp(min=1)
         dice = 2 * (shares * members).sum(0) / (shares.sum(0) + sizes).clamp(min=1)
         missed = ((1 - dice) * (sizes > 0)).sum() / (sizes > 0).sum().clamp(min=1)
-        return {"loss": entropy / labelled.sum().clamp(min=1) + missed}
+        return {"loss": entropy + missed}
 
     def statistics(self, forward: Forward, batch: Batch) -> Metrics:
         """All are sums, so that no client's picture can be told from another."""
