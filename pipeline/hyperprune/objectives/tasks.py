@@ -182,6 +182,8 @@ class _Spatial(TaskKind):
 
 
 class _Segmentation(KeepsMasks, _Spatial):
+    new_rate = 3.0
+
     def objective(self, train: TrainConfig) -> Objective:
         return Segmentation(train.label_smoothing)
 
