@@ -98,6 +98,8 @@ def check_conventions(
             )
     elif rivals:
         evidence = _check_backbone(sample, default, rivals, origin.place)
+    if card.detects:
+        evidence += origin.check_detections(model, folder, reads_head, trains)
     more = ", in BGR order" * card.bgr + ", with transform_input" * bool(default.transform_input)
     log.info(
         "Normalisation: mean %s, std %s%s (%s).%s",

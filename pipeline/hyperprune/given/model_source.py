@@ -15,8 +15,10 @@ from hyperprune.config.data import SPATIAL, DataConfig
 from hyperprune.config.model import BUILT_IN_MODELS, ModelConfig, short_name
 from hyperprune.config.paths import is_model_folder, split_function
 from hyperprune.data import DataInfo
+from hyperprune.data.framing import Size
 from hyperprune.data.geometry import Intake
 from hyperprune.errors import InputError, gist, some
+from hyperprune.given.detector import check_classes
 from hyperprune.given.outputs import OUTPUT_CHECKS, outputs_of
 from hyperprune.models.assembly import around
 from hyperprune.models.feeding import (
@@ -115,6 +117,10 @@ class ModelSource:
         size = (side, side) if side else pretrained_config(self.config.name).size
         return Intake(size, bool(side), self.pretrained.transform)
 
+    def size_for(self, info: DataInfo) -> Size | None:
+        """The input's size where none is set, if the network can tell that only from the stored data."""
+        return None
+
     def trial(self, labelled: bool, task: str) -> Callable[[tuple[int, ...], int], str | None] | None:
         """For `Intake.failure`, where the network is the user's own."""
 
@@ -149,6 +155,16 @@ class ModelSource:
         model = Model(net, replace(card, mean=mean, std=std))
         card, weights = with_units(model, weights, self._axes, info.units, self.earlier)
         return Model(net, _trainable(net, card)).eval(), weights
+
+    def check_detections(self, model: Model, folder: Path, reads_head: bool, trains: bool) -> str:
+        """Stop if a detector's boxes on the data in `folder` show it to be misread. Returns the evidence."""
+        if not (reads_head and self._head_in_doubt) or self.named:
+            return ""
+        return check_classes(model, list(range(len(model.card.classes))), folder, self.place, trains)
+
+    @property
+    def _head_in_doubt(self) -> bool:
+        return self.trained and self.from_file and self.config.head == "auto"
 
     @property
     def _taught(self) -> str | None:
@@ -258,6 +274,9 @@ class ModelSource:
         known = self.named
         if known is None or known == classes or self.config.head == "new":
             return None
+        return self._rows_among(known, classes)
+
+    def _rows_among(self, known: list[str], classes: list[str]) -> list[int] | None:
         if rows := rows_for(known, classes):
             log.info(
                 "the head's %s are matched to the data's by name: %d of %d", self._word, len(rows), len(known)

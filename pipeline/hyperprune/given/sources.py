@@ -7,7 +7,7 @@ from hyperprune.config.fields import restore
 from hyperprune.config.model import ON_BACKBONE
 from hyperprune.config.paths import HF
 from hyperprune.config.video import NetworkConfig
-from hyperprune.given.backbone_source import BackboneSource
+from hyperprune.given.detector_source import DetectorSource
 from hyperprune.given.fcos_source import FcosSource
 from hyperprune.given.hf_segmenter import HfSegmenter
 from hyperprune.given.hf_source import HfSource
@@ -27,10 +27,8 @@ def source_for(settings: Prepare, searched: dict[str, Any] | None) -> ModelSourc
         if model.name.startswith(HF):
             return HfSegmenter(model, settings.data)
         return UnetSource(model) if model.name in ON_BACKBONE else SegmenterSource(model)
+    if settings.task == "detection":
+        return FcosSource(model) if model.name in ON_BACKBONE else DetectorSource(model)
     if model.name.startswith(HF):
         return HfSource(model, settings.data, settings.task != "imitation")
-    if model.name == "fcos":
-        return FcosSource(model)
-    if model.name in ON_BACKBONE:
-        return BackboneSource(model)
     return ModelSource(model, searched)

@@ -8,12 +8,14 @@ from torch import nn
 from hyperprune.config.fields import restore
 from hyperprune.config.video import NetworkConfig
 from hyperprune.models.choice import arranged
+from hyperprune.models.detection.adapters import raw_detector
 from hyperprune.models.segmentation.logits import per_pixel
 
 # By `options["task"]`: each takes a network as it is built, its number of classes and the options, and gives
 # one that returns what the task's objective takes.
 ADAPTERS: dict[str, Callable[[nn.Module, int, Mapping[str, Any]], nn.Module]] = {
     "segmentation": per_pixel,
+    "detection": raw_detector,
 }
 
 

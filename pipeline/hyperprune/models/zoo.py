@@ -17,6 +17,7 @@ from hyperprune.config.video import is_three_d
 from hyperprune.data.framing import Size, Transform
 from hyperprune.errors import InputError, gist, suggest
 from hyperprune.models.builtin import BUILT_IN, NORMS
+from hyperprune.models.detection import published as detectors
 from hyperprune.models.detection.fcos import Fcos
 from hyperprune.models.hf import network as hf
 from hyperprune.models.hf.pretrained import Pretrained
@@ -135,6 +136,19 @@ class _TorchvisionSegmenter:
         return weights, replace(self.config(name), classes=classes)
 
 
+class _TorchvisionDetector:
+    def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
+        return detectors.build_detector(name, classes, options)
+
+    def config(self, name: str) -> PretrainedConfig:
+        return PretrainedConfig(_USUAL)  # each network's own transform says more
+
+    def weights(self, name: str) -> tuple[dict[str, Tensor], PretrainedConfig]:
+        from torchvision.models import get_model
+
+        return _fetched(name, lambda: get_model(name.partition(":")[2], weights="DEFAULT")), self.config(name)
+
+
 class _Timm:
     def build(self, name: str, classes: int, options: dict[str, Any]) -> nn.Module:
         timm, model = self._look_up(name)
@@ -192,6 +206,8 @@ PROVIDERS: dict[str, Provider] = {
 def provider_of(name: str) -> Provider:
     if segmenters.is_segmenter(name):
         return _TorchvisionSegmenter()
+    if detectors.is_detector(name):
+        return _TorchvisionDetector()
     prefix = "FILE.py:" if split_function(name) else name[: name.find(":") + 1]
     if prefix not in PROVIDERS or not (prefix or name in (*BUILT_IN, *ON_BACKBONE, *SPACE_NAMES)):
         raise InputError(

@@ -14,7 +14,8 @@ from hyperprune.errors import InputError
 from hyperprune.models.heads import rows_for
 from hyperprune.models.model import Model
 from hyperprune.models.zoo import Build
-from hyperprune.runtimes.onnx_file import INPUT, session
+from hyperprune.objectives.teacher_boxes import for_student
+from hyperprune.runtimes.onnx_file import forward_in, session
 from hyperprune.store.folder import load_model, read_card
 from hyperprune.store.onnx_data import ONNX
 
@@ -56,12 +57,14 @@ class Teacher(nn.Module):
             with suppress(InputError), torch.no_grad():  # the function may make another network by now
                 model = load_model(folder, build)
                 images = model.example()
-                if torch.allclose(model(images), self._logits(images), rtol=1e-3, atol=1e-3):
+                if _alike(model(images), self._logits(images)):
                     self.runtime, self.model = None, model.place(device)
         if self.runtime is not None and device.type == "cuda":
             _move_to(device, self.runtime, folder)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
+        if self.card.detects:
+            return for_student(self._logits(images), self.card, self.rows or [], list(images.shape[2:]))
         logits = self._logits(images)[:, self.rows]
         if logits.ndim == 4 and logits.shape[2:] != images.shape[2:]:  # a segmenter's
             logits = F.interpolate(logits.float(), images.shape[2:], mode="bilinear", antialias=True)
@@ -77,7 +80,7 @@ class Teacher(nn.Module):
             raise InputError(f"takes {kinds[0]}, and the run's model {kinds[1]}. Use another.")
         self(student.example())
 
-    def _logits(self, images: Tensor) -> Tensor:
+    def _logits(self, images: Tensor) -> Any:
         channels, *size = self.card.input_shape
         if max(images.ndim - 1, 1 + len(size)) > 3 and list(images.shape[1:]) != self.card.input_shape:
             raise InputError(
@@ -92,8 +95,13 @@ class Teacher(nn.Module):
         if self.model is not None:
             return self.model(images)
         assert self.runtime is not None
-        logits = self.runtime.run(None, {INPUT: images.float().cpu().contiguous().numpy()})[0]
-        return torch.from_numpy(logits).to(images.device)
+        return forward_in(self.runtime)(images.float())
+
+
+def _alike(ours: Any, theirs: Any) -> bool:
+    """Detectors are compared by the scores of their boxes."""
+    ours, theirs = (x if isinstance(x, Tensor) else x.detections().scores for x in (ours, theirs))
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-3, atol=1e-3)
 
 
 def _move_to(gpu: torch.device, runtime: Any, folder: Path) -> None:

@@ -132,6 +132,9 @@ def _data_and_model(
 
     info = _earlier_data(job, data, folder) or stored(intake)
     require_pictures(info, settings.for_pictures)
+    if not data.image_size and (wanted := source.size_for(info)) and wanted != info.shape[1:]:
+        shutil.rmtree(folder)
+        info = stored(intake := intake._replace(size=wanted, fixed=True))
     for size in other_sizes(info, data, intake):
         with suppress(InputSizeError):
             return source.fit(info, data)

@@ -13,6 +13,7 @@ from hyperprune.config.paths import split_function
 from hyperprune.errors import InputError, gist, some
 from hyperprune.files import write_json
 from hyperprune.models.assembly import adapted, around
+from hyperprune.models.detection.loaded import Detector
 from hyperprune.models.model import Card, Model, load_state
 from hyperprune.models.units import InUnits
 from hyperprune.models.zoo import LOGITS, Build, build_network, call_builder
@@ -166,7 +167,7 @@ def load_model(folder: Path, build: Build | None = None) -> Model:
 
 def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Module:
     """Open a model folder, in eval mode. The model takes float32 images in [0, 1] and returns logits,
-    or for regression values in the labels' own units.
+    for regression values in the labels' own units, or for detection each picture's boxes, scores and labels.
 
     One that was trained on arrays as they are takes those, as float32 in their own shape and units.
     A model of your own class needs `build`, the function that `model.name` named. For a folder saved from
@@ -188,7 +189,7 @@ def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Modul
         except RuntimeError as error:
             raise damaged(Path(folder), f"the network fails on `input_shape` ({gist(error)})") from None
         require_logits(Path(folder), model.card, count)
-    return model
+    return Detector(model.net, model.card).eval() if model.card.detects else model
 
 
 def require_logits(folder: Path, card: Card, count: int) -> None:

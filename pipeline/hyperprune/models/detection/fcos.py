@@ -38,7 +38,7 @@ class Fcos(nn.Module):
         self.neck = FeaturePyramidNetwork(channels, width, extra, nn.BatchNorm2d)
         self.heads = nn.ModuleList(_Head(width, classes) for _ in strides)
         selection = Selection(threshold=0.2, overlap=0.6, limit=limit, candidates=10 * limit)
-        self.coding = EveryObject(selection, tuple(range(classes)), tuple(strides), 4 if side < _SMALL else 8)
+        self.coding = EveryObject(selection, tuple(strides), 4 if side < _SMALL else 8)
 
     def forward(self, pictures: Tensor) -> OneStage:
         maps = list(self.neck({str(i): x for i, x in enumerate(self.backbone(pictures))}).values())

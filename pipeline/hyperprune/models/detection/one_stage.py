@@ -6,13 +6,14 @@ The losses equal torchvision's, but take a padded batch whole, and know crowds.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperprune.models.detection.losses import binary_divergence, giou_loss, in_crowds
+from hyperprune.models.detection.losses import binary_divergence, centres, giou_loss, in_crowds
 from hyperprune.models.detection.raw import Detections, Raw, Selection, Sizes, registered
 from hyperprune.protocols import Metrics
 from hyperprune.structure.resize import Size
@@ -40,22 +41,15 @@ class Pyramid:
         levels = zip(rows.split(self.counts, 1), self.grids, strict=True)
         return [level.reshape(len(rows), *grid, -1).permute(0, 3, 1, 2) for level, grid in levels]
 
-    def resampled(self, rows: Tensor, onto: "Pyramid", mode: str) -> Tensor:
-        if self.grids == onto.grids:
-            return rows
-        levels = zip(self.maps(rows), onto.grids, strict=True)
-        maps = (F.interpolate(x, grid, mode=mode) for x, grid in levels)
-        return torch.cat([x.permute(0, 2, 3, 1).reshape(len(rows), -1, rows.shape[2]) for x in maps], 1)
-
 
 @dataclass(frozen=True)
 class Coding(ABC):
     """How one kind of head is read and trained. All its boxes are in the pixels that the network saw."""
 
     selection: Selection
-    columns: tuple[int, ...]  # of the head's outputs, the one for each class
 
     scales: ClassVar[bool] = True  # whether an object keeps its level and anchor in a smaller picture
+    power: ClassVar[int] = 2  # of a teacher's score, which weighs its box; it all but mutes the background
 
     @abstractmethod
     def anchors(self, pyramid: Pyramid, device: torch.device) -> Tensor:
@@ -72,26 +66,20 @@ class Coding(ABC):
     def losses(self, raw: "OneStage", anchors: Tensor, truth: Tensor, matched: Tensor) -> Metrics:
         """`truth` has a row of the labels for each anchor, which counts only where one is `matched`."""
 
-    def of_classes(self, outputs: Tensor) -> Tensor:
-        first, count = self.columns[0], len(self.columns)
-        if self.columns == tuple(range(first, first + count)):
-            return outputs[..., first : first + count]
-        return outputs[..., list(self.columns)]
-
     def scores(self, logits: Tensor, centredness: Tensor | None) -> Tensor:
-        return self.of_classes(logits).sigmoid()
+        return logits.sigmoid()
 
     def divergence(self, ours: Tensor, theirs: Tensor) -> Tensor:
         """Between the logits of each anchor."""
-        return _ALPHA * binary_divergence(self.of_classes(ours), self.of_classes(theirs)).sum(-1)
+        return _ALPHA * binary_divergence(ours, theirs).sum(-1)
 
     def focal_loss(self, logits: Tensor, truth: Tensor, matched: Tensor) -> Tensor:
         """Each picture's sum: Lin et al., Focal Loss for Dense Object Detection, ICCV 2017."""
         from torchvision.ops import sigmoid_focal_loss
 
-        classes = torch.arange(len(self.columns), device=logits.device)
+        classes = torch.arange(logits.shape[2], device=logits.device)
         wanted = (truth[..., 4:5] == classes) & (matched >= 0)[..., None]
-        losses = sigmoid_focal_loss(self.of_classes(logits), wanted.float()).sum(2)
+        losses = sigmoid_focal_loss(logits, wanted.float()).sum(2)
         return (losses * (matched != IGNORED)).sum(1)
 
 
@@ -142,24 +130,39 @@ class OneStage(Raw):
             return super().distance(teacher, temperature)
         ours, theirs = self._float(), teacher._float()
 
-        def here(rows: Tensor, mode: str = "bilinear") -> Tensor:
-            return theirs.pyramid.resampled(rows, ours.pyramid, mode)
-
+        here = partial(theirs._sampled, ours)
         # Boxes are never blended, as neighbouring cells may see different objects.
         sure = theirs.coding.scores(theirs.logits, theirs.centredness).amax(2, keepdim=True)
-        weights = here(sure, "nearest-exact")[..., 0] ** 4
-        boxes = giou_loss(ours._boxes(), here(theirs._boxes(), "nearest-exact"))
+        weights = here(sure, "nearest")[..., 0] ** self.coding.power
+        boxes = giou_loss(ours._boxes(), here(theirs._boxes(), "nearest"))
         if ours.centredness is not None and theirs.centredness is not None:
             boxes = boxes + binary_divergence(ours.centredness, here(theirs.centredness))[..., 0]
         classes = self.coding.divergence(ours.logits / temperature, here(theirs.logits) / temperature)
         return (temperature**2 * classes + weights * boxes).sum() / weights.sum().clamp(min=len(self))
+
+    def _sampled(self, other: "OneStage", rows: Tensor, mode: str = "bilinear") -> Tensor:
+        """`rows`, which has one for each of our anchors, at the places of the other's."""
+        if self.pyramid == other.pyramid:
+            return rows
+        levels = []
+        for values, ours, theirs in zip(self.pyramid.maps(rows), self._cells(), other._cells(), strict=True):
+            first, last = ours[:, :1, :1], ours[:, -1:, -1:]
+            places = (2 * (theirs - first) / (last - first).clamp(min=1) - 1).expand(len(rows), -1, -1, -1)
+            level = F.grid_sample(values, places, mode, "border", align_corners=True)
+            levels.append(level.permute(0, 2, 3, 1).reshape(len(rows), -1, rows.shape[2]))
+        return torch.cat(levels, 1)
+
+    def _cells(self) -> list[Tensor]:
+        """For each level, 1×H×W×2: the x and y of its cells in the input's pixels."""
+        points = centres(self.pyramid.sizes.to_given(self._anchors()))
+        return [level[:, :2].permute(0, 2, 3, 1) for level in self.pyramid.maps(points[None])]
 
     def _is_like(self, other: "OneStage") -> bool:
         """Whether each anchor of one answers to an anchor of the other."""
         ours, theirs = self.pyramid, other.pyramid
         return (
             type(self.coding) is type(other.coding)
-            and (self.coding.columns, self.logits.shape[2]) == (other.coding.columns, other.logits.shape[2])
+            and self.logits.shape[2] == other.logits.shape[2]
             and (ours.depths, ours.sizes.given) == (theirs.depths, theirs.sizes.given)
             and (self.coding.scales or ours.sizes.seen == theirs.sizes.seen)
         )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,8 @@ class Points(Coding):
     reach: float = 8.0  # a level has the objects whose farthest side is from half so many strides to so many
     radius: float = 1.5  # in strides: how far from an object's centre its points may lie
 
+    power: ClassVar[int] = 4  # as its scores are square roots
+
     def anchors(self, pyramid: Pyramid, device: torch.device) -> Tensor:
         levels = []
         for (height, width), stride in zip(pyramid.grids, self.strides, strict=True):
@@ -34,7 +37,7 @@ class Points(Coding):
 
     def scores(self, logits: Tensor, centredness: Tensor | None) -> Tensor:
         assert centredness is not None
-        return (self.of_classes(logits).sigmoid() * centredness.sigmoid()).sqrt()
+        return (logits.sigmoid() * centredness.sigmoid()).sqrt()
 
     def matched(self, pyramid: Pyramid, anchors: Tensor, labels: Tensor) -> Tensor:
         """A point that several objects claim goes to the smallest."""
