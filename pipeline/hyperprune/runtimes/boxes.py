@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
 
 def detects(model: nn.Module) -> bool:
-    return isinstance(model, Model) and model.card.task == "detection"
+    return isinstance(model, Model) and model.card.detects
 
 
 def finds_boxes(runtime: Any) -> bool:

@@ -15,7 +15,7 @@ from hyperprune.store.onnx_data import Onnx, is_whole, parts_of
 
 Feed = Mapping[str, np.ndarray]  # a batch, by the names of a file's inputs
 QUANTISATION = "quantisation.json"
-_LEAST, _PIXELS = 64, 2**21  # pictures with masks or boxes, and their pixels in all
+_PICTURES, _LEAST, _PIXELS = 64, 16, 2**23  # with masks or boxes: fewer, if they have more pixels in all
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Quantised:
 
 def examples_for(task: str, shape: Sequence[int], usual: int) -> int:
     """To calibrate and tune on. A picture that is judged at each place tells more than one with one label."""
-    return min(usual, max(_LEAST, _PIXELS // math.prod(shape[1:]))) if task in SPATIAL else usual
+    return min(_PICTURES, max(_LEAST, _PIXELS // math.prod(shape[1:]))) if task in SPATIAL else usual
 
 
 def quantise(onnx: Onnx, feeds: Sequence[Feed] | None, how: Quantisation) -> bytes:
