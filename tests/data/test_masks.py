@@ -1,6 +1,7 @@
 """Folders of pictures and masks, as people have them."""
 
 import itertools
+import json
 import shutil
 import zlib
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from PIL import Image, ImageFilter, ImageOps
 
+from commands import unmanaged
 from data.samples import noise, same, save_image, whole
 from hyperprune.config.data import Columns, DataConfig
 from hyperprune.config.federated import PartitionConfig
@@ -387,3 +389,22 @@ def test_the_key_follows_masks_and_names_and_not_the_place(tmp_path):
         (root / "classes.txt").write_text(text)
         keys.append(key(root))
     assert len(set(keys)) == 4 and key(root.rename(tmp_path / "moved")) == keys[-1]
+
+
+@pytest.mark.slow
+def test_the_chain_takes_sites_an_ignored_value_and_augmentations(tmp_path):
+    write(tmp_path / "sites", ["north", "south"], 10, save=levels(0, 1, 9))
+    (tmp_path / "mine.py").write_text(
+        "from torchvision.transforms import v2\n"
+        "turned = v2.RandomRotation(20)\n"
+        "def mirrored(images): return images.flip(3)\n"
+    )
+    settings = (
+        *("task=segmentation", "data.source=sites", "data.ignore_index=9", "federated.partition=own"),
+        *("model.backbone=timm:test_resnet", "pretrain.epochs=1", "latency.runtime=pytorch"),
+    )
+    printed = unmanaged(*settings, "data.augment=[mine.py:mirrored]", cwd=tmp_path, until="prepare", status=2)
+    assert "mine.py:mirrored moves the pictures and not their masks" in printed
+    unmanaged(*settings, "data.augment=[crop,vflip,cutmix,mine.py:turned]", cwd=tmp_path, until="pretrain")
+    info = json.loads(next(tmp_path.glob("results/*/prepare/data/data.json")).read_text())
+    assert info["classes"] == ["0", "1"] and [each["name"] for each in info["clients"]] == ["north", "south"]

@@ -191,6 +191,19 @@ def test_prepared_pictures_open(tmp_path, folder, version):
     assert next(data.feed(4, 0)).inputs.shape == (4, 3, 6, 6)
 
 
+def test_prepared_masks_and_boxes_open(tmp_path):
+    shutil.unpack_archive(SAMPLES.with_name("version4") / "masks_and_boxes.zip", tmp_path)
+    assert read_json(tmp_path / "detection/data/data.json", 4)["format"] == 4
+    masks, boxes = (Data(tmp_path / task / "data") for task in ("segmentation", "detection"))
+    expected = np.stack([Image.open(path) for path in sorted(tmp_path.glob("masked/test/masks/*"))])
+    assert np.array_equal(whole(masks, "test")[1], expected)
+    assert whole(boxes, "test")[1].tolist() == [
+        [[0, 1, 4, 3, 0, 0], [5, 0, 7, 4, 1, 0]],
+        [[2, 1, 6, 3, 1, 0], [0, 0, 0, 0, -1, 0]],
+    ]
+    assert all(next(data.feed(2, 0)).inputs.shape == (2, 3, 4, 8) for data in (masks, boxes))
+
+
 def test_a_resume_state_is_taken_up(tmp_path):
     shutil.copy(SAMPLES / "state-0000000004.pt", tmp_path)
     model, engine = convnet(), Engine(0, config=EngineConfig(precision="fp32"), resume=tmp_path)
