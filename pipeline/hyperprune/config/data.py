@@ -43,7 +43,7 @@ class DataConfig:
         "digits",
         "`digits`, `fashion_mnist`, `cifar10`, `cifar100`, a folder of class folders, `FILE.npz`, "
         "`FILE.csv` or `FILE.py:function`. For video: `moving_shapes`, a folder or a list file. "
-        "For [masks](segmentation.md) and [boxes](boxes.md): `shapes`, or your own.",
+        "For [masks](masks.md) and [boxes](boxes.md): `shapes`, or your own.",
     )
     path_column: str | None = setting(
         None, "In a table: the header, or the number from 1, of the files' paths."
