@@ -44,8 +44,8 @@ def read_legend(path: Path) -> Legend:
     lines = {number: line for number, line in stripped if line not in ("", "__ignore__") and line[0] != "#"}
     if len(lines) > 1 and _HEADER.fullmatch(lines[min(lines)]):
         del lines[min(lines)]
-    if len(lines) == 1 and not any(each.fullmatch(*lines.values()) for each in _KEYED):
-        _check_one_name(path, *lines.values())
+    if len(lines) == 1:
+        _check_one_name(path, lines[min(lines)])
     if not lines:
         raise InputError(f"{path}: names no class. Write a name on each line, or remove the file.")
     names, values = _keyed(path, list(lines.values())) or (list(lines.values()), None)
@@ -63,7 +63,7 @@ def read_legend(path: Path) -> Legend:
 
 
 def _check_one_name(path: Path, line: str) -> None:
-    if "," in line or ";" in line:
+    if ("," in line or ";" in line) and not any(each.fullmatch(line) for each in _KEYED):
         raise InputError(f"{path}: has all its names on one line. Give each class a line.")
 
 
