@@ -180,6 +180,9 @@ def test_vocs_extras_change_nothing(root, read):
     edit(root / XML, "<width>64", "<width>0")
     edit(root / XML, "20.25", " 20,25 ")
     write(root / "Annotations/p2.xml", xml_of("", None, boxes_of(2)))
+    (root / "Annotations/p3.xml").rename(root / "Annotations/p3_checked.xml")  # found by its <filename>
+    for name in ("train", "trainval"):
+        edit(root / f"ImageSets/Main/{name}.txt", "p3", "p3_checked")
     source = read(root)
     assert found(source) == expected() and source.classes == ["émeu", "cat", "dog"]
     assert "difficult (1) count like any other" in source.reading[0]
@@ -236,6 +239,14 @@ def test_yolos_other_rows_and_a_download_that_is_not_run(root, read):
     write(root / "labels/train/p4.txt", "")
     source = read(root)
     assert found(source) == expected() and "confidence" in source.reading[0] and not (root / "ran").exists()
+
+
+def test_a_labelling_tools_classes_must_agree_with_the_yaml_file(root, read):
+    write(yolo(root) / "labels/train/classes.txt", "\n".join(CLASSES))
+    assert found(read(root)) == expected()
+    write(root / "labels/train/classes.txt", "\n".join(CLASSES[::-1]))
+    with pytest.raises(InputError, match="has the classes in another order"):
+        read(root)
 
 
 def test_splits_can_be_named(root, read):

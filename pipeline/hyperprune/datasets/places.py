@@ -73,7 +73,7 @@ def _telling(place: Place) -> str:
 def _as_named(places: list[Place], named: list[str], root: Path) -> dict[Place, str]:
     if len(named) > 3 or len(set(named)) < len(named):
         raise InputError(f"data.split_folders: {named} is not up to three different names. {_ASK}")
-    splits = {}
+    splits: dict[Place, str] = {}
     for split, name in zip(_ORDERS[len(named)], named, strict=True):
         own = [place for place in places if f"/{name}/" in f"/{'/'.join(place)}/"]
         own = own or [place for place in places if place and place[-1].endswith(f"_{name}")]

@@ -91,7 +91,7 @@ class Yolo:
         self._names_files = [] if "names" in self._settings else self._find_names()
 
     def files(self) -> Iterator[str]:
-        yield from filter(None, (self._description, *self._names_files, *self._lists))
+        yield from filter(None, (self._description, *self._names_files, *self._tools_names(), *self._lists))
         for pictures in self._splits.values():
             for picture in pictures:
                 yield from filter(None, (picture, self._label(picture)))
@@ -102,6 +102,11 @@ class Yolo:
             split: [self._picture(path, classes) for path in own] for split, own in self._splits.items()
         }
         self._check_pairs()
+        for file in self._tools_names():
+            if (own := listed_classes([file])) != classes and sorted(own) == sorted(classes):
+                self._problems.add(
+                    file, f"has the classes in another order than {origin}", "Correct the one that is wrong."
+                )
         self._problems.check()
         pictures = [picture for own in splits.values() for picture in own]
         reading = f"{self._description or self._root}: read as YOLO; {self._said}."
@@ -219,6 +224,13 @@ class Yolo:
         if not self._description:
             return self._tree.names_files
         return [file for file in contents(self._root)[1] if is_names_file(file)]
+
+    def _tools_names(self) -> list[str]:
+        """LabelImg leaves the classes that it numbered by among the label files."""
+        folders = {parted(path)[0]: path for pictures in self._splits.values() for path in pictures}
+        for picture in folders.values():
+            self._label(picture)
+        return sorted({known["classes"] for known in self._labels.values() if "classes" in known})
 
     def _classes(self) -> tuple[list[str], str | None]:
         """With the file that names them."""
