@@ -17,7 +17,6 @@ from hyperprune.objectives.coco import pycocotools
 from hyperprune.protocols import Replica
 
 _PICTURES, _PIXELS = 128, 2**24  # of a sample, at most
-_CONSISTENT = 0.6  # the share of the found objects that another order must explain
 _ENOUGH, _LEAST_SHARE = 30, 0.1  # objects, and the share of them that a trained detector finds
 
 
@@ -46,7 +45,8 @@ def check_classes(model: Model, rows: list[int], folder: Path, place: str, train
     taken, likeliest = votes[range(len(rows)), rows], linear_sum_assignment(votes, maximize=True)[1]
     best = votes[range(len(rows)), likeliest]
     clear = (best - taken).sum() > SURE * math.sqrt((best + taken)[likeliest != rows].sum())
-    if clear and best.sum() > _CONSISTENT * votes.sum():
+    # An untrained head, too, hits some objects, and may call them all the same.
+    if clear and best.sum() > min(objects / 2, 1.5 * votes.sum(1).max()):
         names = dict(zip(likeliest.tolist(), info.classes, strict=True))
         order = [names.get(row, f"unused{row}") for row in range(len(model.card.classes))]
         raise InputError(
