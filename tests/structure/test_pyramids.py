@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.structure.checks import check_space, counted, randomised
 from torch import nn
 
 import hyperprune
@@ -16,6 +15,7 @@ from hyperprune.structure.copying import duplicate
 from hyperprune.structure.recalibration import recalibrate
 from hyperprune.structure.reconstruction import refit, refit_head
 from hyperprune.structure.resolution import resizing, smaller_sizes
+from structure.checks import check_space, counted, randomised
 
 
 class Levels(nn.Module):
