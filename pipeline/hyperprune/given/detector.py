@@ -8,13 +8,15 @@ import numpy as np
 import torch
 
 from hyperprune.data import Data, DataInfo
-from hyperprune.errors import InputError
+from hyperprune.errors import InputError, gist
 from hyperprune.given.sample import SURE, classes_setting
 from hyperprune.models.detection.losses import iou, objects_in
+from hyperprune.models.detection.own import CONTRACT, ScoredBoxes
 from hyperprune.models.detection.raw import LIMIT, Raw
 from hyperprune.models.model import Card, Model
 from hyperprune.objectives.coco import pycocotools
 from hyperprune.protocols import Replica
+from hyperprune.structure.copying import duplicate
 
 _PICTURES, _PIXELS = 128, 2**24  # of a sample, at most
 _ENOUGH, _LEAST_SHARE = 30, 0.1  # objects, and the share of them that a trained detector finds
@@ -27,13 +29,27 @@ def box_limit(info: DataInfo) -> dict[str, int]:
 
 def check_detector(model: Model) -> Card:
     pycocotools()
-    with torch.no_grad():
-        if not isinstance(model(model.example()), Raw):
-            raise InputError(
-                f"model.name: {model.card.name} gives no detector. Have the function return one of "
-                "torchvision's detectors itself, with its own forward, or set model.name=fcos."
-            )
+    if fault := _fault(model):
+        raise InputError(
+            f"model.name: {model.card.name} {fault}.\n{CONTRACT}\nOr have the function return one of "
+            "torchvision's detectors itself, with its own forward, or set model.name=fcos."
+        )
     return model.card
+
+
+@torch.no_grad()
+def _fault(model: Model) -> str | None:
+    if not isinstance(raw := model(model.example()), Raw):
+        return "gives no detector"
+    if not isinstance(raw, ScoredBoxes):
+        return None
+    if fault := raw.fault(2, len(model.card.classes)):
+        return fault
+    try:
+        raw = duplicate(model, share_weights=True).train()(model.example())
+    except Exception as error:
+        return f"fails in training mode ({gist(error)})"
+    return None if isinstance(raw, ScoredBoxes) else "returns something else in training mode"
 
 
 def check_classes(model: Model, rows: list[int], folder: Path, place: str, trains: bool) -> str:

@@ -65,6 +65,7 @@ class DetectorSource(ModelSource):
         build = partial(build_network, self.config.name, len(info.classes), self.options)
         self._bare = copy_of(build())  # the function may return one network each time
         self._kind = kind_of(self._bare)
+        self.options |= {} if self._kind else box_limit(info)
         if self._kind and self._own:
             self._loads = loaded_by(build, _idle_norms(self._bare.state_dict()))
         if self._kind and self.earlier is None:

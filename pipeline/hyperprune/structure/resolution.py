@@ -273,6 +273,8 @@ def _tables(model: nn.Module, graph: Graph, size: Size, maps: list[_Grid]) -> It
                 indices = not tensor.is_floating_point()
                 if indices and tensor.flatten().tolist() != list(range(tensor.numel())):
                     continue
+                if locates(model) and source.shape[-1:] in ((2,), (4,)):  # anchors, which are in pixels
+                    continue
                 if indices or sum(length > 1 for length in source.shape) > 1:  # or else it is a bias
                     yield from (
                         _Table(str(source.name), *each) for each in _places(source.shape, present)[:1]

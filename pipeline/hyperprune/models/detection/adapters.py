@@ -12,9 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from hyperprune.errors import InputError
+from hyperprune.models.detection.fcos import Fcos
 from hyperprune.models.detection.kinds import ONE_STAGE, Kind
+from hyperprune.models.detection.own import own_detector
+from hyperprune.models.detection.two_stage import TWO_STAGE
 
-KINDS: dict[str, Kind] = {**ONE_STAGE}  # by the name of torchvision's class
+KINDS: dict[str, Kind] = ONE_STAGE | TWO_STAGE  # by the name of torchvision's class
 _PRIOR = 0.01  # a new head's probability of each class, where it has no background
 _REPLACED = "forward", "compute_loss", "postprocess_detections"
 
@@ -31,7 +34,9 @@ def kind_of(net: nn.Module) -> Kind | None:
 def raw_detector(net: nn.Module, classes: int, options: Mapping[str, Any]) -> nn.Module:
     """`net`, changed to have just these classes, whatever it was built for."""
     if (kind := kind_of(net)) is None:
-        return net
+        return net if isinstance(net, Fcos) else own_detector(net, options)
+    if kind.equip:
+        kind.equip(net)
     if options.get("new_head") or classes != head_classes(net, kind):
         _new_head(net, kind, classes)
     vars(net).update(forward=partial(kind.forward, net), answers_in_input_pixels=True)

@@ -24,19 +24,20 @@ class Kind(NamedTuple):
     # By path, the layers whose outputs are laid out as anchors × classes × values: the first and the last.
     class_layers: Callable[[Any], dict[str, tuple[int, int]]]
     background: bool = False  # whether the first of those classes is the background
+    equip: Callable[[Any], None] | None = None  # refuses what cannot run, and adds what `forward` needs
 
 
-def pyramid_of(net: Any, pictures: Tensor, sizes: Sizes) -> list[Tensor]:
+def pyramid_of(net: Any, pictures: Tensor, sizes: Sizes) -> dict[str, Tensor]:
     """The backbone's maps. The pictures are padded as the network's own transform pads them."""
     height, width = padded(sizes.seen, net.transform.size_divisible)
     if (height, width) != sizes.seen:
         pictures = F.pad(pictures, (0, width - sizes.seen[1], 0, height - sizes.seen[0]))
     maps = net.backbone(pictures)
-    return [maps] if isinstance(maps, Tensor) else list(maps.values())
+    return {"0": maps} if isinstance(maps, Tensor) else maps
 
 
 def _raw(net: Any, pictures: Tensor, coding: Coding) -> OneStage:
-    maps = pyramid_of(net, pictures, sizes := Sizes.of(net, pictures))
+    maps = list(pyramid_of(net, pictures, sizes := Sizes.of(net, pictures)).values())
     pyramid = Pyramid.of(sizes, maps, net.anchor_generator.num_anchors_per_location())
     outputs = net.head(maps)
     logits, offsets = outputs["cls_logits"], outputs["bbox_regression"]

@@ -78,6 +78,10 @@ def _scaled(boxes: Tensor, old: Size, new: Size) -> Tensor:
     return torch.stack([x * k for x, k in zip(boxes.unbind(-1), (across, down) * 2, strict=True)], -1)
 
 
+def clipped(boxes: Tensor, size: Size) -> Tensor:
+    return boxes.clamp(min=0).minimum(boxes.new_tensor([size[1], size[0]] * 2))
+
+
 class Raw(ABC):
     """A frozen dataclass that is `registered`. Its tensors have a row for each picture."""
 
@@ -139,7 +143,7 @@ class Selection:
 
     def suppressed(self, boxes: Tensor, scores: Tensor, labels: Tensor, size: Size) -> Detections:
         """Non-maximum suppression within each class, of boxes that are clipped to a picture of `size`."""
-        boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([size[1], size[0]] * 2))
+        boxes = clipped(boxes, size)
         apart = boxes + labels[:, None].to(boxes.dtype) * (max(size) + 1)
         kept = nms(apart, scores, self.overlap, self.limit)
         return Detections(boxes[kept], scores[kept], labels[kept])

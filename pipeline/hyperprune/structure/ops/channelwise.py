@@ -178,6 +178,10 @@ def declared(flow: Flow, node: Node) -> None:
         ]
 
 
+def proposals(flow: Flow, node: Node) -> None:
+    flow.pin_all(node.inputs, "regions are proposed from them")
+
+
 def quantiser(flow: Flow, node: Node) -> None:
     axes, axis = flow[node.first], node.args["axis"]
     if ranges := [flow[each][0] for each in node.args["ranges"] if each.shape > (1,)]:
@@ -200,5 +204,6 @@ OPS: dict[str, Callable[[Flow, Node], None]] = {
     "softmax": softmax,
     "glu": glu,
     "channelwise": declared,
+    "proposals": proposals,
     "quantiser": quantiser,
 }
