@@ -17,7 +17,7 @@ from hyperprune.models.detection.raw import Detecting
 from hyperprune.runtimes.onnx_file import session
 from hyperprune.structure.copying import duplicate
 from hyperprune.structure.reconstruction import refit
-from hyperprune.structure.resolution import smaller_sizes
+from hyperprune.structure.resolution import resizing, smaller_sizes
 from structure.checks import randomised
 
 PICTURES = torch.tensor(np.stack([scene(np.random.default_rng(n))[0] for n in (5, 6)])).movedim(3, 1) / 255
@@ -45,7 +45,7 @@ def boxes_of(theirs):
 
 @pytest.mark.parametrize(
     "more",
-    [{}, {"convolutions": True, "rpn_post_nms_top_n_test": 500}, {"rpn_score_thresh": 0.62}],
+    [{}, {"convolutions": True, "rpn_post_nms_top_n_test": 500}, {"rpn_score_thresh": 0.67}],
     ids=["plain", "too few proposals", "threshold"],
 )
 @torch.no_grad()
@@ -126,7 +126,7 @@ def test_smaller_pictures_give_boxes_in_the_callers_pixels():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("threshold", [0.0, 0.62, 1.0])
+@pytest.mark.parametrize("threshold", [0.0, 0.67, 1.0])
 def test_the_onnx_file_finds_the_same(threshold, tmp_path):
     theirs, ours = pair(rpn_score_thresh=threshold)
     torch.onnx.export(Detecting(ours), (PICTURES[:1],), tmp_path / "m.onnx", input_names=["x"], dynamo=False)
