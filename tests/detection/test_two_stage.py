@@ -14,8 +14,11 @@ from detection.boxed import boxed, fitted, scene
 from hyperprune import InputError
 from hyperprune.models.detection.adapters import raw_detector
 from hyperprune.models.detection.raw import Detecting
+from hyperprune.models.zoo import build_network
+from hyperprune.protocols import Batch
 from hyperprune.runtimes.onnx_file import session
 from hyperprune.structure.copying import duplicate
+from hyperprune.structure.recalibration import recalibrate
 from hyperprune.structure.reconstruction import refit
 from hyperprune.structure.resolution import resizing, smaller_sizes
 from structure.checks import randomised
@@ -153,3 +156,20 @@ def test_masks_are_not_dropped_silently():
 def test_a_module_that_breaks_the_contract_is_told_it(name, fault, tmp_path):
     with pytest.raises(InputError, match=f'{fault}.\n.* return {{"logits": N×A×K'):
         fitted(boxed(tmp_path / "set", count=4), tmp_path, name=f"{Path(others.__file__)}:{name}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet50_fpn", "resnet50_fpn_v2", "mobilenet_v3_large_320_fpn"])
+@torch.no_grad()
+def test_the_published_architectures_find_the_same_and_are_pruned_whole(name):
+    torch.manual_seed(0)
+    theirs = build_network(f"torchvision:fasterrcnn_{name}", 3, {"task": "detection"})
+    vars(theirs.transform).update(PLAIN, min_size=(48,))
+    theirs.rpn._post_nms_top_n = {"training": 6, "testing": 6}
+    recalibrate(theirs, [Batch.of(PICTURES)], lambda batch: theirs(list(batch.inputs)))
+    net = raw_detector(duplicate(theirs.eval()), 3, {})
+    found = [each._asdict() for each in net(PICTURES).detections().pictures()]
+    assert len(found[0]["boxes"])
+    torch.testing.assert_close(found, boxes_of(theirs), atol=1e-2, rtol=1e-4)
+    space = hyperprune.trace(net, PICTURES, depth=True)
+    assert len(space.whole) == 4 and space.verify(space.sample(0.5, blocks=0.5), PICTURES) < 1e-4
