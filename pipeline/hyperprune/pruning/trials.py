@@ -14,6 +14,7 @@ from hyperprune.engine.replicas import add_up
 from hyperprune.objectives.distillation import Distance, distillation
 from hyperprune.protocols import Batch, Replica
 from hyperprune.structure.copying import in_mode
+from hyperprune.structure.proposals import proposes
 
 BATCH, RECOVERY_BATCHES = 32, 4
 _SCORED, _TEMPERATURE = 512, 2.0
@@ -53,8 +54,10 @@ class Divergence:
     @no_tf32()
     def __call__(self, model: nn.Module) -> float:
         sums = {"total": 0.0, "examples": 0.0}
+        # A two-stage detector's outputs hold on to its feature maps, which are too large to keep.
+        targets = self._answers() if any(map(proposes, self.dense.modules())) else self._targets
         with in_mode(model, False):
-            for batch, theirs in zip(self._first(), self._targets, strict=True):
+            for batch, theirs in zip(self._first(), targets, strict=True):
                 sums["total"] += batch.size * float(self.distance(model(batch.inputs), theirs, _TEMPERATURE))
                 sums["examples"] += batch.size
         added = add_up({name: torch.tensor(each) for name, each in sums.items()}, self.replica)
@@ -62,8 +65,13 @@ class Divergence:
 
     @cached_property
     def _targets(self) -> list[Any]:
-        with in_mode(self.dense, False):
-            return [self.dense(batch.inputs) for batch in self._first()]
+        return list(self._answers())
+
+    def _answers(self) -> Iterator[Any]:
+        for batch in self._first():
+            with in_mode(self.dense, False):
+                answer = self.dense(batch.inputs)
+            yield answer
 
     def _first(self) -> Iterator[Batch]:
         return (batch for batch in first_of(self.batches()) if batch.size)
