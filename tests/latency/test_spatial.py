@@ -9,8 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import hyperprune
+from commands import quick, unmanaged
+from hyperprune.cli.subject import subject
 from hyperprune.config.schema import LatencyConfig
-from hyperprune.errors import HyperpruneError
+from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.models.detection.one_stage import OneStage, Pyramid
 from hyperprune.models.detection.points import Points
 from hyperprune.models.detection.raw import Selection, Sizes
@@ -18,12 +21,14 @@ from hyperprune.models.model import Card, Model
 from hyperprune.protocols import Batch
 from hyperprune.runtimes import measure, onnx_file, quantiser, rewrites
 from hyperprune.runtimes.boxes import Found, disagreement, require_same
+from hyperprune.runtimes.breakdown import breakdown
 from hyperprune.runtimes.graphs import integer_operators
 from hyperprune.runtimes.judges import judge_for
 from hyperprune.runtimes.measure import bench_for, telling_inputs, timed_call
 from hyperprune.runtimes.onnx_file import forward_in, session, to_onnx
 from hyperprune.runtimes.quantisation import Quantisation, quantise, tune
 from hyperprune.runtimes.quantiser import Quantiser
+from hyperprune.runtimes.table import Table
 from toys import seeded
 
 BRIGHTNESS = torch.tensor([0.0, 1.0, 0.8, 0.9]).view(4, 1, 1, 1)
@@ -156,6 +161,48 @@ def test_a_detector_is_tuned_by_its_boxes_and_a_shared_head_is_one_layer(detecto
     assert judge.error(session(file)) == 0 < good < 0.1 and bad > 0.35
     tuned = tune(file, FEEDS * 2, LatencyConfig(batch_size=2), Quantisation())
     onnx.checker.check_model(tuned.file, full_check=True)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_decoding_has_its_own_share_of_the_time(detector, tmp_path, int8):
+    (plain := tmp_path / "model.onnx").write_bytes(detector[1])
+    (small := tmp_path / "model.int8.onnx").write_bytes(quantise(detector[1], FEEDS, Quantisation()))
+    shares = breakdown(small if int8 else plain, plain, PICTURES[1:].numpy(), LatencyConfig(batch_size=2))
+    assert list(shares["layers"]) == ["(input)", "levels.0", "levels.1", "head", "(decoding)"]
+    assert shares["layers"]["(decoding)"] > shares["operators"]["NonMaxSuppression"] > 0
+
+
+def test_a_shared_head_is_in_the_table_once_for_each_level(detector):
+    model = detector[0]
+    space = hyperprune.trace(model.net, PICTURES[:2])
+    assert [layer.output_shape for layer in space.layers if layer.path == "head"] == [(7, 5, 7), (7, 2, 3)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["unet", "fcos"])
+def test_a_table_that_is_made_by_name_serves_a_run(name, tmp_path):
+    task, classes = {"unet": ("segmentation", 4), "fcos": ("detection", 3)}[name]
+    named = name, "--backbone", "timm:test_resnet", "--input", "3x48x64", "--classes", classes
+    assert "in INT8" in quick("profile", *named, cwd=tmp_path)
+    settings = f"task={task}", "data.source=shapes", "model.backbone=timm:test_resnet", "pretrain.epochs=1"
+    goals = "search.budgets=[speedup=2x,size=300kB]", "latency.table=latency.json"
+    unmanaged("name=run", *settings, *goals, cwd=tmp_path, until="pretrain")
+    folder = tmp_path / "results/run/seed0/dense/pretrain"
+    assert Table.load(tmp_path / "results/run/prepare/latency.json") == Table.load(tmp_path / "latency.json")
+    assert quick("inspect", folder) == quick("inspect", *named)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (("resnet20", None, None, "detection", None), "--task: resnet20 is for classification"),
+        (("resnet20", None, None, None, "timm:resnet18"), "--backbone: is only for unet and fcos"),
+        (("fcos", ["3x8"], None, None, "timm:test_resnet"), "--input: detection takes one picture"),
+    ],
+)
+def test_inspect_refuses_what_does_not_apply(arguments, problem):
+    with pytest.raises(InputError, match=problem):
+        subject(*arguments)
 
 
 def test_a_segmenter_stays_in_integers_up_to_its_last_resize(monkeypatch):

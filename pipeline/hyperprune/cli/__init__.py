@@ -10,6 +10,7 @@ from pathlib import Path
 from hyperprune.cli.clean import clean
 from hyperprune.cli.examples import examples
 from hyperprune.cli.run import run
+from hyperprune.config.data import SPATIAL
 from hyperprune.config.paths import recipes
 from hyperprune.plan.jobs import CONFIDENT
 from hyperprune.processes import plain_errors
@@ -59,6 +60,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         each.add_argument("model", metavar="MODEL", help="as model.name, or a model folder")
         each.add_argument("--input", metavar="CxHxW", action="append", help="once for each input")
         each.add_argument("--classes", type=_positive, help="default: 10, or 1000 for ImageNet models")
+        each.add_argument("--task", choices=SPATIAL, help="for a segmenter or detector of FILE.py or hf:")
+        each.add_argument("--backbone", metavar="timm:NAME", help="of unet or fcos, as model.backbone")
     for name in _TIMING:
         profile.add_argument(f"--{name.replace('_', '-')}", help=f"as latency.{name}")
     profile.add_argument("--output", type=Path, default=Path("latency.json"), help="default: latency.json")
@@ -112,7 +115,7 @@ def main() -> int:
             from hyperprune.cli.profile import profile
             from hyperprune.cli.subject import subject
 
-            model = subject(args.model, args.input, args.classes)
+            model = subject(args.model, args.input, args.classes, args.task, args.backbone)
             if name == "inspect":
                 return inspect(model, args.exclude)
             return profile(model, {k: v for k in _TIMING if (v := getattr(args, k))}, args.output)

@@ -8,7 +8,8 @@ from hyperprune.cli.subject import Subject
 from hyperprune.config.merge import merge
 from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError
-from hyperprune.runtimes.measure import Bench
+from hyperprune.models.model import Model
+from hyperprune.runtimes.measure import Bench, bench_for
 from hyperprune.runtimes.profile import table_for
 from hyperprune.runtimes.quantisation import Quantisation
 from hyperprune.runtimes.table import Table
@@ -29,6 +30,7 @@ def profile(subject: Subject, settings: dict[str, str], output: Path) -> int:
     config = merge(LatencyConfig, [settings], "latency.")
     space, inputs = trace(subject.net, subject.inputs, depth=True), subject.inputs
     bench = Bench(space.model, Call(inputs) if len(inputs) > 1 else inputs[0], config)
+    bench = bench_for(Model(space.model, subject.card), config) if subject.card else bench
     table = table_for(space, bench, config.runtime == "onnxruntime" and _quantises(space.model, bench))
     table.save(output)
     times = f"{table.dense_ms:.3g} ms" + (f" ({table.int8.dense_ms:.3g} ms in INT8)" if table.int8 else "")

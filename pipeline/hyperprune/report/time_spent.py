@@ -15,6 +15,7 @@ _KINDS = {  # by words in the operators' names; the first that matches counts
     "To and from INT8": ("uantizeLinear",),
     "Normalisation": ("Norm",),
     "Pooling and resizing": ("Pool", "Reduce", "Resize"),
+    "Selecting boxes": ("NonMaxSuppression", "TopK", "NonZero", "RoiAlign"),
     "Moving data": (
         *("Reorder", "Transpose", "Reshape", "Flatten", "queeze", "Shape", "Concat", "Split", "Slice"),
         *("Gather", "Pad", "Expand", "Cast"),

@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -17,10 +18,11 @@ from hyperprune.runtimes.nodes import WEIGHTED, has_subgraphs, layer_name, name_
 from hyperprune.runtimes.onnx_file import INPUT, session
 
 if TYPE_CHECKING:
-    from onnx import ModelProto, NodeProto
+    from onnx import GraphProto, ModelProto, NodeProto
 
-BEFORE_LAYERS = "(input)"
+BEFORE_LAYERS, DECODING = "(input)", "(decoding)"
 _LAYERS = (*WEIGHTED, "ConvTranspose", "MatMulInteger")
+_FUSED = ("QuantizeLinear", "Relu")
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 5, 12, 1.0
 _MARK = re.compile(r"<(\d+)>")
 
@@ -40,6 +42,7 @@ def breakdown(
         name_calls_alike(model.graph)
     order = [BEFORE_LAYERS, *(layer_name(node) for node in model.graph.node if _is_layer(node))]
     owners = _mark(model)
+    order += [DECODING] * (DECODING in owners)
     kernels = _kernels(model, file.parent, example, config)
     layers, operators = dict.fromkeys(order, 0.0), defaultdict[str, float](float)
     owner, total = BEFORE_LAYERS, sum(kernels.values())
@@ -80,6 +83,8 @@ def _mark(model: "ModelProto") -> list[str]:
         own = latest.setdefault(node.output[0], (-1, BEFORE_LAYERS))
         latest |= {name: own for name in node.input if name not in latest}
     owners = [latest[node.output[0]][1] for node in graph.node]
+    for number in _decoding(graph):
+        owners[number] = DECODING
     renamed: dict[str, str] = {}
     fixed = has_subgraphs(graph)  # those read tensors by name
     ports = {"", *(port.name for port in graph.output)}
@@ -92,6 +97,17 @@ def _mark(model: "ModelProto") -> list[str]:
     for described in graph.value_info:
         described.name = renamed.get(described.name, described.name)
     return owners
+
+
+def _decoding(graph: "GraphProto") -> Iterator[int]:
+    """The numbers of a detector's nodes that no layer follows, and that join no layer's kernel."""
+    hidden: set[str] = set()
+    if any(node.op_type == "NonMaxSuppression" for node in graph.node):
+        for number, node in reversed([*enumerate(graph.node)]):
+            if _is_layer(node) or not hidden.isdisjoint(node.output):
+                hidden.update(filter(None, node.input))
+            elif node.op_type not in _FUSED:
+                yield number
 
 
 def _kernels(

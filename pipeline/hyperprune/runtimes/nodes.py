@@ -40,7 +40,7 @@ def layer_name(node: "NodeProto") -> str:
 def name_calls_alike(graph: "GraphProto") -> None:
     """The exporter numbers a module's later calls, as of a head on each level. Its weight gives them away."""
     constants, first = {tensor.name for tensor in graph.initializer}, dict[str, str]()
-    for i, node in enumerate(graph.node):
+    for i, node in sorted(enumerate(graph.node), key=lambda each: len(each[1].name)):
         if node.op_type == "Conv" and node.input[1] in constants:
             name = first.setdefault(node.input[1], node.name)
             node.name = name if name == node.name else f"{name}_{i}"
