@@ -45,7 +45,7 @@ class Detector(nn.Module):
         self.head = nn.Conv2d(16, 7, 3, padding=1)
         nn.init.normal_(self.head.weight, 0.1, 0.4)
         self.head.bias.data = torch.tensor([-2.0, -2, 1, 1, 1, 1, 1])
-        self.coding = Points(Selection(0.4, 0.6), (0, 1), (4, 8))
+        self.coding = Points(Selection(0.4, 0.6), strides=(4, 8))
 
     def forward(self, x):
         maps = [fine := self.levels[0](x).relu(), self.levels[1](fine).relu()]
@@ -175,7 +175,7 @@ def test_decoding_has_its_own_share_of_the_time(detector, tmp_path, int8):
 def test_a_shared_head_is_in_the_table_once_for_each_level(detector):
     model = detector[0]
     space = hyperprune.trace(model.net, PICTURES[:2])
-    assert [layer.output_shape for layer in space.layers if layer.path == "head"] == [(7, 5, 7), (7, 2, 3)]
+    assert [layer.output_shape[2:] for layer in space.layers if layer.path == "head"] == [(5, 7), (2, 3)]
 
 
 @pytest.mark.slow
