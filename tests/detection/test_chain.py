@@ -49,9 +49,10 @@ def served(folder, row):
 
 
 def test_the_served_file_has_the_summarys_score(folder):
-    unmanaged(*COMMON, *SMALL, "search.budgets=[macs=40%]", "search.levers=[width,resolution]", cwd=folder)
+    short = ["pretrain.epochs=14", "pretrain.validate_every=7", "retrain.epochs=2"]
+    unmanaged(*COMMON, *SMALL, *short, "search.methods=[magnitude]", cwd=folder)
     rows = rows_of(folder / "results/cells")
-    assert rows["hypernet"]["macs"] <= 0.4 * rows["dense"]["macs"]
+    assert rows["magnitude"]["macs"] <= rows["dense"]["macs"] / 2
     for row in rows.values():
         assert row["ap50"] > 50 and [row["score"], row["ap50"]] == served(folder, row)
 

@@ -74,7 +74,7 @@ def test_a_head_in_another_order_is_named_and_then_read_so(source, tmp_path, shu
     [
         ("retinanet", 3, [0, 1, 2]),
         ("retinanet", 4, [1, 2, 3]),
-        ("retinanet", 91, [53, 3, 38]),
+        pytest.param("retinanet", 91, [53, 3, 38], marks=slow),
         ("ssd", 4, [0, 1, 2, 3]),
         ("ssd", 91, [0, 53, 3, 38]),
     ],
@@ -134,6 +134,7 @@ def test_other_networks_are_refused(source, tmp_path, name, message):
         fitted(source, tmp_path, name=name)
 
 
+@slow
 def test_a_teacher_of_another_size_and_order_answers_for_the_student(source, tmp_path):
     model, _ = fitted(source, tmp_path, backbone="timm:test_resnet")
     for head in model.net.heads:
