@@ -5,6 +5,6 @@ data:
 model: {name: unet, backbone: timm:test_resnet}
 pretrain: {epochs: 6}
 search:
-  budgets: [speedup=3x]
+  budgets: [macs=25%]
   steps: 40
 retrain: {epochs: 4}

@@ -104,6 +104,14 @@ def test_a_model_folder_of_format_3_opens():
     assert list(model.net.config.id2label.values()) == model.card.classes == ["red", "blue", "green"]
 
 
+def test_the_folder_of_a_segmenter_opens():
+    """A `unet` with one logit for two classes and few channels left, that shrinks its pictures."""
+    folder = SAMPLES.with_name("version5") / "unet"
+    logits = hyperprune.load(folder)(torch.linspace(0, 1, 3 * 48 * 64).sin().view(1, 3, 48, 64))
+    expected = json.loads((folder / "expected.json").read_text())
+    torch.testing.assert_close(logits[..., ::16, ::16], torch.tensor(expected), atol=1e-5, rtol=1e-4)
+
+
 def test_a_model_folder_and_prepared_data_of_arrays_open():
     """A Conv1d network that takes 16-bit signals of 2×12 as they are, and normalises them."""
     folder = SAMPLES.with_name("version4") / "signals"

@@ -64,6 +64,12 @@ def masked(folder, names=CLASSES, count=12, **options):
     return folder
 
 
+def miou(guesses, masks):
+    guesses, masks = guesses[masks != 255], masks[masks != 255]
+    pairs = [(guesses == k, masks == k) for k in np.unique(masks)]
+    return 100 * np.mean([(ours & true).sum() / (ours | true).sum() for ours, true in pairs])
+
+
 def trained(net, logits, classes=3, mean=0.5, std=0.5, order=None, steps=40):
     """`logits` gives those of `net` for its inputs. Output k comes to stand for the class `order[k]`."""
     random = np.random.default_rng(1)

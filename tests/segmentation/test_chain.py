@@ -11,12 +11,13 @@ from PIL import Image
 
 from commands import ROOT, command, rows_of, unmanaged
 from hyperprune.data import Data
-from segmentation.segmenters import OWN, masked
+from segmentation.segmenters import OWN, masked, miou
 
 (CODE,) = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/segmentation.md").read_text(encoding="utf-8"), re.S
 )
 COMMON = ["name=streets", "task=segmentation", "data.source=streets", "search.recalibrate=2"]
+TWO = ["launch.processes=2", "launch.threads=2", "--cores", 2]
 DEEP = """
 class Block(nn.Sequential):
     def forward(self, x):
@@ -35,12 +36,6 @@ SMALL = [
     "retrain.epochs=4",
     "search.steps=6",
 ]
-
-
-def miou(guesses, masks):
-    guesses, masks = guesses[masks != 255], masks[masks != 255]
-    pairs = [(guesses == k, masks == k) for k in np.unique(masks)]
-    return 100 * np.mean([(ours & true).sum() / (ours | true).sum() for ours, true in pairs])
 
 
 @pytest.fixture
@@ -75,8 +70,7 @@ def test_the_served_file_has_the_summarys_score(folder):
 @pytest.mark.slow
 def test_two_processes_count_each_picture_once(folder):
     (folder / "streets/test/images/5.png").unlink(), (folder / "streets/test/masks/5.png").unlink()
-    launch = ["launch.processes=2", "launch.threads=2", "--cores", 2]
-    command("hyperprune", "run", *COMMON, *SMALL, *launch, cwd=folder)
+    command("hyperprune", "run", *COMMON, *SMALL, *TWO, cwd=folder)
     for row in rows_of(folder / "results/streets").values():
         assert 60 < row["score"] == pytest.approx(served_miou(folder, row), abs=0.01) and row["examples"] == 5
 
@@ -105,7 +99,8 @@ def test_each_hospital_gets_a_network_of_its_own(folder):
     federated = {"clients": 3, "partition": "dirichlet", "retrain": "device"}
     federated["device_budgets"] = {"device1": "macs=30%"}
     (folder / "hospitals.yaml").write_text(json.dumps({"federated": federated}))
-    unmanaged("hospitals.yaml", *COMMON, *SMALL, "data.source=shapes", "pretrain.epochs=6", cwd=folder)
+    short = ["data.source=shapes", "data.limit=96", "pretrain.epochs=8", "retrain.epochs=3"]
+    command("hyperprune", "run", "hospitals.yaml", *COMMON, *SMALL, *short, *TWO, cwd=folder)
     run = folder / "results/streets"
     data, rows = Data(run / "prepare/data"), json.loads((run / "summary.json").read_text())["rows"]
     devices = [row for row in rows if row["method"] == "hypernet" and row["member"]]

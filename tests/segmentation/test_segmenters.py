@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import torchvision
 
 import hyperprune
+from commands import unmanaged
 from hyperprune import InputError
 from hyperprune.config.training import TrainConfig
 from hyperprune.engine.optimisers import for_weights
@@ -23,6 +24,12 @@ from hyperprune.structure.resolution import resizing
 from segmentation.segmenters import CLASSES, OWN, fitted, masked, trained
 
 TINY, slow = "timm:test_resnet", pytest.mark.slow
+FPN = """
+import segmentation_models_pytorch as smp
+
+def build():
+    return smp.FPN("tu-test_resnet", encoder_weights=None, in_channels=1, decoder_pyramid_channels=32)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +120,16 @@ def test_what_is_no_segmenter_is_refused(source, tmp_path, own, monkeypatch, mod
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=message):
         fitted(source, tmp_path, **model)
+
+
+@slow
+def test_a_model_of_smp_gets_a_size_that_it_takes(tmp_path):
+    (tmp_path / "fpn.py").write_text(FPN)
+    data, name = masked(tmp_path / "set", CLASSES[:2], channels=1), f"{tmp_path}/fpn.py:build"
+    assert "1×32×32" in unmanaged(
+        "task=segmentation", f"data.source={data}", f"model.name={name}", cwd=tmp_path, until="prepare"
+    )
+    assert (tmp_path / "results/run/prepare/model.json").exists()
 
 
 def test_probabilities_are_not_taken_for_logits(tmp_path, own):

@@ -147,4 +147,4 @@ def load_state(net: nn.Module, weights: Mapping[str, Any], strict: bool = True) 
     state = net.state_dict()  # for its `_metadata`
     state.clear()
     state.update(weights)
-    net.load_state_dict(state, strict)
+    net.load_state_dict(state, strict=strict)
