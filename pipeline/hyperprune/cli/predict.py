@@ -17,7 +17,7 @@ from hyperprune.data.npy import arrays_in, examples_in
 from hyperprune.errors import InputError, gist
 from hyperprune.models.model import Card
 from hyperprune.plan.jobs import CONFIDENT
-from hyperprune.runtimes.onnx_file import INPUT, session
+from hyperprune.runtimes.onnx_file import forward_in, session
 from hyperprune.stages.shipping import shipped
 from hyperprune.store.cards import damaged, is_shape, read_card
 from hyperprune.store.folder import load_model, require_logits
@@ -171,6 +171,4 @@ def _model(folder: Path, onnx: Path | None, card: Card) -> Callable[[Tensor], An
         raise InputError(f"{onnx}: cannot be read ({gist(error)}). Copy it again.") from None
     if (shape := runtime.get_inputs()[0].shape[1:]) != card.input_shape:
         raise damaged(folder, f"`input_shape` is not that of {onnx.name}, {shape}")
-    if card.detects:  # its file answers for one picture
-        return lambda image: [torch.from_numpy(y)[None] for y in runtime.run(None, {INPUT: image.numpy()})]
-    return lambda images: [*map(torch.from_numpy, runtime.run(None, {INPUT: images.numpy()}))]
+    return forward_in(runtime)
