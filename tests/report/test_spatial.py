@@ -4,15 +4,17 @@ import base64
 import io
 import json
 import re
+import shutil
 from itertools import combinations
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from commands import ROOT
+from commands import ROOT, command, unmanaged
 from hyperprune.objectives.detection import BOX_MAP
 from hyperprune.objectives.segmentation import MIOU
+from hyperprune.plan.jobs import Plan
 from hyperprune.report.choice import choose
 from hyperprune.report.colours import as_hex, colour_of
 from hyperprune.report.page import render
@@ -22,6 +24,7 @@ from hyperprune.report.summary import write_summary
 from hyperprune.report.table import as_text
 from hyperprune.stages.accuracy import accuracy, standing
 from hyperprune.store.samples import Sample, read_samples, save_samples
+from tracking.fixtures import runs
 from tracking.folders import CLASSES, finish, plan_run
 
 METRICS = {"segmentation": MIOU, "detection": BOX_MAP}
@@ -99,6 +102,13 @@ def test_truth_dense_and_the_recommended_network_stand_side_by_side(run):
     assert boxes == [as_hex(k) for _, k in expected] and "<title>dog 0.75</title>" in page
 
 
+def test_a_pruned_network_is_drawn_even_if_another_is_recommended(run):
+    results, choice, _ = _report(run, "detection", (20, 30))
+    choice.entry.method, choice.entry.budget = "int8", None
+    page = render(Plan.load(run).config, results, choice, [])
+    assert re.findall(r"<h3>([^<]*)</h3>\s*<svg", page) == ["Truth", "dense", "int8", "hypernet macs=50%"]
+
+
 def test_colours_stay_apart():
     assert len({colour_of(k) for k in range(255)}) == 255
     assert min(np.abs(np.subtract(a, b)).sum() for a, b in combinations(map(colour_of, range(21)), 2)) > 60
@@ -109,3 +119,35 @@ def test_the_stored_samples_of_format_1_open(task):
     (sample,), classes = read_samples(ROOT / "tests/formats/version1" / f"{task}-evaluation")
     assert classes == CLASSES and sample.picture.size == (8, 6)
     np.testing.assert_array_equal(sample.prediction, _sample(task, 2).prediction)
+
+
+def _tiny(task, *more):
+    model = ("model.backbone=timm:test_resnet", "pretrain.epochs=1", "search.methods=[]")
+    return "name=demo", f"task={task}", "data.source=shapes", "data.limit=32", *model, *more
+
+
+@pytest.mark.slow
+def test_a_federated_run_passes_on_no_picture_or_mask(tmp_path):
+    unmanaged(*_tiny("segmentation", "federated.clients=2", "federated.partition=iid"), cwd=tmp_path)
+    page = (tmp_path / "results/demo/report.html").read_text(encoding="utf-8")
+    assert "IoU of each class" in page and "<figure" not in page and "By class" not in page
+    assert not [*tmp_path.rglob("samples*"), *tmp_path.rglob("*.jpg")]
+    (variant,) = runs(f"sqlite:///{tmp_path}/results/mlflow.db", "tags.kind = 'variant'")
+    assert {"miou", "pixel_accuracy"} <= variant.data.metrics.keys()
+
+
+@pytest.mark.slow
+def test_two_processes_keep_the_same_files_as_one(tmp_path):
+    unmanaged(*_tiny("segmentation", "data.image_size=[72,96]"), cwd=tmp_path, until="evaluate")
+    folder = tmp_path / "results/demo/seed0/dense/evaluate"
+
+    def kept():
+        return {
+            path.name: path.read_bytes() for path in (folder / "predictions.csv", *folder.glob("samples/*"))
+        }
+
+    alone = kept()
+    shutil.rmtree(folder)
+    two = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "hyperprune.stages")
+    command("torch.distributed.run", *two, "seed0/dense/evaluate", 2, "log", cwd=tmp_path / "results/demo")
+    assert len(alone) == 20 and kept() == alone

@@ -120,6 +120,25 @@ def test_boxes_are_in_the_pictures_own_pixels(predict):
     assert predict("detector", "a.png", "--threshold", "0.9") == [["a.png"]]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "shapes"),
+    [("segmenter", {"logits": (1, 3, *SIZE)}), ("detector", {k: v.shape for k, v in BOXES.items()})],
+)
+def test_mlflows_signature_is_that_of_the_file(predict, model, shapes, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    import mlflow.pyfunc
+
+    from hyperprune.tracking.artifacts import save_model
+
+    save_model(Path(model, "model.onnx"), Path("logged"))
+    logged = mlflow.pyfunc.load_model("logged")
+    answers = logged.predict({"input": np.zeros((1, 3, *SIZE), np.float32)})
+    assert {name: each.shape for name, each in answers.items()} == shapes
+    for spec, (name, each) in zip(logged.metadata.signature.outputs, answers.items(), strict=True):
+        assert (spec.name, spec.type, spec.shape) == (name, each.dtype, (-1, *each.shape[1:]))
+
+
 def test_grey_deep_and_transparent_pictures_are_drawn_as_the_model_saw_them(predict):
     ramp = np.tile(np.linspace(0, 1, 64), (40, 1))
     _picture("in/grey.png", (255 * ramp).astype(np.uint8))

@@ -8,8 +8,8 @@ from PIL import Image
 
 UNLABELLED = 255
 Colour = tuple[int, int, int]
-_FIRST = ("2f7de1", "e8312f", "2ab34b", "ffd91a", "d940e0", "22dfe6", "ff8a14", "6424b8", "ffb8cf", "8a5520")
-_TINT, _SHADE = 150, 215  # of 255: how much a class covers the picture, and how much black does if unlabelled
+_FIRST = bytes.fromhex("2f7de1 e8312f 2ab34b ffd91a d940e0 22dfe6 ff8a14 6424b8 ffb8cf 8a5520 c4ff6b 00786b")
+_TINT, _SHADE = 170, 230  # of 255: how much a class covers the picture, and how much black does if unlabelled
 # Ottosson's Oklab, in which distances are about as the eye sees them.
 _CONES = [[0.4122, 0.5363, 0.0514], [0.2119, 0.6807, 0.1074], [0.0883, 0.2817, 0.6300]]
 _OKLAB = [[0.2105, 0.7936, -0.0041], [1.9780, -2.4286, 0.4506], [0.0259, 0.7828, -0.8087]]
@@ -26,9 +26,9 @@ def as_hex(index: int) -> str:
 @cache
 def _colours() -> list[Colour]:
     """After the first few, each is the farthest from all before it, as Glasbey and others do (2007)."""
-    first = np.array([list(bytes.fromhex(each)) for each in _FIRST])
+    first = np.reshape([*_FIRST], (-1, 3))
     grid = np.indices((16, 16, 16)).reshape(3, -1).T * 17
-    candidates = np.concatenate([first, grid[grid.max(1) > 100]])
+    candidates = np.concatenate([first, grid[grid.max(1) > 140]])
     seen = np.cbrt((candidates / 255) ** 2.2 @ np.transpose(_CONES)) @ np.transpose(_OKLAB)
     seen[:, 0] *= 0.6  # the picture under a mask changes its lightness
     distances, chosen = 2 * np.hypot(seen[:, 1], seen[:, 2]), []  # and a grey would hardly show on it

@@ -67,7 +67,7 @@ def _strip(sample: Sample, predictions: dict[str, np.ndarray], classes: Sequence
         ]
         legend = [(classes[k], as_hex(k)) for k in sorted({int(k) for _, rows in shown for k in rows[:, 4]})]
     name = sample.name.encode(errors="backslashreplace").decode()  # a file's name need not be valid text
-    return Strip(name, _uri(sample.picture, "jpeg", quality=80), sample.picture.size, panels, legend)
+    return Strip(name, _uri(sample.picture, "jpeg", quality=85), sample.picture.size, panels, legend)
 
 
 def _in_mask(k: int, classes: Sequence[str]) -> tuple[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from hyperprune.config.data import GENERATED_SHAPES
 from hyperprune.plan.jobs import CONFIDENT
 from hyperprune.report import federated_table, settings, table, time_spent
 from hyperprune.report.choice import Choice
@@ -17,7 +18,7 @@ from hyperprune.report.metric import capital
 from hyperprune.report.plots import Plot
 from hyperprune.report.recommendation import recommend
 from hyperprune.report.remarks import remarks
-from hyperprune.report.results import Results, Spread
+from hyperprune.report.results import Entry, Results, Spread
 from hyperprune.report.searches import by_network
 from hyperprune.report.table import Cell
 from hyperprune.tracking.sharing import without_paths
@@ -48,6 +49,7 @@ def render(config: dict[str, Any], results: Results, choice: Choice | None, plot
         choice=choice,
         best=recommend(results, choice) if choice else None,
         plots=plots,
+        generated=GENERATED_SHAPES,
         headings=headings,
         top5=results.has("top5"),
         groups=federated_table.groups(results),
@@ -77,6 +79,14 @@ def _table(results: Results) -> tuple[list[str], list[list[Cell]]]:
     return [headings[i] for i in order], [[line[i] for i in order] for line in table.body(results)]
 
 
+def _with_pruned(results: Results, entries: list[Entry]) -> list[Entry]:
+    """Where none of them is pruned, as when INT8 alone is recommended, the best on validation joins them."""
+    pruned = [each for each in results.entries if each.budget and results.dense_of(each) in entries]
+    if not pruned or any(each.budget for each in entries):
+        return entries
+    return [*entries, max(pruned, key=lambda each: each.mean("val_score") or 0)]
+
+
 def _before_and_after(results: Results, choice: Choice | None) -> dict[str, Any]:
     """Of the dense and the recommended network, with the latter's seed, as far as the run has them."""
     dense = results.dense_of(choice.entry) if choice else results.dense
@@ -89,7 +99,7 @@ def _before_and_after(results: Results, choice: Choice | None) -> dict[str, Any]
     return {
         "class_columns": columns,
         "class_lines": {split: by_class(results, columns, split) for split in ("test", "val")},
-        "strips": strips(compared, seed),
+        "strips": strips(_with_pruned(results, compared), seed),
         "confident": CONFIDENT,
         "profiled": profiled,
         "times": {"part": time_spent.by_part(profiles), "kind of operator": time_spent.by_operator(profiles)}

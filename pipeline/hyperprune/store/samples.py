@@ -39,7 +39,9 @@ def save_samples(folder: Path, samples: Sequence[Sample], sizes: np.ndarray, cla
     for number, (sample, own) in enumerate(zip(samples, sizes, strict=True)):
         scale = min(_SIDE, max(sample.picture.size)) / max(own)
         size = max(round(own[1] * scale), 1), max(round(own[0] * scale), 1)
-        sample.picture.resize(size, Image.Resampling.BILINEAR).save(folder / f"{number}.jpg", quality=85)
+        sample.picture.resize(size, Image.Resampling.BILINEAR).save(
+            folder / f"{number}.jpg", quality=90, subsampling=0
+        )
         parts = {part: getattr(sample, part) for part in _PARTS}
         if sample.has_masks:
             for part, mask in parts.items():
