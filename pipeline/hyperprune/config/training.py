@@ -46,7 +46,8 @@ class TrainConfig:
     lr: float | None = setting(
         None,
         "Peak rate. Default at batch 128, and scaled with it: SGD 0.1, or 0.02 for trained weights; "
-        "LARS 0.15; AdamW 0.002, or for trained weights 1% of their typical size.",
+        "LARS 0.15; AdamW 0.002, or for trained weights 1% of their typical size, and more for a new decoder "
+        "or detection head.",
         above=0,
     )
     momentum: float = setting(0.9, "SGD's momentum, AdamW's first beta.", least=0, below=1)

@@ -110,7 +110,8 @@ def moments_of(core: torch.optim.Optimizer) -> tuple[str, ...]:
     return ("momentum_buffer",) if core.defaults["momentum"] else ()
 
 
-def typical_size(module: nn.Module) -> float:
-    """The median, over the kernels and matrices, of their root mean square, to two digits."""
-    sizes = [float(p.detach().float().square().mean().sqrt()) for p in module.parameters() if p.ndim > 1]
+def typical_size(module: nn.Module, largest: int | None = None) -> float:
+    """The median root mean square of the kernels and matrices, or of the `largest`, to two digits."""
+    weights = sorted((p for p in module.parameters() if p.ndim > 1), key=torch.numel, reverse=True)[:largest]
+    sizes = [float(p.detach().float().square().mean().sqrt()) for p in weights]
     return float(f"{statistics.median(sizes or [0]):.2g}")

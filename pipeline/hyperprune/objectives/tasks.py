@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyperprune.config.training import FEATURES, PYRAMID, TrainConfig
 from hyperprune.data import DataInfo
+from hyperprune.engine.optimisers import typical_size
 from hyperprune.models.detection.raw import Detections, Raw
 from hyperprune.objectives.accuracy import TOP1
 from hyperprune.objectives.boxes_kept import KeepsBoxes
@@ -39,7 +40,17 @@ class TaskKind(ABC):
     features: ClassVar[float] = FEATURES  # the default weight of the teacher's last feature map
     one_head: ClassVar[bool] = True  # whether all outputs come from that map, so that a search may follow it
     defaults: ClassVar[Mapping[str, Any]] = {}  # of the training settings
-    new_rate: ClassVar[float] = 1  # in `pretrain`, the factor on the rate of layers that come without weights
+    new_size: ClassVar[float] = 0  # new layers learn at least at the default rate for weights of this size
+
+    def size_of(self, network: nn.Module) -> float:
+        """That of its weights, which the default rate follows."""
+        return typical_size(network)
+
+    def new_rate(self, network: nn.Module, given: TrainConfig) -> int:
+        """The factor on the rate of layers that come without weights. A rate of the user's holds for all."""
+        if not self.new_size or given.lr or given.optimizer not in (None, "adamw"):
+            return 1
+        return max(1, round(self.new_size / (self.size_of(network) or self.new_size)))
 
     @property
     def maps(self) -> FindMaps:
@@ -173,7 +184,7 @@ class _Regression(_ByColumn):
 
 
 class _Spatial(TaskKind):
-    features, one_head = PYRAMID, False
+    features, one_head, new_size = PYRAMID, False, 0.7
     defaults: ClassVar = {"optimizer": "adamw"}
 
     @property
@@ -182,8 +193,6 @@ class _Spatial(TaskKind):
 
 
 class _Segmentation(KeepsMasks, _Spatial):
-    new_rate = 3.0
-
     def objective(self, train: TrainConfig) -> Objective:
         return Segmentation(train.label_smoothing)
 
@@ -192,6 +201,10 @@ class _Segmentation(KeepsMasks, _Spatial):
 
 
 class _Detection(KeepsBoxes, _Spatial):
+    def size_of(self, network: nn.Module) -> float:
+        """The heads start from tiny weights, in more layers than the backbone has."""
+        return typical_size(network, largest=7)
+
     def objective(self, train: TrainConfig) -> Objective:
         return Detection()
 

@@ -20,7 +20,6 @@ from hyperprune.data.batchwise import augmented, changes_for
 from hyperprune.engine.federation import Federation
 from hyperprune.engine.hardware import name_of, peak_bytes
 from hyperprune.engine.loop import Engine
-from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.replicas import all_gather
 from hyperprune.files import read_json, seed_of, write_json
 from hyperprune.models.heads import answering
@@ -186,7 +185,7 @@ class Context:
         A task that draws from more `examples` than the training split, or has `defaults` of its own, says so.
         """
         info, defaults = self.data.info, {**self.defaults, **defaults}
-        size = None if trained is None else typical_size(trained)
+        size = None if trained is None else self.task.size_of(trained)
         config = replace(
             given, **{name: value for name, value in defaults.items() if getattr(given, name) is None}
         )

@@ -17,7 +17,7 @@ from hyperprune.models.detection.raw import LIMIT, Selection, Sizes
 
 _SMALL, _LARGE = 192, 768  # longer sides: a level of stride 4 below one, and two more levels from the other
 _CONVOLUTIONS = 2  # in each tower of a head
-_FIRST_GUESS = 2.0  # strides from a point to each side; at 0, half of the ReLUs would start dead
+_FIRST_GUESS = 1.4  # three strides from a point to each side; at 0, half of the ReLUs would start dead
 
 
 class Fcos(nn.Module):

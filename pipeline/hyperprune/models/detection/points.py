@@ -12,6 +12,8 @@ from hyperprune.models.detection.losses import areas, centres, giou_loss, object
 from hyperprune.models.detection.one_stage import BACKGROUND, Coding, OneStage, Pyramid
 from hyperprune.protocols import Metrics
 
+_FARTHEST = 8.0  # the logarithm of a distance in strides, which must not overflow
+
 
 @dataclass(frozen=True)
 class Points(Coding):
@@ -62,9 +64,10 @@ class Points(Coding):
         sides = to_sides(centres(anchors), truth[..., :4]).unflatten(-1, (2, 2))
         wanted = self.centredness((sides.amin(-2) / sides.amax(-2)).clamp(min=0).prod(-1).sqrt(), sides)
         centredness = F.binary_cross_entropy_with_logits(raw.centredness[..., 0], wanted, reduction="none")
+        weights = self.box_weights(matched, wanted)
         parts = {
             "class_loss": self.focal_loss(raw.logits, truth, matched),
-            "box_loss": giou_loss(self.decoded(raw.offsets, anchors), truth[..., :4]) * positive,
+            "box_loss": giou_loss(self.decoded(raw.offsets, anchors), truth[..., :4]) * weights,
             "centredness_loss": centredness * positive,
         }
         return {name: part.sum() / positive.sum().clamp(min=1) for name, part in parts.items()}
@@ -72,10 +75,28 @@ class Points(Coding):
     def centredness(self, exact: Tensor, sides: Tensor) -> Tensor:
         return exact
 
+    def box_weights(self, matched: Tensor, centredness: Tensor) -> Tensor:
+        """Of each point's box in the loss. They add up to the number of points that have an object."""
+        return matched >= 0
+
 
 @dataclass(frozen=True)
 class EveryObject(Points):
-    """An object that no point claims, as it is small or thin, gets the nearest of the finest level."""
+    """An object that no point claims, as it is small or thin, gets the nearest of the finest level.
+
+    Distances are learnt as logarithms, and each object's box counts the same, so that small ones fit as well.
+    """
+
+    def decoded(self, offsets: Tensor, anchors: Tensor) -> Tensor:
+        return super().decoded(offsets.clamp(max=_FARTHEST).exp() - 1, anchors)
+
+    def box_weights(self, matched: Tensor, centredness: Tensor) -> Tensor:
+        """An object's is shared among its points by their centredness."""
+        positive, rows = matched >= 0, matched.clamp(0, matched.shape[1] - 1)
+        own = centredness.where(positive, 0)
+        totals = torch.zeros_like(own).scatter_add_(1, rows, own)
+        shares = own / totals.gather(1, rows).clamp(min=1e-6)
+        return shares * positive.sum() / shares.sum().clamp(min=1e-6)
 
     def claims(self, pyramid: Pyramid, anchors: Tensor, boxes: Tensor) -> Tensor:
         claims = super().claims(pyramid, anchors, boxes)

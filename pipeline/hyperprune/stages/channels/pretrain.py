@@ -22,7 +22,7 @@ def pretrain(context: Context, settings: Pretrain) -> None:
     config = context.training(settings.train, model if context.weights_given else None)
     if config.epochs:
         steps = steps_of(config, context.data.info.counts, given=is_trained(context, model, weights))
-        favour_new(model, weights, context.task.new_rate)
+        favour_new(model, weights, context.task.new_rate(model, settings.train))
         task = Train(model, context.objective(config), config, steps.total)
         fit(context, settings, task, context.data, steps, model)
     elif is_headless(context, settings, model, weights):

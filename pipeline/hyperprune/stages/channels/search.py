@@ -11,7 +11,6 @@ from hyperprune.config.search import BaselineConfig, FrozenConfig
 from hyperprune.config.training import RetrainConfig, batch_sizes
 from hyperprune.engine.hardware import release_memory
 from hyperprune.engine.loop import StepRange
-from hyperprune.engine.optimisers import typical_size
 from hyperprune.engine.validation import Validation
 from hyperprune.models.model import Model
 from hyperprune.objectives.feature_distillation import FeatureDistillation, feature_maps
@@ -167,7 +166,7 @@ def _trial(context: Context, dense: Model, retrained: bool) -> Trial:
             config = RetrainConfig(
                 epochs=1, batch_size=max(batch, 2 * context.replica.count), **context.defaults
             )
-            config = config.resolved(counts["train"], typical_size(model))
+            config = config.resolved(counts["train"], task.size_of(model))
             maps = maps_of(model, dense, task.maps) if context.pooled else None
             objective = distilled(
                 context.objective(), dense, config.distill, maps, task.features, task.distance
