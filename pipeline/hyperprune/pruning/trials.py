@@ -1,8 +1,7 @@
 """Trials, by which a search compares candidates: the rest of the recipe, in little."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,11 +12,13 @@ from hyperprune.engine.loop import Engine
 from hyperprune.engine.replicas import add_up
 from hyperprune.objectives.distillation import Distance, distillation
 from hyperprune.protocols import Batch, Replica
+from hyperprune.structure.calls import tensors_in
 from hyperprune.structure.copying import in_mode
 from hyperprune.structure.proposals import proposes
 
 BATCH, RECOVERY_BATCHES = 32, 4
 _SCORED, _TEMPERATURE = 512, 2.0
+_KEPT = 2**27  # values of the dense network's outputs
 
 
 def trial_examples(examples: int) -> int:
@@ -49,29 +50,30 @@ class Divergence:
     batches: Callable[[], Iterable[Batch]]
     replica: Replica
     distance: Distance = distillation
+    _kept: dict[int, Any] = field(default_factory=dict, init=False)
 
     @torch.no_grad()
     @no_tf32()
     def __call__(self, model: nn.Module) -> float:
         sums = {"total": 0.0, "examples": 0.0}
-        # A two-stage detector's outputs hold on to its feature maps, which are too large to keep.
-        targets = self._answers() if any(map(proposes, self.dense.modules())) else self._targets
         with in_mode(model, False):
-            for batch, theirs in zip(self._first(), targets, strict=True):
+            for number, batch in enumerate(self._first()):
+                theirs = self._answer(number, batch)
                 sums["total"] += batch.size * float(self.distance(model(batch.inputs), theirs, _TEMPERATURE))
                 sums["examples"] += batch.size
         added = add_up({name: torch.tensor(each) for name, each in sums.items()}, self.replica)
         return added["total"] / added["examples"]
 
-    @cached_property
-    def _targets(self) -> list[Any]:
-        return list(self._answers())
-
-    def _answers(self) -> Iterator[Any]:
-        for batch in self._first():
-            with in_mode(self.dense, False):
-                answer = self.dense(batch.inputs)
-            yield answer
+    def _answer(self, number: int, batch: Batch) -> Any:
+        """The first are kept, but not a two-stage detector's, which hold on to its feature maps."""
+        if number in self._kept:
+            return self._kept[number]
+        with in_mode(self.dense, False):
+            answer = self.dense(batch.inputs)
+        values = (number + 1) * sum(x.numel() for x in tensors_in(answer))
+        if values <= _KEPT and not any(map(proposes, self.dense.modules())):
+            self._kept[number] = answer
+        return answer
 
     def _first(self) -> Iterator[Batch]:
         return (batch for batch in first_of(self.batches()) if batch.size)
