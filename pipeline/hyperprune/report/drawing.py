@@ -12,19 +12,22 @@ from hyperprune.report.colours import colour_of, is_background, overlay
 
 _FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 _COARSE = 128  # places along the longer side, among which a region's middle is sought
+_SPECK = 4  # of those places
 
 
 def with_mask(picture: Image.Image, mask: np.ndarray, classes: Sequence[str]) -> Image.Image:
-    """Each class is named where it is widest."""
+    """Each class but a speck is named where it is widest, or above that if the name would hide it."""
     tint = overlay(mask, classes).convert("RGBA")
     (drawn := picture.copy()).paste(tint, mask=tint)
     step, tags = -(-max(mask.shape) // _COARSE), _Tags(drawn)
     coarse = mask[::step, ::step]
     for k in sorted(np.unique(coarse).tolist(), key=lambda k: -np.count_nonzero(coarse == k)):
-        if not is_background(classes[k]):
+        if not is_background(classes[k]) and np.count_nonzero(coarse == k) >= _SPECK:
             depths = distance_transform_edt(np.pad(coarse == k, 1))[1:-1, 1:-1]
             row, column = divmod(int(depths.argmax()), coarse.shape[1])
-            tags.put(classes[k], k, column * step, row * step, centred=True)
+            depth = depths[row, column]
+            roomy = 20 * depth > max(coarse.shape)
+            tags.put(classes[k], k, column * step, (row if roomy else row - depth) * step, centred=roomy)
     return drawn
 
 
