@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hyperprune.config.budget import Budget
+from hyperprune.config.data import SPATIAL
 from hyperprune.config.levers import INT8
 from hyperprune.config.search import CotrainConfig, GeneratorConfig, ScoredConfig
 from hyperprune.config.training import TrainConfig, batch_sizes
@@ -39,6 +40,7 @@ class Estimate:
     def __init__(self, plan: Plan, pace: Pace, threads: int) -> None:
         """`threads` are those of a training job."""
         self._plan, self._pace, self._counts = plan, pace, pace.counts
+        self._task = plan.config.get("task", "classification")  # earlier releases' plans name none
         launch = plan.config["launch"]
         more = launch["nodes"] * (launch["processes"] if pace.device == "cuda" else threads / pace.threads)
         self._quicker = more**0.7
@@ -95,10 +97,7 @@ class Estimate:
 
     def _epochs(self, train: TrainConfig, epochs: float, share: float = 1.0, taught: bool = False) -> float:
         examples = self._counts["train"]
-        batch = (
-            train.resolved(examples, clients=self._pace.clients, task=self._plan.config["task"]).batch_size
-            or 1
-        )
+        batch = train.resolved(examples, clients=self._pace.clients, task=self._task).batch_size or 1
         teaching = self._scored(examples, batch=batch) if taught else 0
         validating = self._scored(self._counts["val"], share) / train.validate_every
         return epochs * (self._trained(examples, batch, share) + teaching + validating)
@@ -130,7 +129,7 @@ class Estimate:
     def _search(self, own: Any, share: float) -> Work:
         if isinstance(own, settings.Narrow | settings.Given):
             return Work(self._pace.export)
-        config, loop, usual = own.config, 0.0, batch_sizes(self._plan.config["task"])
+        config, loop, usual = own.config, 0.0, batch_sizes(self._task)
         if isinstance(config, GeneratorConfig):
             batch = config.batch_for(self._counts["train"], usual.client * self._pace.clients, usual)
             examples = config.steps * batch
@@ -190,7 +189,8 @@ class Estimate:
         return Work(scoring, loop, 2 * pace.clients * pace.export, self._networks * 2 * self._size(share))
 
     def _quantise(self, own: Any, share: float) -> Work:
-        return Work(1 + 6 * self._pace.export + self._scored(512, share), disk=2.25 * self._size(share))
+        examples = 96 if self._task in SPATIAL else 512
+        return Work(1 + 6 * self._pace.export + self._scored(examples, share), disk=2.25 * self._size(share))
 
     def _evaluate(self, own: Any, share: float) -> Work:
         examples = (self._counts["val"] + self._counts["test"]) * self._networks
