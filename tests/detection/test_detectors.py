@@ -1,6 +1,7 @@
 """From `model.name` and `model.weights` to a network whose labels are the data's classes."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from detection import one_stage
 from detection.boxed import CLASSES, FILE, boxed, fitted, scene, trained
 from hyperprune import InputError
 from hyperprune.data import DataInfo
-from hyperprune.models.detection.published import DETECTORS, coco_classes
+from hyperprune.models.detection.published import DETECTORS, coco_classes, with_present_keys
 from hyperprune.models.model import Model
 from hyperprune.objectives.teacher import Teacher
 from hyperprune.store.folder import save_model
@@ -86,6 +87,28 @@ def test_a_head_keeps_the_datas_classes(source, tmp_path, name, outputs, columns
     save_model(model, tmp_path / "saved")
     found = hyperprune.load(tmp_path / "saved", getattr(one_stage, name))(PICTURES)
     torch.testing.assert_close(found, [each._asdict() for each in model(PICTURES).detections().pictures()])
+
+
+def test_a_pruned_folder_gives_its_head_to_fewer_classes(source, tmp_path):
+    wide = boxed(tmp_path / "wide", [*CLASSES[::-1], "bus"], count=8)
+    model, _ = fitted(wide, tmp_path, trains=True, name=f"{FILE}:ssd")
+    space = hyperprune.trace(model.net, PICTURES)
+    cut = space.cut(space.sample(0.5, seed=0))
+    pruned = Model(stirred(cut.apply(model.net)), replace(model.card, cuts=[cut.to_json()]))
+    save_model(pruned, tmp_path / "pruned")
+    taken, _ = fitted(source, tmp_path, name=f"{FILE}:ssd", weights=str(tmp_path / "pruned"))
+    save_model(taken, tmp_path / "taken")
+    columns = [0, *(1 + pruned.card.classes.index(name) for name in CLASSES)]
+    found = hyperprune.load(tmp_path / "taken", one_stage.ssd).raw(PICTURES)
+    torch.testing.assert_close(found.logits, pruned(PICTURES).logits[..., columns])
+
+
+def test_older_files_have_the_keys_that_torchvision_renames():
+    net = one_stage.retinanet(3)
+    old = {re.sub(r"(_blocks\.\d)\.0", r"\1", key): x for key, x in net.state_dict().items()}
+    old = {re.sub(r"conv\.(\d)\.0", lambda m: f"conv.{2 * int(m[1])}", key): x for key, x in old.items()}
+    assert net.load_state_dict(old) and old.keys() != net.state_dict().keys()
+    torch.testing.assert_close(with_present_keys(old, net), dict(net.state_dict()))
 
 
 def test_a_head_for_other_classes_is_new_and_starts_at_the_prior(source, tmp_path):

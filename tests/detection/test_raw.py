@@ -174,7 +174,9 @@ def test_a_teacher_is_read_at_the_places_of_a_student_with_smaller_pictures():
         logits = torch.stack([(x + shift) / 8 - 4, y / 8 - 4, 0 * x - 4], 1).expand(3, -1, -1)
         middle, box = centres(anchors), raw.pyramid.sizes.to_seen(torch.tensor([-20.0, -20, 120, 120]))
         offsets = torch.cat([middle - box[:2], box[2:] - middle], 1) / (anchors[:, 2:3] - anchors[:, :1])
-        return OneStage(logits, offsets.expand(3, -1, -1), 0 * logits[..., :1] + 3, raw.pyramid, raw.coding)
+        return OneStage(
+            logits, offsets.log1p().expand(3, -1, -1), 0 * logits[..., :1] + 3, raw.pyramid, raw.coding
+        )
 
     model = built_in().eval()
     teacher, student = (tree_map(torch.detach, each(PICTURES)) for each in (model, shrunk(model, (36, 48))))
