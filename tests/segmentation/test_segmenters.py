@@ -20,7 +20,7 @@ from hyperprune.objectives import priors
 from hyperprune.objectives.teacher import Teacher
 from hyperprune.protocols import Batch
 from hyperprune.store.folder import save_model
-from hyperprune.structure.resolution import resizing
+from hyperprune.structure.resolution import resizing, smaller_sizes
 from segmentation.segmenters import CLASSES, OWN, fitted, masked, trained
 
 TINY, slow = "timm:test_resnet", pytest.mark.slow
@@ -225,3 +225,25 @@ def test_torchvision_takes_a_classifiers_checkpoint_and_downloads_nothing(source
     model, weights = fitted(source, tmp_path, {"mean": [0.5], "std": [0.5]}, **given)
     assert torch.equal(model.net.backbone["16"][0].weight, classifier.features[16][0].weight)
     assert all(key.startswith("backbone.") for key in weights)
+
+
+@slow
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"backbone": "timm:test_convnext"},
+        {"backbone": "timm:test_efficientnet"},
+        {"name": "torchvision:lraspp_mobilenet_v3_large"},
+    ],
+    ids=["convnext", "efficientnet", "lraspp"],
+)
+def test_width_depth_and_resolution_keep_the_size_of_the_logits(source, tmp_path, given):
+    model, _ = fitted(source, tmp_path, {"image_size": [90, 120]}, **given)
+    x = model.example()
+    space = hyperprune.trace(stirred(model.net), x, depth=True)
+    structure = space.sample(keep=0.5, blocks=0.5, seed=0)
+    small = space.extract(structure)
+    torch.testing.assert_close(small(x), space.masked(structure)(x), atol=1e-4, rtol=1e-3)
+    assert space.cost(structure).params < 0.6 * sum(each.numel() for each in model.parameters())
+    resizing(model.net, x, smaller_sizes(model.net, x)[0]).apply(small)
+    assert small(x).shape == (2, 3, 90, 120)

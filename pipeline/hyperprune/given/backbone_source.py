@@ -41,7 +41,8 @@ class BackboneSource(ModelSource):
             return
         # The setting has a default, so only another value than that can be told to be the user's.
         earlier, theirs = self.earlier, self.earlier.options.get("backbone", self.earlier.name)
-        if theirs.startswith("timm:") and self._backbone == BACKBONE:
+        if theirs.startswith("timm:") and self._backbone == BACKBONE != theirs:
+            log.info("the backbone is that of the given folder, %s", theirs)
             self._backbone = theirs
         if earlier.name != config.name:
             if earlier.cuts:
@@ -50,6 +51,8 @@ class BackboneSource(ModelSource):
                     "Give the folder of the dense network."
                 )
             self.earlier = None
+            if earlier.bgr and config.bgr is None:
+                self.config = replace(config, bgr=True)
         elif theirs.partition(".")[0] != self._backbone.partition(".")[0]:
             raise InputError(f"model.backbone: {config.weights} is built on {theirs}. Remove the setting.")
 
