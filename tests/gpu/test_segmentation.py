@@ -21,7 +21,7 @@ engine: {device: cuda}
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "more", ["", "federated: {clients: 2, retrain: adaptive}"], ids=["pooled", "federated"]
+    "more", ["", "federated: {clients: 2, partition: iid, retrain: adaptive}"], ids=["pooled", "federated"]
 )
 def test_the_file_gives_the_score(ranks, tmp_path, more):
     masked(tmp_path / "set", count=16)
