@@ -5,6 +5,6 @@ data:
 model: {name: fcos, backbone: timm:test_resnet}
 pretrain: {epochs: 8}
 search:
-  budgets: [speedup=3x]
+  budgets: [speedup=6x]
   steps: 40
 retrain: {epochs: 5}
