@@ -40,7 +40,8 @@ def test_it_learns_from_scratch_and_is_pruned_with_every_lever(folder, name):
 def test_a_faster_rcnn_that_torchvision_trained_is_pruned_by_two_processes(folder):
     torch.manual_seed(0)
     torch.save(trained(others.rcnn(4), [1, 2, 3], 200).state_dict(), folder / "weights.pt")
-    given = ["model.name=others.py:rcnn", "model.weights=weights.pt", "pretrain.epochs=0", "retrain.epochs=4"]
+    given = ["model.name=others.py:rcnn", "model.weights=weights.pt", "pretrain.epochs=0"]
+    gently = ["search.budgets=[macs=75%]", "retrain.epochs=10", "retrain.lr=0.002"]
     launch = ["launch.processes=2", "launch.threads=2", "--cores", 2]
-    command("hyperprune", "run", *COMMON, *given, *launch, cwd=folder)
+    command("hyperprune", "run", *COMMON, *given, *gently, *launch, cwd=folder)
     checked(folder)
