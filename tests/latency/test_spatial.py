@@ -163,6 +163,22 @@ def test_a_detector_is_tuned_by_its_boxes_and_a_shared_head_is_one_layer(detecto
     onnx.checker.check_model(tuned.file, full_check=True)
 
 
+def test_no_two_pictures_share_a_score_in_int8(detector, monkeypatch):
+    pictures = torch.cat([PICTURES[:1], *(PICTURES[1:2].roll(8 * i, 3) for i in range(3))])
+
+    def scores():
+        runtime = session(quantise(detector[1], FEEDS, Quantisation()))
+        return [each.scores for each in forward_in(runtime)(pictures).pictures()]
+
+    def shared(scores):
+        return sum(len(each.unique()) for each in scores) - len(torch.cat(scores).unique())
+
+    untied = scores()
+    monkeypatch.setattr(rewrites, "break_ties", lambda _: None)
+    assert shared(untied) == 0 < shared(tied := scores())
+    torch.testing.assert_close(untied, tied, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_decoding_has_its_own_share_of_the_time(detector, tmp_path, int8):
     (plain := tmp_path / "model.onnx").write_bytes(detector[1])

@@ -71,6 +71,7 @@ class Quantiser:
                 rewrites.widen_heads(Graph(model))
                 gather_pixels(Graph(model), self._pixel_sources)
                 rewrites.measure_integers(Graph(model))
+                rewrites.break_ties(Graph(model))
             if dynamic:
                 model = _dynamic(model, dynamic, how)
             rewrites.shield_float_layers(Graph(model))
