@@ -29,6 +29,7 @@ from hyperprune.runtimes.onnx_file import forward_in, session, to_onnx
 from hyperprune.runtimes.quantisation import Quantisation, quantise, tune
 from hyperprune.runtimes.quantiser import Quantiser
 from hyperprune.runtimes.table import Table
+from hyperprune.structure.calls import Call
 from toys import seeded
 
 BRIGHTNESS = torch.tensor([0.0, 1.0, 0.8, 0.9]).view(4, 1, 1, 1)
@@ -93,6 +94,16 @@ def test_a_file_traced_on_nothing_finds_what_pytorch_finds(detector):
     torch.testing.assert_close(tuple(ours), tuple(theirs), atol=1e-3, rtol=0)
     counts = [len(each.scores) for each in ours.pictures()]
     assert counts[0] == 0 and min(counts[1:]) > 3 and len({*counts}) > 2
+
+
+def test_a_users_detector_that_takes_a_list_is_run_as_any_other_file():
+    class Listed(nn.Module):
+        def forward(self, pictures):
+            return [{"boxes": x[0, :, :4] + 1, "scores": x[1, :, 0], "labels": x[2, :, 0]} for x in pictures]
+
+    file = onnx_file.call_to_onnx(Listed(), Call([[PICTURES[1]]]), free_batch=False)
+    assert [port.name for port in session(file).get_outputs()] == ["boxes", "scores", "labels"]
+    assert onnx_file.runner(file, {"input": PICTURES[1].numpy()}, LatencyConfig())()[0].shape == (22, 4)
 
 
 def test_a_file_that_froze_what_it_found_is_refused(monkeypatch):
@@ -175,7 +186,8 @@ def test_no_two_pictures_share_a_score_in_int8(detector, monkeypatch):
 
     untied = scores()
     monkeypatch.setattr(rewrites, "break_ties", lambda _: None)
-    assert shared(untied) == 0 < shared(tied := scores())
+    tied = scores()
+    assert shared(untied) == 0 < shared(tied)
     torch.testing.assert_close(untied, tied, atol=1e-4, rtol=0)
 
 
@@ -242,6 +254,9 @@ def test_a_segmenter_is_judged_on_every_column_and_by_what_changes_a_probability
     class Runtime:
         def __init__(self, logits):
             self.run = lambda *_: [logits]
+
+        def get_inputs(self):
+            return []
 
         def get_outputs(self):
             return [type("Port", (), {"name": "logits", "shape": ["batch", 5, 200, 240]})]

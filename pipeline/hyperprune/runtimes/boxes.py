@@ -29,7 +29,8 @@ def detects(model: nn.Module) -> bool:
 def finds_boxes(runtime: Any) -> bool:
     """Whether a session is a detector's, which takes one picture at a time."""
     ports = runtime.get_outputs()[: len(Found._fields)]  # calibration adds others
-    return tuple(port.name for port in ports) == Found._fields and len(ports[0].shape) == 2
+    takes_one = [(port.shape[:1], len(port.shape)) for port in runtime.get_inputs()] == [([1], 4)]
+    return tuple(port.name for port in ports) == Found._fields and len(ports[0].shape) == 2 and takes_one
 
 
 def require_same(found: Sequence[Found], expected: Sequence[Found], side: int) -> None:
