@@ -53,8 +53,8 @@ def subject(
         return Subject(card.name, loaded.net, inputs, own)
     if parts := split_function(model):
         model = f"{Path(parts[0]).absolute()}:{parts[1]}"
-    size = pretrained_config(model).size
-    inputs = inputs or (torch.rand(2, 3, *size),)
+    usual = pretrained_config(model).size
+    inputs = inputs or (torch.rand(2, 3, *usual),)
     if not parts:
         task = _require_task(model, _task_of(model), task)
     classes = classes or (10 if parts or task in _CHECKS or model in SMALL_IMAGE_MODELS else 1000)

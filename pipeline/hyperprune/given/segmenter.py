@@ -43,10 +43,10 @@ def check_segmenter(model: Model) -> Card:
                 "softmax; its weights still fit."
             )
         with torch.no_grad():
-            shape = getattr(net.train()(images), "shape", None)
-        if shape != logits.shape:
+            trained = getattr(net.train()(images), "shape", None)
+        if trained != logits.shape:
             raise InputError(
-                f"{place} returns {list(shape or ())} in training mode, and {list(logits.shape)} in eval "
+                f"{place} returns {list(trained or ())} in training mode, and {list(logits.shape)} in eval "
                 'mode. Have it return its main logits first, or under "out", in both.'
             )
     return card

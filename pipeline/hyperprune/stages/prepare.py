@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from contextlib import chdir, suppress
+from contextlib import chdir
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from hyperprune.config.fields import SettingError, restore
 from hyperprune.config.paths import split_function
 from hyperprune.config.video import ClipConfig, FilesConfig
 from hyperprune.data import DataInfo
-from hyperprune.data.geometry import Intake, other_sizes
+from hyperprune.data.geometry import Intake
 from hyperprune.data.info import SURVEY, root_of
 from hyperprune.data.prepare import prepare_data
 from hyperprune.data.shared import link
@@ -22,7 +22,8 @@ from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.files import write_json
 from hyperprune.given.conventions import check_conventions
 from hyperprune.given.label_free import as_teacher
-from hyperprune.given.model_source import InputSizeError, ModelSource
+from hyperprune.given.model_source import ModelSource
+from hyperprune.given.sizing import fit_at_a_size
 from hyperprune.given.sources import source_for
 from hyperprune.models.choice import choices_in
 from hyperprune.models.feeding import require_pictures, suit_training
@@ -130,17 +131,13 @@ def _data_and_model(
         with chdir(Path(function[0]).parent if function else "."):
             return prepare_data(data, folder, intake, partition, optional, output, settings.task)
 
+    def stored_anew(intake: Intake) -> DataInfo:
+        shutil.rmtree(folder)
+        return stored(intake)
+
     info = _earlier_data(job, data, folder) or stored(intake)
     require_pictures(info, settings.for_pictures)
-    if not data.image_size and (wanted := source.size_for(info)) and wanted != info.shape[1:]:
-        shutil.rmtree(folder)
-        info = stored(intake := intake._replace(size=wanted, fixed=True))
-    for size in other_sizes(info, data, intake):
-        with suppress(InputSizeError):
-            return source.fit(info, data)
-        shutil.rmtree(folder)
-        info = stored(intake._replace(size=size, fixed=True))
-    return source.fit(info, data)
+    return fit_at_a_size(source, info, data, intake, stored_anew)
 
 
 def _earlier_data(job: Job, data: DataConfig, folder: Path) -> DataInfo | None:
