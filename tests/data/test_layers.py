@@ -205,6 +205,7 @@ def loaded(folder, *settings):
         ("task=detection data.augment=[crop,cutmix]", "data.augment: cutmix"),
         ("task=detection data.ignore_index=0", "data.ignore_index"),
         ("task=segmentation data.ignore_index=void", "data.ignore_index"),
+        ("task=segmentation data.ignore_index=1", "data.ignore_index: is for your own files"),
         ("task=segmentation data.min_area=0.5", "data.min_area"),
         ("task=segmentation data.padding=0", "data.padding"),
         ("task=detection data.centre_crop=0.9", "data.centre_crop"),

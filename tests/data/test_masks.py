@@ -373,6 +373,13 @@ def test_pooled_pictures_are_dealt_to_clients(tmp_path, read, kind):
     assert np.sum([client.labels for client in data.info.clients], 0).tolist() == data.info.class_sizes
 
 
+def test_a_client_without_labelled_test_pixels_is_named(tmp_path, read):
+    write(tmp_path, ["north/train", "north/test", "south/train"])
+    write(tmp_path, ["south/test"], save=lambda mask: np.full_like(mask, 255))
+    with pytest.raises(InputError, match=r"test pictures of the client 'south', such as .* have no labelled"):
+        read(tmp_path, PartitionConfig(partition="own"))
+
+
 def test_own_clients_need_folders(tmp_path, read):
     with pytest.raises(InputError, match="names no clients"):
         read(write(tmp_path), PartitionConfig(partition="own"))

@@ -1,6 +1,7 @@
 """From `model.name` and `model.weights` to a network that gives a logit for each class and pixel."""
 
 import runpy
+from contextlib import nullcontext
 
 import pytest
 import timm
@@ -12,13 +13,17 @@ import hyperprune
 from commands import unmanaged
 from hyperprune import InputError
 from hyperprune.config.training import TrainConfig
+from hyperprune.data import Data
+from hyperprune.data.info import Client
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.models.model import Model
 from hyperprune.models.offsets import add_to_logits
 from hyperprune.models.rates import favour_new
 from hyperprune.objectives import priors
+from hyperprune.objectives.segmentation import Segmentation
 from hyperprune.objectives.teacher import Teacher
 from hyperprune.protocols import Batch
+from hyperprune.pruning.tryout import Tryout
 from hyperprune.store.folder import save_model
 from hyperprune.structure.resolution import resizing, smaller_sizes
 from segmentation.segmenters import CLASSES, OWN, fitted, masked, trained
@@ -247,3 +252,45 @@ def test_width_depth_and_resolution_keep_the_size_of_the_logits(source, tmp_path
     assert space.cost(structure).params < 0.6 * sum(each.numel() for each in model.parameters())
     resizing(model.net, x, smaller_sizes(model.net, x)[0]).apply(small)
     assert small(x).shape == (2, 3, 90, 120)
+
+
+LOSSES = """
+import torch.nn.functional as F
+
+def plain(outputs, masks):
+    return F.cross_entropy(outputs, masks)
+
+def binary(outputs, masks):
+    return F.binary_cross_entropy_with_logits(outputs[:, 1], masks.float())
+
+def ignoring(outputs, masks):
+    return F.cross_entropy(outputs, masks, ignore_index=255) + 0.01 * outputs.square().mean()
+"""
+
+
+@pytest.mark.parametrize(
+    ("loss", "augment", "fault"),
+    [
+        ("plain", None, "(?s)out of bounds.*as ignore_index=255 does"),
+        ("binary", None, "learns from the value 255 as if it were a label"),
+        ("ignoring", None, None),
+        ("plain", [], None),
+    ],
+)
+def test_a_loss_must_leave_out_the_pixels_that_a_crop_brings_in(source, tmp_path, own, loss, augment, fault):
+    (tmp_path / "mine.py").write_text(LOSSES)
+    model, _ = fitted(source, tmp_path, {"augment": augment}, name=f"{tmp_path}/net.py:build")
+    data = Data(tmp_path / "data0")
+    batch = next(data.batches("train", 4))
+    tryout = Tryout(model, Segmentation(), lambda batch: batch, batch, data.info, (), None)
+    with pytest.raises(InputError, match=fault) if fault else nullcontext():
+        tryout.run({"retrain.loss": f"{tmp_path}/mine.py:{loss}"})
+
+
+def test_a_class_that_few_pictures_lack_by_chance_is_not_suppressed():
+    def ratios(pictures):
+        mixes = [0.9, 0.1, 0], [0.88, 0.1, 0.02]
+        clients = [Client("", {"train": pictures}, [round(pictures * 1e4 * x) for x in mix]) for mix in mixes]
+        return priors.log_ratios([client.evidence for client in clients], [0.5, 0.5])
+
+    assert not ratios(20).any() and ratios(5000)[0, 2] < -2

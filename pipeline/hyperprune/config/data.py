@@ -234,8 +234,9 @@ class DataConfig:
             "centre_crop": "Remove it; pictures are seen whole.",
             **dict.fromkeys(("path_column", "label_column", "split_column", "layout"), "Remove it."),
         }
-        for name in ("box_format", "box_frame", "clip_boxes") * (self.source == GENERATED_SHAPES):
-            if getattr(self, name):
+        of_files = "box_format", "box_frame", "clip_boxes", "ignore_index", "split_folders"
+        for name in of_files * (self.source == GENERATED_SHAPES):
+            if getattr(self, name) != getattr(DataConfig(), name):
                 raise SettingError(f"data.{name}", "is for your own files, not generated shapes. Remove it.")
         for name, fix in unused.items():
             if getattr(self, name) != getattr(DataConfig(), name):

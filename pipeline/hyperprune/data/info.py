@@ -38,6 +38,11 @@ class Client:
     counts: dict[str, int]  # by split
     labels: list[int]  # training examples of each class, or its pixels in masks
 
+    @property
+    def evidence(self) -> list[float]:
+        """`labels`, with each example counted once. The pixels of a picture are no independent draws."""
+        return [count * (self.counts["train"] / sum(self.labels)) for count in self.labels]
+
 
 @dataclass(frozen=True)
 class InPlace:
@@ -79,6 +84,12 @@ class DataInfo:
     class_sizes: list[int] = field(default_factory=list)  # each class's training pixels, or boxes
     most_objects: int = 0  # boxes in one training picture
     native_size: list[int] = field(default_factory=list)  # the median height and width of the training files
+
+    @property
+    def has_unlabelled_pixels(self) -> bool:
+        """Whether masks in a training batch may have some: their own, or from beyond a shifted picture."""
+        every = self.counts["train"] * math.prod(self.shape[1:])
+        return self.task == "segmentation" and bool(self.augmentation.scales or sum(self.class_sizes) < every)
 
     @property
     def imitates(self) -> bool:

@@ -12,7 +12,7 @@ from hyperprune.config.federated import PartitionConfig
 from hyperprune.data.clients import Division, divide
 from hyperprune.data.copies import usable
 from hyperprune.data.examples import Collection, Examples
-from hyperprune.data.info import SPLITS
+from hyperprune.data.info import SPLITS, Client
 from hyperprune.data.layers import Layer
 from hyperprune.data.reading import WORDS, listed
 from hyperprune.data.splits import STREAMS, Labels, Part, limited, lots, make_splits
@@ -48,6 +48,7 @@ class Spatial:
         }
         if partition:
             clients, parts = divide(source, given, strata, len(rarest) + 1, config, partition)
+            self._check_clients(clients, parts)
             sizes = (amounts[origin][rows].sum(0, np.int64).tolist() for origin, rows in parts["train"])
             return Division([replace(c, labels=own) for c, own in zip(clients, sizes, strict=True)], parts)
         if len(np.unique(strata["train"])) * 2 > len(given["train"].indices):  # too few to keep one of each
@@ -58,6 +59,17 @@ class Spatial:
                 pooled[name], pooled["train"] = self._with_rare(pooled[name], pooled["train"], name, rarest)
         pooled["train"] = limited(source, pooled["train"], strata, config)
         return Division([], {split: [pooled[split]] for split in SPLITS})
+
+    def _check_clients(self, clients: list[Client], parts: dict[str, list[Part]]) -> None:
+        """Without labels, a client would score 0."""
+        for split, own in parts.items():
+            for client, (origin, rows) in zip(clients, own, strict=True):
+                if len(rows) and not self.amounts[origin][rows].any():
+                    raise InputError(
+                        f"data.source: the {WORDS[split]} pictures of the client {client.name!r}, such as "
+                        f"{self.source.splits[origin].where(int(rows[0]))}, have no labelled "
+                        f"{self.layer.unit}. Label them, or remove them."
+                    )
 
     def _with_rare(self, held: Part, train: Part, name: str, rarest: np.ndarray) -> tuple[Part, Part]:
         """A held-out split gets a picture of each class that it lacks, as far as training can spare one."""

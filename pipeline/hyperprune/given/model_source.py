@@ -341,7 +341,7 @@ class ModelSource:
             f"model.name: {card.name} fails on {'×'.join(map(str, card.input_shape))} input ({failure}).\n"
             "Set data.image_size to the size that it takes."
             + " If the data are arrays of another kind, set data.arrays=as_is."
-            * bool(split_function(card.name))
+            * bool(split_function(card.name) and card.task not in SPATIAL)
         )
 
     def _normalisation(

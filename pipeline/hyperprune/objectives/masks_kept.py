@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hyperprune.config.data import IGNORED
 from hyperprune.objectives.gallery import Scene
 from hyperprune.objectives.predictions import Listed, save_sheet
-from hyperprune.objectives.segmentation import UNLABELLED
 
 
 class KeepsMasks:
@@ -35,12 +35,12 @@ def _masks(logits: Tensor, labels: Tensor) -> Iterator[tuple[np.ndarray, np.ndar
 
 def _pixels(mask: np.ndarray) -> np.ndarray:
     """Of each class."""
-    return np.bincount(mask.ravel(), minlength=UNLABELLED)[:UNLABELLED]
+    return np.bincount(mask.ravel(), minlength=IGNORED)[:IGNORED]
 
 
 def _scores(truth: np.ndarray, found: np.ndarray) -> tuple[float | None, float | None, int]:
     """The mean is over the classes that the picture has, as a split's is."""
-    true, said, both = _pixels(truth), _pixels(found[truth != UNLABELLED]), _pixels(truth[truth == found])
+    true, said, both = _pixels(truth), _pixels(found[truth != IGNORED]), _pixels(truth[truth == found])
     if not (has := true > 0).any():
         return None, None, 0
     miou, accuracy = np.mean(both[has] / (true + said - both)[has]), both.sum() / true.sum()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperprune.objectives.segmentation import UNLABELLED
+from hyperprune.config.data import IGNORED
 from hyperprune.protocols import Batch, Forward
 
 STRENGTHS = tuple(tenth / 10 for tenth in range(11))
@@ -15,7 +15,7 @@ _SHARPNESS = tuple(2 ** (step / 4) for step in range(-6, 7))
 _GRID = 32  # pixels along a picture's longer side, about
 
 
-def log_ratios(labels: Sequence[Sequence[int]], weights: Sequence[float]) -> Tensor:
+def log_ratios(labels: Sequence[Sequence[float]], weights: Sequence[float]) -> Tensor:
     """For each client and class: the log of its smoothed prior over that of the `weights`' mix of all.
 
     A client's counts are topped up with examples of that mix, so a class that it lacks stays possible.
@@ -47,7 +47,7 @@ def _rows(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return logits, labels
     step = max(1, max(labels.shape[1:]) // _GRID)
     logits, labels = logits[..., ::step, ::step].movedim(1, -1), labels[..., ::step, ::step]
-    return logits[labels != UNLABELLED], labels[labels != UNLABELLED]
+    return logits[labels != IGNORED], labels[labels != IGNORED]
 
 
 @torch.no_grad()

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperprune.accelerators import double
+from hyperprune.config.data import IGNORED
 from hyperprune.objectives.accuracy import CLASS_EXAMPLES, CLASS_SCORE
 from hyperprune.objectives.columns import ERROR, Averaged
 from hyperprune.objectives.distillation import distillation
 from hyperprune.protocols import Batch, Forward, Metric, Metrics
 
-UNLABELLED = 255
 MIOU = Averaged("miou", "mIoU", beside=(Metric("pixel_accuracy", "pixel accuracy", percent=True),))
 
 
@@ -34,7 +34,7 @@ def confusions(logits: Tensor, masks: Tensor) -> Tensor:
     """For each picture, its labelled pixels by true class and predicted class."""
     count, classes = logits.shape[:2]
     pictures = torch.arange(count, device=masks.device).view(-1, 1, 1)
-    cells = ((pictures * classes + masks) * classes + logits.argmax(1))[masks != UNLABELLED]
+    cells = ((pictures * classes + masks) * classes + logits.argmax(1))[masks != IGNORED]
     return cells.bincount(minlength=count * classes**2).view(count, classes, classes)
 
 
@@ -61,7 +61,7 @@ class Segmentation:
         The Dice loss alone would not bring back a rare class that the network has given up.
         """
         logs, labels = _pixels(forward(batch.inputs)).float().log_softmax(1), batch.labels.flatten()
-        labelled = labels != UNLABELLED
+        labelled = labels != IGNORED
         members = labels[:, None] == torch.arange(logs.shape[1], device=labels.device)
         shares, sizes = logs.exp() * labelled[:, None], members.sum(0)
         smoothed = logs.lerp(logs.mean(1, keepdim=True), self.smoothing) if self.smoothing else logs
@@ -78,9 +78,7 @@ class Segmentation:
         hits = each.diagonal(dim1=1, dim2=2)
         areas = torch.cat([hits, each.sum(1) + each.sum(2) - hits], 1)  # intersections, then unions
         return {
-            "loss": F.cross_entropy(
-                _pixels(logits), masks.flatten(), ignore_index=UNLABELLED, reduction="sum"
-            ),
+            "loss": F.cross_entropy(_pixels(logits), masks.flatten(), ignore_index=IGNORED, reduction="sum"),
             "nonfinite": 100 * logits.isfinite().flatten(1).all(1).logical_not().sum(),
             "confusion": each.sum(0),
             "area_products": areas.T @ areas,

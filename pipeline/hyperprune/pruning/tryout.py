@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperprune.config.data import IGNORED
 from hyperprune.config.paths import label_of
 from hyperprune.config.search import ScoredConfig
 from hyperprune.config.training import PretrainConfig, RetrainConfig
+from hyperprune.data import DataInfo
 from hyperprune.data.batchwise import KEY, OwnChange, changed, changes_for
 from hyperprune.engine.optimisers import for_weights
 from hyperprune.errors import InputError, gist
@@ -29,6 +31,7 @@ from hyperprune.structure.copying import duplicate
 log = logging.getLogger("hyperprune")
 _DIFFERS = "so a run that is resumed will not repeat the bits of one that was never stopped"
 _DRAWS = 8  # since an augmentation may act only now and then
+_OUTWEIGHS = 10  # times the gradient of a labelled pixel
 
 
 @dataclass
@@ -37,10 +40,9 @@ class Tryout:
     objective: Objective
     with_targets: Callable[[Batch], Batch]
     batch: Batch
-    classes: int
+    info: DataInfo
     augment: Sequence[str]
     space: Callable[[], ChannelSpace]
-    task: str = "classification"
 
     def run(self, parts: Mapping[str, str]) -> None:
         """`parts` are by the keys of their settings."""
@@ -57,7 +59,7 @@ class Tryout:
 
     @cached_property
     def _augmented(self) -> list[Batch]:
-        changes = changes_for(self.augment, self.classes, task=self.task)
+        changes = changes_for(self.augment, len(self.info.classes), task=self.info.task)
         for change in (each for each in changes if isinstance(each, OwnChange)):
             try_change(change, self.batch)
         return [changed(changes, deepcopy(self.batch), seed) for seed in range(2 * bool(changes))]
@@ -81,6 +83,8 @@ class Tryout:
 
     def _loss(self, part: Part) -> None:
         own = OwnLoss(self.objective, part, self.with_targets)
+        if self.info.has_unlabelled_pixels:
+            _try_unlabelled(own, self.model, self.batch)
         _try_loss(own, self.model, self.batch)
         try:
             for batch in self._augmented:
@@ -109,6 +113,25 @@ def _try_loss(own: OwnLoss, model: nn.Module, batch: Batch) -> None:
     # Without labels the outputs are the targets, where a distance may have no derivative.
     if batch.labels is not None and not _finite([each.grad for each in model.parameters()]):
         raise own.part.fault("has a gradient of NaN or infinity. Look for a root or a power of zero.")
+
+
+def _try_unlabelled(own: OwnLoss, model: nn.Module, batch: Batch) -> None:
+    """Stop if the loss fails on unlabelled pixels, or takes their mark for a number to predict."""
+    masks = batch.labels.masked_fill(batch.labels == IGNORED, 0)
+    _try_loss(own, model, batch._replace(labels=masks))
+    masks[..., ::2] = IGNORED
+    fix = (
+        f"In masks, {IGNORED} marks unlabelled pixels, such as those that `crop` brings in from outside. "
+        f"Leave them out, as ignore_index={IGNORED} does."
+    )
+    logits = duplicate(model).train()(batch.inputs).detach().requires_grad_()
+    try:
+        own.loss(lambda _: logits, batch._replace(labels=masks))["loss"].backward()
+    except InputError as error:
+        raise InputError(f"{error}\n{fix}") from None
+    pull = torch.zeros_like(logits) if logits.grad is None else logits.grad.abs()
+    if not pull[..., ::2].mean() <= _OUTWEIGHS * pull[..., 1::2].mean():
+        raise own.part.fault(f"learns from the value {IGNORED} as if it were a label. {fix}")
 
 
 def try_change(change: OwnChange, batch: Batch) -> None:

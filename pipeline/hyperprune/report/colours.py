@@ -6,7 +6,8 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-UNLABELLED = 255
+from hyperprune.config.data import IGNORED
+
 Colour = tuple[int, int, int]
 _FIRST = bytes.fromhex("2f7de1 e8312f 2ab34b ffd91a d940e0 22dfe6 ff8a14 6424b8 ffb8cf 8a5520 c4ff6b 00786b")
 _TINT, _SHADE = 170, 230  # of 255: how much a class covers the picture, and how much black does if unlabelled
@@ -16,7 +17,7 @@ _OKLAB = [[0.2105, 0.7936, -0.0041], [1.9780, -2.4286, 0.4506], [0.0259, 0.7828,
 
 
 def colour_of(index: int) -> Colour:
-    return _colours()[index % UNLABELLED]
+    return _colours()[index % IGNORED]
 
 
 def as_hex(index: int) -> str:
@@ -32,7 +33,7 @@ def _colours() -> list[Colour]:
     seen = np.cbrt((candidates / 255) ** 2.2 @ np.transpose(_CONES)) @ np.transpose(_OKLAB)
     seen[:, 0] *= 0.6  # the picture under a mask changes its lightness
     distances, chosen = 2 * np.hypot(seen[:, 1], seen[:, 2]), []  # and a grey would hardly show on it
-    for place in range(UNLABELLED):
+    for place in range(IGNORED):
         chosen.append(place if place < len(first) else int(distances.argmax()))
         distances = np.minimum(distances, np.linalg.norm(seen - seen[chosen[-1]], axis=1))
     return [(red, green, blue) for red, green, blue in candidates[chosen].tolist()]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from hyperprune.report.colours import UNLABELLED, as_hex, is_background, overlay
+from hyperprune.config.data import IGNORED
+from hyperprune.report.colours import as_hex, is_background, overlay
 from hyperprune.report.results import Entry
 from hyperprune.store.samples import Sample, read_samples
 
@@ -71,7 +72,7 @@ def _strip(sample: Sample, predictions: dict[str, np.ndarray], classes: Sequence
 
 
 def _in_mask(k: int, classes: Sequence[str]) -> tuple[str, str]:
-    if k == UNLABELLED:
+    if k == IGNORED:
         return "unlabelled, not scored", "#000"
     return classes[k], "transparent" if is_background(classes[k]) else as_hex(k)
 

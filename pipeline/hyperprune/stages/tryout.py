@@ -26,10 +26,7 @@ def try_parts(model: Model, job: Job, settings: Prepare) -> None:
     info, traced = data.info, cache(partial(space_of, model, getattr(settings, "exclude", ())))
     task = TASKS[info.task](info, duplicate(model).eval())
     batch, objective = next(data.feed(_EXAMPLES, 0)), task.objective(TrainConfig())
-    tryout = Tryout(
-        model, objective, task.with_targets, batch, len(info.classes), settings.augment, traced, info.task
-    )
-    tryout.run(settings.parts)
+    Tryout(model, objective, task.with_targets, batch, info, settings.augment, traced).run(settings.parts)
 
 
 def try_structures(model: Model, job: Job, settings: PrepareChannels) -> None:

@@ -85,7 +85,7 @@ def _offsets(context: Context) -> Tensor:
     clients, federation = context.data.info.clients, context.engine.federation
     assert federation is not None
     weights = federation.weights(list(range(len(clients))))
-    ratios = priors.log_ratios([client.labels for client in clients], list(weights.values()))
+    ratios = priors.log_ratios([client.evidence for client in clients], list(weights.values()))
     own = {i: priors.losses(_given(context, i), _held_out(context, i), ratios[i]) for i in context.hosted}
     strength = priors.strength_of(merged(own, context.replica).values())
     context.record({"prior_strength": strength})
