@@ -41,7 +41,9 @@ class RateConfig(MethodConfig):
 
 @dataclass
 class GeneratorConfig(RateConfig):
-    steps: int = setting(400, "Updates of the gates' generator.", least=1)
+    steps: int = setting(
+        400, "Updates of the gates' generator. For segmentation and detection, 150.", least=1
+    )
     batch_size: int | None = setting(
         None,
         "Global batch. Default: 64, or down to 8 to stay near three epochs of a small data set. "

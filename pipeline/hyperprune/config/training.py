@@ -30,7 +30,12 @@ def batch_sizes(task: str) -> BatchSizes:
 
 @dataclass
 class TrainConfig:
-    epochs: int = setting(10, "Passes over the training split. 0 takes the weights as they are.", least=0)
+    epochs: int = setting(
+        10,
+        "Passes over the training split. 0 takes the weights as they are. "
+        "Segmentation and detection pretrain for 15.",
+        least=0,
+    )
     batch_size: int | None = setting(
         None,
         "Global batch. Default: 128, or 32 under 10,000 training examples; at least 16 for each client. "
