@@ -294,3 +294,8 @@ def test_a_class_that_few_pictures_lack_by_chance_is_not_suppressed():
         return priors.log_ratios([client.evidence for client in clients], [0.5, 0.5])
 
     assert not ratios(20).any() and ratios(5000)[0, 2] < -2
+
+
+def test_a_new_segmenter_learns_at_the_full_rate_in_its_small_batches():
+    new, given = (TrainConfig(optimizer="adamw").resolved(99, size, 0, "segmentation") for size in (None, 1))
+    assert (new.batch_size, new.lr, given.lr) == (8, 0.002, 0.0025)

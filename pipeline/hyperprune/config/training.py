@@ -52,7 +52,7 @@ class TrainConfig:
         None,
         "Peak rate. Default at batch 128, and scaled with it: SGD 0.1, or 0.02 for trained weights; "
         "LARS 0.15; AdamW 0.002, or for trained weights 1% of their typical size, and more for a new decoder "
-        "or detection head.",
+        "or detection head. A segmenter without trained weights gets 0.002 at any batch.",
         above=0,
     )
     momentum: float = setting(0.9, "SGD's momentum, AdamW's first beta.", least=0, below=1)
@@ -123,6 +123,8 @@ class TrainConfig:
             rate, decay = (0.02 if trained else 0.1) * scale, 5e-4
         elif optimizer == "lars":
             rate, decay = 0.15 * scale, 1e-6
+        elif optimizer == "adamw" and task == "segmentation" and not trained:
+            rate, decay = 2e-3, 0.01  # so many pixels are a large batch already
         elif optimizer == "adamw":
             rate, decay = (0.01 * trained if trained else 2e-3) * scale**0.5, 0.01
         return replace(
