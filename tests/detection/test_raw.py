@@ -124,6 +124,12 @@ def test_fcos_has_a_point_for_every_object():
     assert raw.loss(labels.expand(3, -1, -1))["loss"].isfinite()
 
 
+def test_no_box_of_fcos_ends_before_it_starts():
+    raw = built_in().eval()(PICTURES)
+    boxes = replace(raw, logits=raw.logits + 9, offsets=raw.offsets - 2).detections().boxes
+    assert boxes.numel() and (boxes[..., 2:] >= boxes[..., :2]).all()
+
+
 def test_fcos_is_pruned_whole_and_every_weight_learns():
     model = pickle.loads(pickle.dumps(built_in()))
     with torch.autocast("cpu", torch.bfloat16):

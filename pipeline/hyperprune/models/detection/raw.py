@@ -144,6 +144,7 @@ class Selection:
     def suppressed(self, boxes: Tensor, scores: Tensor, labels: Tensor, size: Size) -> Detections:
         """Non-maximum suppression within each class, of boxes that are clipped to a picture of `size`."""
         boxes = clipped(boxes, size)
+        boxes = torch.cat([boxes[:, :2], boxes[:, 2:].maximum(boxes[:, :2])], 1)  # thin sides may cross
         apart = boxes + labels[:, None].to(boxes.dtype) * (max(size) + 1)
         kept = nms(apart, scores, self.overlap, self.limit)
         return Detections(boxes[kept], scores[kept], labels[kept])
