@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 
 import hyperprune
 from detection import one_stage
+from hyperprune.errors import InputError
 from hyperprune.models.detection.adapters import kind_of, raw_detector
 from hyperprune.models.detection.losses import centres
 from hyperprune.models.detection.one_stage import OneStage
@@ -146,6 +147,12 @@ def test_fcos_is_pruned_whole_and_every_weight_learns():
             sum(p.numel() for p in net.get_submodule(part).parameters()) for net in (model.net, small)
         )
         assert cut < 0.4 * dense
+
+
+@pytest.mark.parametrize("call", [(list(PICTURES),), (PICTURES, [{}] * 3)])
+def test_a_call_in_torchvisions_way_is_told_where_boxes_come_from(call):
+    with pytest.raises(InputError, match=r"This SSD takes one batch.*hyperprune\.load"):
+        pair(one_stage.ssd)[1].net(*call)
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -15,6 +15,7 @@ from hyperprune.errors import InputError
 from hyperprune.models.detection.fcos import Fcos
 from hyperprune.models.detection.kinds import ONE_STAGE, Kind
 from hyperprune.models.detection.own import own_detector
+from hyperprune.models.detection.raw import Raw
 from hyperprune.models.detection.two_stage import TWO_STAGE
 
 KINDS: dict[str, Kind] = ONE_STAGE | TWO_STAGE  # by the name of torchvision's class
@@ -39,8 +40,17 @@ def raw_detector(net: nn.Module, classes: int, options: Mapping[str, Any]) -> nn
         kind.equip(net)
     if options.get("new_head") or classes != head_classes(net, kind):
         _new_head(net, kind, classes)
-    vars(net).update(forward=partial(kind.forward, net), answers_in_input_pixels=True)
+    vars(net).update(forward=partial(_forward, kind, net), answers_in_input_pixels=True)
     return net
+
+
+def _forward(kind: Kind, net: nn.Module, images: Any, targets: Any = None) -> Raw:
+    if targets is not None or not isinstance(images, Tensor):
+        raise InputError(
+            f"This {type(net).__name__} takes one batch of normalised pictures, and returns raw outputs. "
+            "For boxes, or to train it, use hyperprune.load(folder, build=function)."
+        )
+    return kind.forward(net, images)
 
 
 def class_layers(net: nn.Module, kind: Kind) -> dict[str, tuple[int, int]]:
