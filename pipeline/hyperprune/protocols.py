@@ -17,6 +17,7 @@ Scores = Mapping[str, float]
 Forward = Callable[[Any], Any]  # a network, or what stands in for it; takes a batch's inputs
 Schedule = Callable[[float], float]  # share of the run done → factor on the peak rate
 ROWS = "_rows"  # ends the names of statistics that are joined along their first axis, not added
+RANKS = f"rank{ROWS}"  # of the test split: each example's place in the order of their ids
 
 
 class Batch(NamedTuple):

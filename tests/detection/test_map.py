@@ -9,7 +9,8 @@ from pycocotools.cocoeval import COCOeval
 from hyperprune.engine.scores import measure, scored
 from hyperprune.models.detection.raw import Detections
 from hyperprune.objectives.detection import BOX_MAP, Detection
-from hyperprune.protocols import Batch
+from hyperprune.objectives.predictions import Listed
+from hyperprune.protocols import RANKS, Batch
 
 NONE = [0, 0, 0, 0, -1, 0]
 
@@ -60,27 +61,33 @@ def test_without_any_detection(true):
 
 
 def test_as_pycocotools_is_called():
+    """It takes equal scores in the order of the pictures' ids."""
     found, true = drawn(30, 0)
-    found[..., 5] = np.random.default_rng(0).random(found.shape[:2])
+    ids = (3 * np.random.default_rng(0).permutation(30)).tolist()
 
     def entries(rows, last):
         return [
             {"image_id": i, "category_id": int(k), "bbox": [a, b, c - a, d - b], "area": 1, last: value}
-            for i, picture in enumerate(rows.tolist())
+            for i, picture in zip(ids, rows.tolist(), strict=True)
             for a, b, c, d, k, value in picture
             if k >= 0
         ]
 
     truth = COCO()
     truth.dataset = {
-        "images": [{"id": i} for i in range(30)],
+        "images": [{"id": i} for i in ids],
         "categories": [{"id": k} for k in range(5)],
         "annotations": [each | {"id": i + 1} for i, each in enumerate(entries(true, "iscrowd"))],
     }
     truth.createIndex()
     coco = COCOeval(truth, truth.loadRes(entries(found, "score")), "bbox")
     coco.evaluate(), coco.accumulate(), coco.summarize()
-    scores = scores_of([batch_of(found, true)])
+    listed = Listed(list(map(str, range(30))), np.zeros((30, 2)), ids)
+    shares = (
+        measure(Detection(), lambda x: x, [batch_of(found[rows], true[rows])]) | {RANKS: listed.ranks(rows)}
+        for rows in (range(0, 30, 2), range(1, 30, 2))
+    )
+    scores = scored(Detection(), [*shares, {RANKS: listed.ranks([])}])
     assert [scores[name] for name in ("map", "ap50", "ap75")] == pytest.approx(100 * coco.stats[:3])
 
 

@@ -66,11 +66,8 @@ def _counts(truth: np.ndarray, found: np.ndarray) -> tuple[float | None, int, in
 def _as_coco(
     listed: Listed, classes: Sequence[str], predictions: Sequence[Any]
 ) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
-    """The labels and the results, in each picture's own pixels.
-
-    A picture without an id goes by its name, so that no other file's numbers can be taken for it.
-    """
-    images, categories = listed.image_ids or listed.names, listed.category_ids or range(len(classes))
+    """The labels and the results, in each picture's own pixels. Rounding must make no scores tie."""
+    images, categories = listed.ids, listed.category_ids or range(len(classes))
 
     def entries(which: int) -> Iterator[tuple[dict[str, Any], float]]:
         for image, (height, width), pair in zip(images, listed.sizes, predictions, strict=True):
@@ -90,4 +87,4 @@ def _as_coco(
             for number, (entry, crowd) in enumerate(entries(0), 1)
         ],
     }
-    return truth, (entry | {"score": round(score, 6)} for entry, score in entries(1))
+    return truth, (entry | {"score": float(str(np.float32(score)))} for entry, score in entries(1))

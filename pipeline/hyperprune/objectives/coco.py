@@ -37,9 +37,10 @@ def pycocotools() -> tuple[Any, Any]:
 
 
 def average_precisions(pictures: Sequence[Picture]) -> Precisions:
-    """With COCO's settings: objects of any area, and a class's best 100 boxes in each picture."""
-    # Equal scores count in the order of the pictures, which must not follow the number of processes.
-    pictures = sorted(pictures, key=lambda each: (each.true.tobytes(), each.found.tobytes()))
+    """With COCO's settings: objects of any area, and a class's best 100 boxes in each picture.
+
+    Equal scores count in the order of the `pictures`.
+    """
     classes = sorted({int(row[4]) for each in pictures for row in each.true if not row[5]})
     if not classes:
         return Precisions({}, 0.0)

@@ -11,7 +11,7 @@ from hyperprune.models.detection.raw import Raw
 from hyperprune.objectives.accuracy import CLASS_EXAMPLES, CLASS_SCORE
 from hyperprune.objectives.coco import Picture, average_precisions
 from hyperprune.objectives.columns import ERROR, Averaged
-from hyperprune.protocols import ROWS, Batch, Forward, Metric, Metrics, Scores
+from hyperprune.protocols import RANKS, ROWS, Batch, Forward, Metric, Metrics, Scores
 from hyperprune.structure.calls import tensors_in
 
 _FOUND, _TRUE, _COUNTS = f"found{ROWS}", f"true{ROWS}", f"count{ROWS}"
@@ -70,8 +70,8 @@ class Detection:
     def scores(self, statistics: Metrics) -> dict[str, float]:
         """A split without any object scores 0."""
         counts, true = statistics[_COUNTS], statistics[_TRUE]
-        pictures = map(Picture, _parts(statistics[_FOUND], counts[:, 0]), _parts(true, counts[:, 1]))
-        precisions, error = average_precisions(list(pictures))
+        pictures = [*map(Picture, _parts(statistics[_FOUND], counts[:, 0]), _parts(true, counts[:, 1]))]
+        precisions, error = average_precisions(_in_order(pictures, statistics.get(RANKS)))
         curves, sizes = [*precisions.values()] or [np.zeros(10)], true[true[:, 5] == 0, 4].long().bincount()
         return {
             self.metric.key: 100 * fmean(map(np.mean, curves)),
@@ -86,6 +86,13 @@ class Detection:
             **{f"{CLASS_SCORE}/{k}": 100 * float(each.mean()) for k, each in precisions.items()},
             **{f"{CLASS_EXAMPLES}/{k}": float(sizes[k]) for k in precisions},
         }
+
+
+def _in_order(pictures: list[Picture], ranks: Tensor | None) -> list[Picture]:
+    """The same at any number of processes: by their ids, as pycocotools goes, or else by their boxes."""
+    if ranks is None:
+        return sorted(pictures, key=lambda each: (each.true.tobytes(), each.found.tobytes()))
+    return [pictures[place] for place in ranks.argsort().tolist()]
 
 
 def _parts(rows: Tensor, counts: Tensor) -> list[np.ndarray]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from hyperprune.data.info import NAMES, DataInfo, sizes_path
 from hyperprune.files import inert, read_json, write_json, write_text
@@ -33,6 +35,14 @@ class Listed(NamedTuple):
             content.get("image_ids", ()),
             content.get("category_ids", ()),
         )
+
+    @property
+    def ids(self) -> Sequence[Any]:
+        """A picture without one goes by its name, so that no other file's numbers can be taken for it."""
+        return self.image_ids or self.names
+
+    def ranks(self, rows: Sequence[int]) -> Tensor:
+        return torch.from_numpy(np.unique(self.ids, return_inverse=True)[1][list(rows)])
 
 
 def save_sheet(

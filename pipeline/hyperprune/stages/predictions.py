@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from hyperprune.data.loading import turns
-from hyperprune.engine.replicas import all_gather, merged
+from hyperprune.engine.replicas import all_gather, merged, scored_by_all
+from hyperprune.engine.scores import measure
 from hyperprune.objectives.gallery import Gallery
 from hyperprune.objectives.predictions import Listed
-from hyperprune.protocols import Batch, Forward
-from hyperprune.stages.checks import scores_on
+from hyperprune.protocols import RANKS, Batch, Forward
 from hyperprune.stages.context import Context
 
 
@@ -19,6 +19,7 @@ def predict_pictures(context: Context, model: Forward, folder: Path) -> dict[str
     """The scores on the test split. The predictions of that same pass go into `folder`."""
     task, own = context.task, list[Any]()
     rows, gallery = _own_rows(context), Gallery(context.data.info)
+    listed, objective = Listed.of(context.data.folder, context.data.info), context.objective()
 
     def answered() -> Iterator[Batch]:
         """With the outputs in place of the inputs."""
@@ -29,11 +30,11 @@ def predict_pictures(context: Context, model: Forward, folder: Path) -> dict[str
             own.extend(task.predictions(outputs, batch.labels))
             yield batch._replace(inputs=outputs)
 
-    scores = scores_on(context, lambda outputs: outputs, answered())
+    statistics = measure(objective, lambda outputs: outputs, answered())
+    scores = scored_by_all(objective, statistics | {RANKS: listed.ranks(rows)}, context.replica)
     predictions = merged(dict(zip(rows, own, strict=True)), context.replica)
     gallery.join(all_gather(gallery.picks, context.replica))
     if context.leads:
-        listed = Listed.of(context.data.folder, context.data.info)
         task.save(folder, listed, list(predictions.values()))
         gallery.save(folder, listed)
     return scores
