@@ -16,7 +16,7 @@ from hyperprune.config.schema import LatencyConfig
 from hyperprune.errors import HyperpruneError, InputError
 from hyperprune.models.detection.one_stage import OneStage, Pyramid
 from hyperprune.models.detection.points import Points
-from hyperprune.models.detection.raw import Selection, Sizes
+from hyperprune.models.detection.raw import Raw, Selection, Sizes
 from hyperprune.models.model import Card, Model
 from hyperprune.protocols import Batch
 from hyperprune.runtimes import measure, onnx_file, quantiser, rewrites
@@ -146,19 +146,28 @@ def test_a_detector_is_timed_with_suppression_on_each_real_picture(detector, run
     assert [[len(each.scores) for each in batch] for batch in batches] == expected
 
 
-@pytest.mark.parametrize(("runtime", "int8"), [("onnxruntime", Quantisation()), ("pytorch", None)])
-def test_a_cut_that_finds_nothing_pays_for_the_dense_ones_boxes(detector, monkeypatch, runtime, int8):
+@pytest.mark.parametrize(
+    ("runtime", "int8", "whole"), [("onnxruntime", Quantisation(), 10**4), ("pytorch", None, 40)]
+)
+def test_a_cut_that_finds_nothing_pays_for_the_dense_ones_boxes(detector, monkeypatch, runtime, int8, whole):
     def by_boxes(timed, *_):
         network, decoding, dense = ([call() for call in each.calls] for each in timed)
         assert len(network) == len(dense) == 4
-        return [10, sum(each[1].size if int8 else each[1].numel() for each in decoding), 1000]
+        return [10, sum(each[1].size if int8 else each[1].numel() for each in decoding), whole]
 
     monkeypatch.setattr(measure, "interleaved", by_boxes)
     model, blind = detector[0], Detector()
     nn.init.zeros_(blind.head.weight)
     boxes = (model(PICTURES).detections().labels >= 0).sum()
     times = bench_for(model, LatencyConfig(runtime), PICTURES).beside_dense(blind, 0, int8)
-    assert times == [10 + 1.5 * boxes, 1000]
+    assert times == [10 + (1.5 * boxes if int8 else boxes + 2), whole]
+
+
+def test_the_boxes_of_an_untrained_detector_put_no_goal_out_of_reach(detector, monkeypatch):
+    monkeypatch.setattr(measure, "interleaved", lambda timed, *_: [each() for each in timed])
+    bench = bench_for(detector[0], LatencyConfig("pytorch"), PICTURES, trained=False)
+    cut, dense = bench.beside_dense(Detector(), 0)
+    assert isinstance(cut, Raw) and isinstance(dense, Raw)
 
 
 def test_a_detector_is_tuned_by_its_boxes_and_a_shared_head_is_one_layer(detector):

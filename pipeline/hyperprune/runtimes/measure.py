@@ -29,7 +29,8 @@ from hyperprune.structure.copying import duplicate
 
 _SLACK = 64  # bytes; the exporter's numbering of tensors may change with the weights
 _PICTURES = 4  # that a detector is timed on
-_HEADROOM = 1.5  # on the dense detector's time for decoding, as a pruned one may find more boxes
+# A pruned detector may find more boxes, and gets this share more time to decode, up to this of the whole.
+_HEADROOM, _MOST_HEADROOM = 0.5, 0.05
 
 
 def telling_inputs(model: Model, batches: Callable[[], Iterable[Batch]]) -> Tensor:
@@ -129,21 +130,13 @@ class Bench:
         return quantise(file, None, int8) if int8 else file
 
 
-class _DetectorBench(Bench):
-    """Until it is retrained, a cut detector finds other boxes than it will in the end, or none at all.
-
-    So it is timed up to its raw outputs, and the decoding of what the dense one finds is added.
-    """
+class _UndecodedBench(Bench):
+    """Times detectors up to their raw outputs."""
 
     _example: Tensor
 
-    def beside_dense(self, net: nn.Module, seconds: float, int8: Quantisation | None = None) -> list[float]:
-        timed = [self._undecoded(self._wrap(net), int8), self._decoding, self._dense_call]
-        ms, decoding, dense = interleaved(timed, self.config.threads, seconds)
-        return [ms + _HEADROOM * self.config.batch_size * decoding, dense]
-
-    def _undecoded(self, model: nn.Module, int8: Quantisation | None) -> Call:
-        batches = _each_repeated(self._example, self.config.batch_size)
+    def _call(self, net: nn.Module, int8: Quantisation | None) -> Call:
+        model, batches = self._wrap(net), _each_repeated(self._example, self.config.batch_size)
         if self.config.runtime != "onnxruntime":
             plain = _as_loaded(model)
             return Varying([partial(plain, batch) for batch in batches])
@@ -154,6 +147,23 @@ class _DetectorBench(Bench):
             return [runtime.run(None, {INPUT: x}) for x in batch.numpy()[:, None]]
 
         return Varying([partial(run, batch) for batch in batches])
+
+
+class _DetectorBench(_UndecodedBench):
+    """Until it is retrained, a cut detector finds other boxes than it will in the end, or none at all.
+
+    So the decoding of what the dense one finds is added to its time.
+    """
+
+    def beside_dense(self, net: nn.Module, seconds: float, int8: Quantisation | None = None) -> list[float]:
+        timed = [self._call(net, int8), self._decoding, self._dense_call]
+        ms, decoding, dense = interleaved(timed, self.config.threads, seconds)
+        decoding *= self.config.batch_size
+        return [ms + decoding + min(_HEADROOM * decoding, _MOST_HEADROOM * dense), dense]
+
+    @cached_property
+    def _dense_call(self) -> Call:
+        return Bench._call(self, self._dense, None)
 
     @cached_property
     def _decoding(self) -> Call:
@@ -166,7 +176,15 @@ class _DetectorBench(Bench):
         return decoding_runner(raws, self.config.threads)
 
 
-def bench_for(model: Model, config: LatencyConfig, inputs: Tensor | None = None) -> Bench:
-    """Times networks as they are deployed, with their normalisation."""
+def bench_for(
+    model: Model, config: LatencyConfig, inputs: Tensor | None = None, trained: bool = True
+) -> Bench:
+    """Times networks as they are deployed, with their normalisation.
+
+    Before it is `trained`, a detector may find boxes everywhere. Suppressing those says nothing of its time.
+    """
     bench, inputs = _DetectorBench if detects(model) else Bench, model.example() if inputs is None else inputs
+    if detects(model) and not trained:
+        with torch.no_grad():
+            bench = _UndecodedBench if _as_loaded(model)(inputs.cpu()).detections().scores.numel() else bench
     return bench(model.net, inputs, config, lambda net: Model(net, model.card))

@@ -62,7 +62,7 @@ def _latency_table(space: ChannelSpace, bench: Bench, job: Job, int8: bool) -> T
     return table
 
 
-def check_budgets(model: Model, job: Job, settings: PrepareChannels) -> None:
+def check_budgets(model: Model, job: Job, settings: PrepareChannels, trained: bool = True) -> None:
     traced = cache(partial(space_of, model, settings.exclude))
     tied = cache(lambda levers: ties_for(traced(levers)) if settings.fit_config else None)
     config = replace(settings.latency, table=settings.latency.table and job.files[settings.latency.table])
@@ -84,7 +84,7 @@ def check_budgets(model: Model, job: Job, settings: PrepareChannels) -> None:
         f" and {len(space.groups) - branches} prunable groups" if "width" in allowed else "",
         f", and {branches} removable blocks" if branches else "",
     )
-    bench = bench_for(model, config, prepared_inputs(job, model))
+    bench = bench_for(model, config, prepared_inputs(job, model), trained)
     int8 = _quantisable(bench, model) if "int8" in allowed else None
     timed = [key for key, budget in budgets.items() if budget.timed and None in own_tables[key].values()]
     in_int8 = int8 is not None and any("int8" in settings.levers[key] for key in timed)

@@ -19,5 +19,5 @@ def prepare(job: Job, settings: PrepareChannels) -> None:
             f"is 0, but the weights give no {', '.join(new[:3])} for these labels, so the network would "
             "only guess. Set it above 0.",
         )
-    check_budgets(start.model, job, settings)
+    check_budgets(start.model, job, settings, trained=start.source.trained and not new)
     finish(job, settings, start)
