@@ -121,6 +121,7 @@ def test_a_head_for_other_classes_is_new_and_starts_at_the_prior(source, tmp_pat
 
 
 def test_weights_that_find_nothing_are_not_pruned_as_they_are(source, tmp_path):
+    torch.manual_seed(0)
     with pytest.raises(InputError, match=r"find only \d of \d+ objects"):
         fitted(source, tmp_path, name=f"{FILE}:fcos", weights=saved(stirred(one_stage.fcos(4)), tmp_path))
 
