@@ -213,6 +213,7 @@ def test_a_dry_run_changes_nothing_and_says_what_it_would_redo(home):
     assert files_of(home) == before and sorted(home.rglob("*")) == names
 
 
+@pytest.mark.slow
 def test_best_follows_the_recommendation_and_the_one_that_it_replaces_is_kept(home):
     run, quickly = home / "results/run", [*OWN, "search.methods=uniform", "retrain.epochs=0"]
 

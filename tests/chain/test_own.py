@@ -103,6 +103,7 @@ def test_a_teacher_of_the_users_class_gives_its_features(home):
     assert "feature_error" in (home / "results/student/seed0/control/retrain" / EVENTS).read_text()
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_goes_on_to_the_same_weights(home):
     settings = [
         "search.methods=[]",

@@ -48,6 +48,7 @@ def planned(home, *targets, **changes):
     return set(re.findall(r"^(?!total)(\w+) +\d+$", printed, re.M))
 
 
+@pytest.mark.slow
 def test_a_modules_file_is_made_for_a_rule_that_reruns_when_the_model_changes_and_only_then(tmp_path):
     (tmp_path / "Snakefile").write_text(MODULE)
     model, shipped = tmp_path / "results/small" / MODEL, tmp_path / "shipped.onnx"

@@ -199,6 +199,7 @@ def test_a_wrong_column_setting_is_named(forty, columns, message):
         labels_of(forty("path,label", pet), **columns)
 
 
+@pytest.mark.slow
 def test_the_command_asks_for_columns_and_says_what_it_took(forty, tmp_path):
     forty("filename,x,y,species,is_valid", lambda i: f"{i},{i % 5},{pet(i)},{i >= 30}")
     settings = ["data.source=set.csv", "model.name=convnet", "data.split_column=None"]

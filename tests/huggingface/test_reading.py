@@ -292,6 +292,7 @@ def test_keys_follow_the_folders_contents_and_not_its_place(folder, tmp_path):
     assert key(tmp_path) != before
 
 
+@pytest.mark.slow
 def test_a_run_keeps_a_trained_model_as_it_is(net, folder, pictures, tmp_path):
     given = "model.name=hf:mine", f"data.source={pictures}", "search.methods=[]", "latency.runtime=pytorch"
     unmanaged(*given, "name=a", "output=out", cwd=tmp_path)

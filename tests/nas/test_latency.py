@@ -42,6 +42,7 @@ def test_whole_networks_correct_the_times_of_operations_alone():
     assert list(map(price.of, every)) == pytest.approx(list(map(true.of, every)), rel=0.06)
 
 
+@pytest.mark.slow
 def test_a_table_is_measured_here_and_then_serves_for_another_machine(tmp_path):
     unmanaged(*SMALL, "search.budgets=latency=100%", "name=device", cwd=tmp_path, until="search")
     table = json.loads((tmp_path / "results/device/prepare/latency.json").read_text())

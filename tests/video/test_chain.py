@@ -192,6 +192,7 @@ def test_an_ensemble_is_evaluated_by_two_processes(folder):
     assert row["top1"] > 80 and (row["macs"], row["examples"]) == (sum(part["macs"] for part in parts), 12)
 
 
+@pytest.mark.slow
 def test_a_folder_with_its_classes_in_another_order_is_read_by_name(folder):
     rows = rows_of(folder / "results/small")
     model = hyperprune.load(folder / "results/small" / rows["dense"]["model"])

@@ -35,7 +35,11 @@ class Subject:
 
 
 def subject(
-    model: str, shapes: list[str] | None, classes: int | None, task: str | None, backbone: str | None
+    model: str,
+    shapes: list[str] | None,
+    classes: int | None,
+    task: str | None = None,
+    backbone: str | None = None,
 ) -> Subject:
     torch.manual_seed(0)
     inputs = tuple(torch.rand(2, *_shape(text)) for text in shapes or ())

@@ -48,7 +48,6 @@ class ModelConfig:
         "`hf:FOLDER_OR_NAME`, `FILE.py:function` (called with `num_classes`), or a space to search: "
         "`darts`, `nb201`, `mobile`. Segmentation defaults to `unet`, and detection to `fcos`.",
     )
-    backbone: str | None = setting(None, f"Of `unet` and `fcos`: `timm:NAME`. Default: `{BACKBONE}`.")
     weights: str | None = setting(
         None,
         "`pretrained`, safetensors, a PyTorch checkpoint or a model folder. An `hf:` model brings its own. "
@@ -63,6 +62,7 @@ class ModelConfig:
         choices=("batch", "group"),
     )
     space: SpaceConfig = setting(SpaceConfig(), "The size at which a network from a space is retrained.")
+    backbone: str | None = setting(None, f"Of `unet` and `fcos`: `timm:NAME`. Default: `{BACKBONE}`.")
     supernet: bool | None = setting(
         None,
         "Whether `FILE.py:function` makes a supernet to search. "

@@ -180,9 +180,8 @@ def load(folder: str | os.PathLike[str], build: Build | None = None) -> nn.Modul
     model = load_model(Path(folder), build)
     if model.card.cuts:
         handed_back(model.net)
-    if build is not None and not (
-        model.card.outputs or model.card.detects
-    ):  # a function may ignore num_classes
+    # A function may ignore num_classes.
+    if build is not None and not (model.card.outputs or model.card.detects):
         try:
             with torch.no_grad():
                 count = model(model.example()).shape[1]
