@@ -53,9 +53,9 @@ def boxed(folder, names=CLASSES, count=32):
     return folder
 
 
-def trained(net, labels, steps=100):
+def trained(net, labels, steps=100, lr=0.004):
     """By torchvision's own forward. The data's class k has the label `labels[k]`."""
-    random, optimiser = np.random.default_rng(1), torch.optim.Adam(net.train().parameters(), 0.004)
+    random, optimiser = np.random.default_rng(1), torch.optim.Adam(net.train().parameters(), lr)
     for _ in range(steps):
         pictures, rows = zip(*(map(torch.tensor, scene(random)) for _ in range(4)), strict=True)
         boxes = [torch.cat([each[:, :2], each[:, :2] + each[:, 2:4]], 1).float() for each in rows]

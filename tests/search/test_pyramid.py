@@ -7,6 +7,8 @@ from torch import nn
 
 from hyperprune.objectives.pyramid import pyramid_maps
 from hyperprune.structure import Cut, Structure, trace
+from hyperprune.structure.copying import duplicate
+from hyperprune.structure.resize import Resize, Shrink
 
 
 class TwoScales(nn.Module):
@@ -56,3 +58,16 @@ def test_the_teachers_levels_are_resampled_for_a_student_with_smaller_pictures()
         small(half), dense(x)
     expected = by_hand(small.levels(half), [F.avg_pool2d(level, 2) for level in dense.levels(x)])
     assert maps.error(recorded).item() == pytest.approx(expected)
+
+
+class Padding(TwoScales):
+    def levels(self, x):
+        return super().levels(F.pad(x, (0, -x.shape[3] % 16, 0, -x.shape[2] % 16)))
+
+
+@pytest.mark.parametrize(("kind", "compared"), [(TwoScales, True), (Padding, False)])
+def test_smaller_maps_are_compared_only_where_they_cover_the_same_picture(kind, compared):
+    dense, x = kind(True), torch.rand(2, 3, 16, 32)
+    cut = Cut({}, {}, edits=(Resize(Shrink(3, (16, 32), (12, 24))),))
+    maps = pyramid_maps(cut.apply(duplicate(dense)), dense, cut, lambda net: net(x))
+    assert (maps is not None) == compared

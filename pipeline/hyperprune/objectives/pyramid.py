@@ -19,6 +19,7 @@ from hyperprune.objectives.feature_distillation import Recorded, Run, map_error
 from hyperprune.structure import Cut
 from hyperprune.structure.copying import in_mode
 from hyperprune.structure.hooks import watching
+from hyperprune.structure.resize import resizes_in
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ def pyramid_maps(student: nn.Module, teacher: nn.Module, cut: Cut, run: Run) -> 
     paths = shared[:1] or list({size: path for path, size in calls if min(size) > 1}.values())
     if not paths:
         return None
+    for resize in resizes_in(cut.edits)[-1:]:
+        # Padding fills another share of a smaller picture's maps, whose places are then not the teacher's.
+        if (calls[0][1], _convolutions(teacher, run)[0][1]) != (resize.shrink.size, resize.shrink.given):
+            return None
     ours, theirs = ({path: net.get_submodule(path) for path in paths} for net in (student, teacher))
     device, lost = (
         next(student.parameters()).device,
