@@ -5,6 +5,6 @@ data:
 model: {name: fcos, backbone: timm:test_resnet}
 pretrain: {epochs: 8}
 search:
-  budgets: [speedup=6x]
+  budgets: [macs=25%]
   steps: 40
 retrain: {epochs: 5}

@@ -178,6 +178,7 @@ def test_a_second_run_at_the_same_time_is_refused(chain):
         assert "another run is working" in command("hyperprune", "run", chain.file, "seeds=5", status=2)
 
 
+@pytest.mark.slow
 def test_two_processes_score_given_weights_as_one_did(chain, tmp_path):
     row = rows_of(chain.run)["hypernet"]
     only_evaluate = [f"model.weights={chain.run / row['model']}", "pretrain.epochs=0", "search.methods=[]"]

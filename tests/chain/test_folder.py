@@ -203,6 +203,7 @@ def build(num_classes):
     assert "loads weights" not in train(home, until="prepare")
 
 
+@pytest.mark.slow
 def test_a_dry_run_changes_nothing_and_says_what_it_would_redo(home):
     train(home, until="evaluate")
     (home / "results/run/seed0/dense/pretrain/model.json").write_text("{}")

@@ -30,6 +30,8 @@ retrain: {epochs: 4}
 launch: {processes: 2, threads: 2}
 """
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

@@ -75,6 +75,7 @@ def test_exporting_again_leaves_no_old_weights(tmp_path, monkeypatch):
     assert agrees(tmp_path / "model.onnx", result.model.eval(), x)
 
 
+@pytest.mark.slow
 def test_a_chain_ships_both_files(tmp_path):
     settings = [
         "demo",

@@ -137,6 +137,7 @@ def text_call(length=6):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_a_transformer_of_several_inputs_and_outputs(dynamic):
     model, call = seeded(Text).eval(), text_call()
     dense, how = call_to_onnx(model, call), Quantisation(dynamic=dynamic)

@@ -168,6 +168,7 @@ def test_a_network_that_finds_no_defect_is_said_to_guess(tmp_path):
     assert "No better than always guessing" in as_text(results, None)
 
 
+@pytest.mark.slow
 def test_weights_that_saw_the_validation_split_are_not_vouched_for(tmp_path):
     (images, labels), test = (pictures(np.arange(400) % 2, 12, seed) for seed in (0, 1))
     write(tmp_path, train=(images, labels), test=test)

@@ -190,6 +190,7 @@ def test_resolution_alone_keeps_every_weight_and_the_callers_inputs(tmp_path):
 
 
 @pytest.mark.parametrize(("levers", "file"), [(None, "model.int8.onnx"), (["width"], "model.onnx")])
+@pytest.mark.slow
 def test_a_size_goal_bounds_the_file_that_ships(tmp_path, levers, file):
     model = seeded(residual).eval()
     result = hyperprune.prune(model, TRAIN[:4], "size=40kB", "magnitude", levers=levers, epochs=1)

@@ -42,8 +42,10 @@ def names(space):
 
 @pytest.fixture(autouse=True)
 def no_rules_left_behind():
+    own = dict(rules.RULES)
     yield
     rules.RULES.clear()
+    rules.RULES.update(own)
 
 
 @pytest.mark.parametrize("batch", [1, 4])
