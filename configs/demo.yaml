@@ -1,4 +1,4 @@
-# scikit-learn's 8×8 digits: no download, and under three minutes on two cores.
+# scikit-learn's 8×8 digits: no download, and about three minutes on two cores.
 data:
   source: digits
 # 144 validation images are too few to choose an epoch by.
