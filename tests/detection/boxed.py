@@ -8,13 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hyperprune.config.load import load_config
-from hyperprune.data.prepare import prepare_data
-from hyperprune.given.conventions import check_conventions
-from hyperprune.given.sources import source_for
-from hyperprune.models.heads import new_layers
-from hyperprune.plan.families import make_plan
-from hyperprune.plan.jobs import PREPARE
+from spatial_models import fitted_for
 
 CLASSES = ["apple", "car", "kite"]  # red, green and blue; COCO has them too
 FILE = Path(__file__).with_name("one_stage.py")
@@ -70,11 +64,4 @@ def trained(net, labels, steps=100, lr=0.004):
 
 def fitted(source, into, data=None, trains=False, **model):
     """The checked network, and those of the given weights that it takes."""
-    given = {"task": "detection", "model": model, "data": {"source": str(source), **(data or {})}}
-    jobs = make_plan(load_config([], [given | {"output": str(into)}])).jobs.values()
-    settings = next(job.settings for job in jobs if job.stage == PREPARE)
-    origin, folder = source_for(settings, None), into / f"data{len(list(into.glob('data*')))}"
-    info = prepare_data(settings.data, folder, origin.intake(), task="detection")
-    network, weights = origin.fit(info, settings.data)
-    check_conventions(network, origin, folder, not new_layers(network, weights), trains)
-    return network, weights
+    return fitted_for("detection", source, into, data, trains, model)

@@ -5,13 +5,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from hyperprune.config.load import load_config
-from hyperprune.data.prepare import prepare_data
-from hyperprune.given.conventions import check_conventions
-from hyperprune.given.sources import source_for
-from hyperprune.models.heads import new_layers
-from hyperprune.plan.families import make_plan
-from hyperprune.plan.jobs import PREPARE
+from spatial_models import fitted_for
 
 CLASSES = ["ground", "red", "blue"]
 COLOURS = np.array([(90, 110, 90, 20), (210, 50, 40, 120), (40, 60, 210, 220)])
@@ -89,11 +83,4 @@ def trained(net, logits, classes=3, mean=0.5, std=0.5, order=None, steps=40):
 
 def fitted(source, into, data=None, **model):
     """The checked network, and those of the given weights that it takes."""
-    given = {"task": "segmentation", "model": model, "data": {"source": str(source), **(data or {})}}
-    jobs = make_plan(load_config([], [given | {"output": str(into)}])).jobs.values()
-    settings = next(job.settings for job in jobs if job.stage == PREPARE)
-    origin, folder = source_for(settings, None), into / f"data{len(list(into.glob('data*')))}"
-    info = prepare_data(settings.data, folder, origin.intake(), task="segmentation")
-    network, weights = origin.fit(info, settings.data)
-    check_conventions(network, origin, folder, not new_layers(network, weights), True)
-    return network, weights
+    return fitted_for("segmentation", source, into, data, True, model)

@@ -67,12 +67,18 @@ def _check_settings(config: Config) -> None:
             )
 
 
-def _check_by_column(config: Config) -> None:
-    task, source = config.task, config.data.source
-    if part := refusal(config, searches=True):
+def _check_labelled(config: Config, part: str | None) -> None:
+    """`part` is that of the run which the task does not suit, if any."""
+    task = config.task
+    if part:
         raise SettingError("task", f"{task} cannot be combined with {part}. Remove one of them.")
     if config.data.labelled is False:
         raise SettingError("data.labelled", f"task={task} needs labels. Remove it, or set task=imitation.")
+
+
+def _check_by_column(config: Config) -> None:
+    task, source = config.task, config.data.source
+    _check_labelled(config, refusal(config, searches=True))
     if source in NAMED_SETS or Path(source).is_dir():
         raise SettingError(
             "data.source",
@@ -83,10 +89,7 @@ def _check_by_column(config: Config) -> None:
 
 def _check_spatial(config: Config) -> None:
     task, name, source = config.task, config.model.name, config.data.source
-    if part := refusal(config, federates=task == "segmentation"):
-        raise SettingError("task", f"{task} cannot be combined with {part}. Remove one of them.")
-    if config.data.labelled is False:
-        raise SettingError("data.labelled", f"task={task} needs labels. Remove it, or set task=imitation.")
+    _check_labelled(config, refusal(config, federates=task == "segmentation"))
     if name in BUILT_IN_MODELS or name.startswith("timm:"):
         backbone = f" model.backbone={name}" * name.startswith("timm:")
         raise SettingError(
